@@ -1,0 +1,1 @@
+from ._loop.while_loop import while_loop

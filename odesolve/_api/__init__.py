@@ -1,0 +1,1 @@
+"""The entry point, its input checks and its result."""

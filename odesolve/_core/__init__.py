@@ -1,0 +1,1 @@
+"""Pytree and dtype helpers, results and errors."""

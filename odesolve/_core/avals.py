@@ -1,0 +1,49 @@
+"""Abstract values, including the axes over which they vary inside `jax.shard_map`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import unmapped_aval
+from jax.interpreters import ad
+
+from .types import PyTree
+
+Axes = frozenset[Hashable]
+
+
+def avals_of(tree: PyTree) -> PyTree:
+    """Whole abstract values: a `ShapeDtypeStruct` would lose the varying axes."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x), tree)
+
+
+def stacked(avals: PyTree, length: int, mesh_axis: Any = None) -> PyTree:
+    """The abstract values with a new leading axis."""
+    return jax.tree.map(lambda aval: unmapped_aval(length, 0, aval, mesh_axis), avals)
+
+
+def zeros_of(avals: PyTree) -> PyTree:
+    return jax.tree.map(ad.zeros_like_aval, avals)
+
+
+def in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(tree: PyTree) -> Axes:
+    """The manual mesh axes over which any leaf differs from device to device."""
+    typed = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array | jax.core.AbstractValue))
+    return frozenset().union(*(avals_of(x).manual_axis_type.varying for x in typed))
+
+
+def vary(tree: PyTree, axes: Axes) -> PyTree:
+    """Mark every leaf as varying over `axes`, so that it can share a loop carry with one that does."""
+    if not axes:
+        return tree
+
+    def vary_leaf(x: Any) -> Any:
+        missing = tuple(axes - varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(vary_leaf, tree)

@@ -1,0 +1,42 @@
+"""Checks of arguments that several layers share."""
+
+import numbers
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError
+from .trees import is_array, is_traced
+
+
+def show(value: Any) -> str:
+    """A short description of what came, for an error message."""
+    if is_array(value) and (is_traced(value) or value.size > 8):
+        return f"an array of shape {value.shape} and dtype {value.dtype}"
+    if is_array(value):
+        return str(np.asarray(value).tolist())
+    if isinstance(value, type):
+        return f"the class `{value.__name__}`"
+    return reprlib.repr(value)
+
+
+def optional_count(name: str, value: Any, minimum: int) -> int | None:
+    """`value` as a Python integer that is known while tracing, or `None`."""
+    if value is None:
+        return None
+    number = value.item() if is_array(value) and not is_traced(value) and value.shape == () else value
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < minimum:  # type: ignore[operator]
+        traced = " It sets the size of buffers, so it cannot be a traced value." if is_traced(value) else ""
+        raise InputError(f"`{name}` must be None or an integer of at least {minimum}, but got {show(value)}.{traced}")
+    return int(number)
+
+
+def require_instance(name: str, value: Any, kind: type, example: str) -> None:
+    if isinstance(value, kind):
+        return
+    if isinstance(value, type) and issubclass(value, kind):
+        raise InputError(f"`{name}` must be an instance, but got {show(value)}. Write `{value.__name__}(...)`.")
+    raise InputError(f"`{name}` must be an instance of `{kind.__name__}`, such as `{example}`, but got {show(value)}.")

@@ -1,0 +1,101 @@
+"""Closure conversion: a Python function becomes a jaxpr and the arrays that it closed over."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn
+from jax.interpreters import partial_eval
+
+from .avals import avals_of, in_shard_map
+from .jaxprs import Environment, apply_equation, interpret
+from .types import Leaves, PyTree
+
+
+@dataclass(frozen=True, eq=False)
+class Converted:
+    """A traced function that holds no arrays. Call it with its constants, then its arguments."""
+
+    jaxpr: Jaxpr
+    in_avals: PyTree
+    out_avals: PyTree
+
+    def __call__(self, constants: Sequence[Any], *args: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(args)
+        expected, expected_structure = jax.tree.flatten(self.in_avals)
+        if structure != expected_structure or _types(avals_of(leaves)) != _types(expected):
+            raise TypeError(
+                f"A closure-converted function was traced for arguments {self.in_avals} "
+                f"but called with {avals_of(args)}. Convert it again for the new shapes."
+            )
+        outputs = jax.core.eval_jaxpr(self.jaxpr, (), *constants, *leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.out_avals), outputs)
+
+
+def _types(avals: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [(aval.shape, aval.dtype) for aval in avals]
+
+
+def closure_convert(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Converted, Leaves]:
+    """Trace `fn` on pytrees of arrays or abstract values. Return it with the constants that it uses."""
+    converted, constants = _trace(fn, avals_of(args))
+    if in_shard_map():
+        return _hoist_invariants(converted, constants)
+    return converted, constants
+
+
+def _trace(fn: Callable[..., PyTree], avals: tuple[PyTree, ...]) -> tuple[Converted, Leaves]:
+    leaves, structure = jax.tree.flatten(avals)
+    out_structures = []
+
+    # JAX hashes and keeps the function that it traces. A fresh one stands in for `fn`, which may hold tracers.
+    def flat(*operands: Any) -> Leaves:
+        outputs, out_structure = jax.tree.flatten(fn(*structure.unflatten(operands)))
+        out_structures.append(out_structure)
+        return outputs
+
+    closed = jax.make_jaxpr(flat)(*leaves)
+    jaxpr = closed.jaxpr
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    keep = [False] * len(closed.consts) + [True] * len(leaves)
+    jaxpr, used = partial_eval.dce_jaxpr(jaxpr, True, instantiate=keep)
+    constants = [x for x, is_used in zip(closed.consts, used, strict=False) if is_used]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals_of(constants)):
+        raise TypeError("A function in a loop closes over a mutable array reference. Pass it the array's value.")
+    return Converted(jaxpr, avals, out_structures[0].unflatten(closed.out_avals)), constants
+
+
+def _inline_jit(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    if equation.primitive.name != "jit":
+        return apply_equation(equation, operands)
+    inner = equation.params["jaxpr"]
+    return interpret(inner.jaxpr, [*inner.consts, *operands], _inline_jit)
+
+
+def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
+    """Compute now whatever depends on the constants alone.
+
+    That includes the casts which make a replicated constant varying. Their transposes are collectives,
+    and would deadlock inside a loop whose length differs from device to device.
+    """
+
+    def inlined(*args: PyTree) -> Leaves:
+        return interpret(converted.jaxpr, [*constants, *jax.tree.leaves(args)], _inline_jit)
+
+    flat, values = _trace(inlined, converted.in_avals)
+    environment = Environment(flat.jaxpr.invars[: len(values)], values)
+    dependent = []
+    for equation in flat.jaxpr.eqns:
+        has_side_effect = any(not hasattr(effect, "name") for effect in equation.effects)
+        if not has_side_effect and all(map(environment.knows, equation.invars)):
+            environment.run([equation], apply_equation)
+        else:
+            dependent.append(equation)
+
+    def remainder(*args: PyTree) -> PyTree:
+        environment.write(flat.jaxpr.invars[len(values) :], jax.tree.leaves(args))
+        environment.run(dependent, apply_equation)
+        return jax.tree.unflatten(jax.tree.structure(converted.out_avals), environment.read(flat.jaxpr.outvars))
+
+    return _trace(remainder, converted.in_avals)

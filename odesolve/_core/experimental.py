@@ -1,0 +1,24 @@
+"""The experimental JAX interfaces that we use, each with a fallback."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def _find_metadata_call() -> Callable[..., Any] | None:
+    for name in ("xla_metadata", "scheduling_groups"):  # The second is its home in JAX 0.10.
+        try:
+            return importlib.import_module(f"jax.experimental.{name}").xla_metadata_call
+        except (ImportError, AttributeError):
+            continue
+    return None
+
+
+_metadata_call = _find_metadata_call()
+
+
+def as_one_kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Ask XLA:CPU to compile `fn`, loops included, as one native function."""
+    if _metadata_call is None:
+        return fn
+    return _metadata_call(fn, xla_cpu_small_call="true", inlineable="false")

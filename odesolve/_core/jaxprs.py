@@ -1,0 +1,52 @@
+"""Reading and re-running jaxprs equation by equation."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from .types import Leaves
+
+Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
+
+
+class Environment:
+    """The values of a jaxpr's variables while it is being interpreted."""
+
+    def __init__(self, variables: Sequence[Any], values: Sequence[Any]):
+        self._values = dict(zip(variables, values, strict=True))
+
+    def knows(self, atom: Any) -> bool:
+        return isinstance(atom, Literal) or atom in self._values
+
+    def read(self, atoms: Sequence[Any]) -> Leaves:
+        return [atom.val if isinstance(atom, Literal) else self._values[atom] for atom in atoms]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        self._values.update(zip(variables, values, strict=True))
+
+    def run(self, equations: Iterable[JaxprEqn], rule: Rule) -> None:
+        for equation in equations:
+            self.write(equation.outvars, rule(equation, self.read(equation.invars)))
+
+
+def apply_equation(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
+def interpret(jaxpr: Jaxpr, operands: Sequence[Any], rule: Rule) -> Leaves:
+    """Run `jaxpr` on its constants and then its arguments, with `rule` applying each equation."""
+    environment = Environment([*jaxpr.constvars, *jaxpr.invars], operands)
+    environment.run(jaxpr.eqns, rule)
+    return environment.read(jaxpr.outvars)
+
+
+def walk(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """The equations, and those of every call, branch and loop body among them."""
+    for equation in equations:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from walk(inner.eqns)

@@ -1,0 +1,108 @@
+"""A filtered `jax.jit` whose cache never hashes or keeps a function that holds tracers."""
+
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from .trees import is_array, is_traced, pick
+from .types import Leaves, PyTree
+
+_CACHE_SIZE = 512
+_PLAIN = frozenset({bool, int, float, complex, str})
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """What is left of a pytree without its arrays."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, arrays: Leaves) -> PyTree:
+        new = iter(arrays)
+        return self.structure.unflatten([next(new) if x is None else x for x in self.leaves])
+
+
+def split_arrays(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[Leaves, Skeleton]:
+    leaves, structure = jax.tree.flatten(tree)
+    mask = [is_dynamic(x) for x in leaves]
+    static = tuple(None if flag else x for x, flag in zip(leaves, mask, strict=True))
+    return pick(leaves, mask), Skeleton(structure, static)
+
+
+def _token(leaf: Any, watched: list[Any]) -> Hashable:
+    """Stand in for a static leaf in a cache key. Objects that go by identity are added to `watched`."""
+    kind = type(leaf)
+    if leaf is None or kind in _PLAIN:
+        return kind, leaf
+    if kind is types.MethodType:
+        return _token(leaf.__func__, watched), _token(leaf.__self__, watched)
+    if kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
+        watched.append(leaf)
+        return id(leaf)
+    return kind, leaf
+
+
+class _Entry:
+    """The compiled function for one skeleton, which it holds only while a call is in progress."""
+
+    def __init__(self, fn: Callable[..., PyTree]):
+        current = self.current = threading.local()
+
+        def flat(*arrays: Any) -> tuple[Leaves, Skeleton]:
+            return split_arrays(fn(*current.skeleton.fill(arrays)))
+
+        flat.__name__ = flat.__qualname__ = fn.__name__.lstrip("_")
+        self.compiled = jax.jit(flat)
+        self.watchers: list[weakref.ref[Any]] = []
+
+    def call(self, skeleton: Skeleton, arrays: Leaves) -> tuple[Leaves, Skeleton]:
+        outer = getattr(self.current, "skeleton", None)
+        self.current.skeleton = skeleton
+        try:
+            return self.compiled(*arrays)
+        finally:
+            self.current.skeleton = outer
+
+    def closes_over_tracers(self, skeleton: Skeleton, arrays: Leaves) -> bool:
+        return is_traced(*jax.make_jaxpr(lambda *xs: self.call(skeleton, list(xs)))(*arrays).consts)
+
+
+def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Compile `fn` with its array arguments traced and all other leaves static.
+
+    An entry goes when any function in its key does. A call that has an unhashable leaf, or closes over
+    a tracer, is compiled but not kept.
+    """
+    cache: dict[Hashable, _Entry] = {}
+
+    def remember(key: Hashable, entry: _Entry, watched: list[Any]) -> None:
+        if len(cache) >= _CACHE_SIZE:
+            cache.pop(next(iter(cache.copy())), None)
+        entry.watchers = [weakref.ref(x, lambda _: cache.pop(key, None)) for x in watched]
+        cache[key] = entry
+
+    @functools.wraps(fn)
+    def call(*args: PyTree) -> PyTree:
+        arrays, skeleton = split_arrays(args)
+        watched: list[Any] = []
+        key = (skeleton.structure, *[_token(x, watched) for x in skeleton.leaves])
+        try:
+            entry = cache.get(key)
+        except TypeError:
+            entry = _Entry(fn)
+        if entry is None:
+            entry = _Entry(fn)
+            if not entry.closes_over_tracers(skeleton, arrays):
+                remember(key, entry, watched)
+        outputs, out_skeleton = entry.call(skeleton, arrays)
+        return out_skeleton.fill(outputs)
+
+    return call

@@ -1,0 +1,79 @@
+"""How a solve ended."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+from jax import Array
+
+from .types import Scalar
+
+with warnings.catch_warnings():
+    # Equinox warns when a subclass rewords an inherited message, as this one does for three.
+    warnings.filterwarnings("ignore", "Enumeration has duplicate incompatible values")
+
+    class RESULTS(optx.RESULTS):  # type: ignore[misc]
+        """The outcome of a solve: compare with `==`, and read its text with `RESULTS[result]`.
+
+        `Solution.message` adds the time at which the solve stopped.
+        """
+
+        max_steps_reached = "The maximum number of solver steps was reached. Try increasing `max_steps`."
+        nonfinite_input = "`y0` holds NaN or infinity. Start from a finite state."
+        nonfinite = (
+            "A step gave non-finite values (NaN or infinity): the solution blew up, the steps are too long, or the "
+            "vector field left its domain. Check the field, and try shorter or adaptive steps."
+        )
+        dt_min_reached = (
+            "The step size fell below the minimum, `dtmin`. Lower `dtmin`, loosen the tolerances, or set "
+            "`force_dtmin=True`."
+        )
+        event_occurred = "An event ended the solve."
+        max_steps_rejected = (
+            "More steps were rejected in a row than `ClipStepSizeController` can revisit. Increase "
+            "`store_rejected_steps`."
+        )
+        internal_error = "An internal error occurred. Please report it."
+        step_size_collapsed = (
+            "The step size collapsed until it no longer changed `t`: the solution blows up here, the vector field is "
+            "NaN or singular, or the step is too small for the floating-point precision. Check the field near this "
+            "time, or use float64."
+        )
+        nonfinite_time = "`t0` must be finite and `t1` must not be NaN."
+        invalid_t1 = "`t1` is infinite and `max_steps` is None, so the solve would never end. Bound one of them."
+        invalid_dt0 = "`dt0` must be nonzero, not NaN, and have the sign of `t1 - t0`."
+        invalid_ts = "`saveat.ts` must lie between `t0` and `t1`, be sorted from `t0` towards `t1`, and hold no NaN."
+        invalid_tolerances = "`rtol` and `atol` must not be negative or NaN, and no component may have both zero."
+        invalid_step_ts = "`StepTo(ts=...)` must start at `t0`, end at `t1`, and be strictly monotonic between them."
+
+
+def code_of(result: Any) -> Scalar:
+    """The integer that stands for a result inside the loop."""
+    if not isinstance(result, RESULTS):
+        result = RESULTS.promote(result)
+    return jax.tree.leaves(result)[0]
+
+
+_RESULT_STRUCTURE = jax.tree.structure(RESULTS.successful)
+SUCCESS = code_of(RESULTS.successful)
+
+
+def result_of(code: Scalar) -> Any:
+    return _RESULT_STRUCTURE.unflatten([code])
+
+
+def first_failure(code: Scalar, failed: Scalar, result: Any) -> Array:
+    """`result`'s code where `failed`, unless `code` already reports a failure."""
+    return jnp.where((code == SUCCESS) & failed, code_of(result), code)
+
+
+def is_successful(result: Any) -> Array:
+    """Whether the solve reached `t1`."""
+    return result == RESULTS.successful
+
+
+def is_okay(result: Any) -> Array:
+    """Whether the solve ended as intended: at `t1`, or at an event."""
+    return is_successful(result) | (result == RESULTS.event_occurred)

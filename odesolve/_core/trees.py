@@ -1,0 +1,123 @@
+"""Small operations on pytrees of arrays."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .types import Leaves, PyTree, Scalar
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, _ARRAY_TYPES)
+
+
+def is_numeric(x: Any) -> bool:
+    return isinstance(x, (*_ARRAY_TYPES, bool, int, float, complex))
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in values)
+
+
+def pick(tree: PyTree, mask: PyTree) -> Leaves:
+    """The leaves of `tree` whose flag in `mask` is set."""
+    flags = jax.tree.leaves(mask)
+    return [x for x, flag in zip(jax.tree.leaves(tree), flags, strict=True) if flag]
+
+
+def put(tree: PyTree, mask: PyTree, leaves: Iterable[Any]) -> PyTree:
+    """`tree` with `leaves` in the places that `mask` flags: the inverse of `pick`."""
+    old, structure = jax.tree.flatten(tree)
+    new = iter(leaves)
+    flags = jax.tree.leaves(mask)
+    return structure.unflatten([next(new) if flag else x for x, flag in zip(old, flags, strict=True)])
+
+
+def spread(mask: Sequence[bool], leaves: Iterable[Any]) -> Leaves:
+    """A list with `leaves` in the flagged places and `None` in the others."""
+    new = iter(leaves)
+    return [next(new) if flag else None for flag in mask]
+
+
+def select(predicate: Scalar, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """Choose between two pytrees of one type. A Python `bool` chooses while tracing."""
+    if isinstance(predicate, bool):
+        return on_true if predicate else on_false
+    return jax.tree.map(lambda a, b: a if a is b else lax.select(predicate, a, b), on_true, on_false)
+
+
+def any_of(flags: Iterable[Scalar]) -> Scalar:
+    flags = list(flags)
+    return functools.reduce(jnp.logical_or, flags) if flags else np.False_
+
+
+def all_finite(tree: PyTree) -> Scalar:
+    return ~any_of(~jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(tree))
+
+
+def any_nonzero(tree: PyTree) -> Scalar:
+    return any_of(jnp.any(x != 0) for x in jax.tree.leaves(tree))
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def read_row(tree: PyTree, index: Scalar) -> PyTree:
+    """Row `index` of every leaf. An index past the end reads the last row."""
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False), tree
+    )
+
+
+def write_row(tree: PyTree, index: Scalar, row: PyTree) -> PyTree:
+    """Replace row `index` of every leaf, in place and without a scatter."""
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0, allow_negative_indices=False), tree, row
+    )
+
+
+def stop_gradient(tree: PyTree) -> PyTree:
+    """`lax.stop_gradient` for trees that also hold functions and other static leaves."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, tree)
+
+
+def nbytes(tree: PyTree) -> int:
+    """The size of a pytree of arrays or of abstract values."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """`x` as a strongly typed array, whatever the dtype promotion mode."""
+    if isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type:
+        return x
+    return lax.convert_element_type(x, dtype)
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(jnp.finfo(dtype).dtype)
+
+
+def widest_dtype(dtypes: Iterable[Any]) -> np.dtype:
+    """The dtype that standard promotion gives, also when the user has made promotion strict."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
+@jax.custom_jvp
+def with_tangent_of(source: Array, value: Array) -> Array:
+    """`value`, with the derivatives of `source`."""
+    return value
+
+
+@with_tangent_of.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return with_tangent_of(*primals), tangents[0]

@@ -1,0 +1,1 @@
+"""Stepping and saving, composed into one loop body."""

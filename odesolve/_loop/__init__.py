@@ -1,0 +1,1 @@
+"""The checkpointed while loop. It knows nothing of differential equations."""

@@ -1,0 +1,103 @@
+"""Which values of a loop have a derivative. The others keep symbolic zeros, as 0 × ∞ would be NaN."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from .._core.avals import varying_axes, zeros_of
+from .._core.errors import InputError
+from .._core.trees import pick, put, read_row
+from .._core.types import Leaves, Mask, PyTree
+from .program import Inputs, Program
+
+
+@dataclass(frozen=True, eq=False)
+class Activity:
+    """Pytrees of flags. `inputs.state` covers every leaf that any number of steps can perturb."""
+
+    inputs: Inputs
+    feeds: tuple[PyTree, ...]
+    rows: tuple[PyTree, ...]
+
+    @property
+    def outputs(self) -> PyTree:
+        return self.inputs.state, self.rows
+
+
+def restricted(fn: Callable[..., PyTree], args: tuple[PyTree, ...], in_mask: PyTree, out_mask: PyTree) -> Any:
+    """`fn` as a function from its flagged inputs to its flagged outputs, with the whole output as aux."""
+
+    def of_active(active: Leaves) -> tuple[Leaves, PyTree]:
+        output = fn(*put(args, in_mask, active))
+        return pick(output, out_mask), output
+
+    return of_active
+
+
+def _perturbed(fn: Callable[..., PyTree], args: tuple[PyTree, ...], mask: PyTree) -> tuple[PyTree, PyTree]:
+    """`fn(*args)`, and which of its leaves get a tangent from the flagged inputs."""
+    flags: list[bool] = []
+    probe = jax.custom_jvp(lambda *leaves: leaves)
+
+    def note_tangents(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        flags.extend(not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in tangents)
+        return primals, tangents
+
+    probe.defjvp(note_tangents, symbolic_zeros=True)
+
+    def probed(active: Leaves) -> tuple[None, PyTree]:
+        output = fn(*put(args, mask, active))
+        probe(*jax.tree.leaves(output))
+        return None, output
+
+    active = pick(args, mask)
+    output = jax.jvp(probed, (active,), (active,), has_aux=True)[2]
+    structure = jax.tree.structure(output)
+    return output, structure.unflatten(flags or [False] * structure.num_leaves)
+
+
+def analyse(program: Program, mask: Mask) -> Activity:
+    """Follow the flagged leaves of the inputs through the loop. The answer is kept on the program."""
+    known = program.__dict__.setdefault("_activities", {})
+    if mask not in known:
+        given = jax.tree.unflatten(jax.tree.structure(program.avals.inputs), mask)
+        _require_varying(program, given)
+        jax.eval_shape(lambda: known.__setitem__(mask, _analyse(program, given)))
+    return known[mask]
+
+
+def _analyse(program: Program, given: Inputs) -> Activity:
+    inputs, choice = zeros_of((program.avals.inputs, program.decision_avals.choice))
+
+    def replay(params: PyTree, state: PyTree) -> PyTree:
+        return program.replay(params, state, choice)
+
+    state_mask = given.state
+    while True:
+        (_, feeds), (reached, feed_masks) = _perturbed(replay, inputs[:2], (given.params, state_mask))
+        widened = jax.tree.map(lambda a, b: a or b, state_mask, reached)
+        if widened == state_mask:
+            break
+        state_mask = widened
+
+    row_masks = tuple(
+        _perturbed(
+            stream.row,
+            (inputs.row_params[i], feeds[i], read_row(inputs.row_inputs[i], 0)),
+            (given.row_params[i], feed_masks[i], given.row_inputs[i]),
+        )[1]
+        for i, stream in enumerate(program.streams)
+    )
+    return Activity(given._replace(state=state_mask), feed_masks, row_masks)
+
+
+def _require_varying(program: Program, given: Inputs) -> None:
+    if any(varying_axes(aval) != program.varying for aval in pick(program.avals.inputs, given)):
+        raise InputError(
+            "Inside `shard_map`, a differentiated value that is the same on every device is used within control "
+            "flow in the loop's body. Its gradient would need a collective in a loop whose length differs between "
+            "devices. Mark it with `jax.lax.pcast(x, axes, to='varying')` before the call."
+        )

@@ -1,0 +1,95 @@
+"""From Python functions with closures to a bound loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import mapped_aval
+
+from .._core.avals import Axes, avals_of, vary, varying_axes
+from .._core.closure import closure_convert
+from .._core.trees import cast
+from .._core.types import PyTree, Scalar
+from .ops import Run
+from .program import Inputs, Limits, Operands, Outputs, Program, Step, Stream
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`length` rows, each written at most once as `row(feed, inputs[i])`. The others hold infinity."""
+
+    length: int
+    row: Callable[[PyTree, PyTree], PyTree]
+    inputs: PyTree = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop that makes decisions. Its functions may close over tracers.
+
+    `replay(state, choice)` must give the state and feeds that `decide(state, control)` gave when it made
+    `choice`, to within rounding. Derivatives come from `replay` and the buffers' `row` alone.
+    """
+
+    cond: Callable[[PyTree, PyTree], Scalar]
+    decide: Callable[[PyTree, PyTree], Step]
+    replay: Callable[[PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]
+    buffers: Sequence[Buffer] = ()
+
+
+def padding(aval: Any) -> Any:
+    """What fills a row that is never written: infinity, or the nearest thing that the dtype has."""
+    if jnp.issubdtype(aval.dtype, jnp.inexact):
+        return np.inf
+    if jnp.issubdtype(aval.dtype, jnp.integer):
+        return np.iinfo(aval.dtype).max
+    return bool(aval.dtype == jnp.bool_)
+
+
+def strong(tree: PyTree) -> PyTree:
+    """Every leaf as an array whose dtype is not weak."""
+    return jax.tree.map(lambda x: cast(x, jax.typeof(x).dtype) if jax.typeof(x).weak_type else jnp.asarray(x), tree)
+
+
+def run_loop(loop: Loop, state: PyTree, control: PyTree, limits: Limits) -> Outputs:
+    state, control = strong((state, control))
+    axes = varying_axes((state, control, [buffer.inputs for buffer in loop.buffers]))
+    program, operands = _trace(loop, state, control, limits, axes)
+    if varying_axes(operands) != axes:  # A closure varies over more devices than the carry does.
+        program, operands = _trace(loop, state, control, limits, varying_axes(operands))
+    return jax.tree.unflatten(jax.tree.structure(program.out_avals), Run(program)(*jax.tree.leaves(operands)))
+
+
+def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axes) -> tuple[Program, Operands]:
+    def convert(fn: Callable[..., PyTree], *args: PyTree) -> Any:
+        return closure_convert(lambda *args: vary(strong(fn(*args)), axes), *args)
+
+    state, control, row_inputs = vary((state, control, tuple(buffer.inputs for buffer in loop.buffers)), axes)
+    cond, cond_constants = convert(loop.cond, state, control)
+    decide, decide_constants = convert(loop.decide, state, control)
+    step = decide.out_avals
+    replay, params = convert(loop.replay, state, step.decision.choice)
+    first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
+    rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
+
+    inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
+    operands = Operands(inputs, (cond_constants, decide_constants), control)
+    functions = (cond, decide, replay, *(row for row, _ in rows))
+    program = Program(
+        cond=lambda fixed, *carry: cond(fixed[0], *carry),
+        decide=lambda fixed, *carry: decide(fixed[1], *carry),
+        replay=replay,
+        streams=tuple(
+            Stream(buffer.length, row, row.out_avals, jax.tree.map(padding, row.out_avals))
+            for buffer, (row, _) in zip(loop.buffers, rows, strict=True)
+        ),
+        avals=avals_of(operands),
+        decision_avals=step.decision,
+        limits=limits,
+        effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
+        varying=axes,
+    )
+    return program, operands

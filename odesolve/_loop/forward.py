@@ -1,0 +1,89 @@
+"""Running a loop forwards, with or without a tape."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from .._core.avals import zeros_of
+from .._core.trees import read_row, select, write_row
+from .._core.types import PyTree, Scalar
+from .members import Members
+from .program import Operands, Outputs, Program, Span, Step, Stream
+from .tape import Plan, Tape, empty_tape, record_step
+
+Log = TypeVar("Log")
+
+
+def advance(program: Program, members: Members, fixed: PyTree, state: PyTree, control: PyTree) -> Step:
+    """Attempt one step. A member that is done stays as it is."""
+    step = program.decide(fixed, state, control)
+    if not members:
+        return step
+    active = program.cond(fixed, state, control)
+    state, control = select(active, (step.state, step.control), (state, control))
+    spans = tuple(Span(start, jnp.where(active, stop, start)) for start, stop in step.decision.spans)
+    return Step(state, control, step.decision._replace(moved=step.decision.moved & active, spans=spans), step.feeds)
+
+
+def for_rows(
+    program: Program, members: Members, span: Span, body: Callable[[Scalar, Scalar, Any], Any], init: Any
+) -> Any:
+    """Fold `body(index, wanted, carry)` over a span. `wanted` is false for a member that has no more rows."""
+
+    def next_row(carry: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
+        index, value = carry
+        return index + 1, body(index, index < span.stop if members else True, value)
+
+    return program.loop(lambda carry: members.any(carry[0] < span.stop), next_row, (span.start, init))[1]
+
+
+def write_if(wanted: Scalar, buffer: PyTree, index: Scalar, row: PyTree) -> PyTree:
+    if wanted is not True:
+        row = select(wanted, row, read_row(buffer, index))
+    return write_row(buffer, index, row)
+
+
+def _write_rows(program: Program, members: Members, operands: Operands, step: Step, rows: PyTree) -> PyTree:
+    def write_stream(stream: Stream, params: PyTree, inputs: PyTree, feed: PyTree, span: Span, buffer: PyTree) -> Any:
+        def write(index: Scalar, wanted: Scalar, buffer: PyTree) -> PyTree:
+            return write_if(wanted, buffer, index, stream.row(params, feed, read_row(inputs, index)))
+
+        return for_rows(program, members, span, write, buffer)
+
+    _, _, params, inputs = operands.inputs
+    return tuple(map(write_stream, program.streams, params, inputs, step.feeds, step.decision.spans, rows))
+
+
+def _run(
+    program: Program, members: Members, operands: Operands, observe: Callable[[Log, Outputs, Step], Log], log: Log
+) -> tuple[Outputs, Log]:
+    def cond(carry: tuple[Outputs, Log]) -> Scalar:
+        return members.any(program.cond(operands.fixed, carry[0].state, carry[0].control))
+
+    def body(carry: tuple[Outputs, Log]) -> tuple[Outputs, Log]:
+        before, log = carry
+        step = advance(program, members, operands.fixed, before.state, before.control)
+        rows = _write_rows(program, members, operands, step, before.rows)
+        return Outputs(step.state, rows, step.control), observe(log, before, step)
+
+    def pad(zeros: Any, value: Any) -> Any:
+        return jnp.full_like(zeros, value) if value else zeros
+
+    rows = jax.tree.map(pad, zeros_of(program.out_avals.rows), tuple(s.padding for s in program.streams))
+    return program.loop(cond, body, (Outputs(operands.inputs.state, rows, operands.control), log))
+
+
+def run(program: Program, members: Members, operands: Operands) -> Outputs:
+    return _run(program, members, operands, lambda *_: None, None)[0]
+
+
+def record(program: Program, plan: Plan, members: Members, operands: Operands) -> tuple[Outputs, Tape]:
+    """Run the loop, and keep what the reverse sweep needs."""
+
+    def observe(tape: Tape, before: Outputs, step: Step) -> Tape:
+        moved = members.any(step.decision.moved)
+        return record_step(plan, tape, before.state, before.control, step.decision, moved)
+
+    return _run(program, members, operands, observe, empty_tape(program, plan))

@@ -1,0 +1,85 @@
+"""Compiling a small loop as one CPU kernel.
+
+XLA:CPU dispatches a loop body operation by operation, which swamps a small system. An experimental attribute
+makes it emit the whole loop as one native function, but is a compile error for operations that need the
+runtime. So a loop gets it only if every operation in it is on a list and small. `ODESOLVE_CPU_KERNEL=0` turns it off.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from .._core.experimental import as_one_kernel
+from .._core.jaxprs import apply_equation, interpret, walk
+from .._core.types import Leaves
+
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt ceil clamp
+    complex concatenate conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
+    integer_pow iota is_finite le log log1p logistic lt max min mul ne neg nextafter not or pad pow real rem reshape
+    rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt
+    square squeeze stack sub tan tanh tile transpose unstack xor lgamma digamma one_minus_square
+"""
+_FREE = """
+    closed_call cond custom_jvp_call custom_vjp_call jit name pvary remat2 scan stop_gradient while
+    dynamic_slice dynamic_update_slice gather
+"""
+_REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+
+MAX_ARRAY_SIZE = 4096
+_MAX_REDUCED_LENGTH = 32
+
+
+def _size(variables: Sequence[Any]) -> int:
+    return max((v.aval.size for v in variables), default=0)
+
+
+def _is_small(equation: JaxprEqn) -> bool:
+    return _size(equation.outvars) <= MAX_ARRAY_SIZE
+
+
+def _is_short_reduction(equation: JaxprEqn) -> bool:
+    shape = equation.invars[0].aval.shape  # type: ignore[attr-defined]
+    return _size(equation.invars) <= MAX_ARRAY_SIZE and all(shape[i] <= _MAX_REDUCED_LENGTH for i in equation.params["axes"])
+
+
+def _is_matrix_vector(equation: JaxprEqn) -> bool:
+    contracted, batch = equation.params["dimension_numbers"]
+    free = [
+        math.prod(n for axis, n in enumerate(v.aval.shape) if axis not in (*contracted[i], *batch[i]))  # type: ignore[attr-defined]
+        for i, v in enumerate(equation.invars)
+    ]
+    return _size([*equation.invars, *equation.outvars]) <= MAX_ARRAY_SIZE and (min(free) == 1 or not contracted[0])
+
+
+_RULES: dict[str, Callable[[JaxprEqn], bool]] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), _is_small),
+    **dict.fromkeys(_FREE.split(), lambda _: True),
+    **dict.fromkeys(_REDUCTIONS.split(), _is_short_reduction),
+    "dot_general": _is_matrix_vector,
+}
+
+
+def fits_one_kernel(loop: JaxprEqn) -> bool:
+    rules = ((_RULES.get(equation.primitive.name), equation) for equation in walk([loop]))
+    return all(rule is not None and not equation.effects and rule(equation) for rule, equation in rules)
+
+
+def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    apply = functools.partial(apply_equation, equation)
+    if equation.primitive.name == "while" and fits_one_kernel(equation):
+        return as_one_kernel(lambda *xs: apply(list(xs)))(*operands)
+    return apply(operands)
+
+
+def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:
+    """`fn(*operands)`, with each of its outermost loops in one kernel if it fits."""
+    if os.environ.get("ODESOLVE_CPU_KERNEL") == "0":
+        return fn(*operands)
+    closed = jax.make_jaxpr(fn)(*operands)
+    return interpret(closed.jaxpr, [*closed.consts, *operands], _apply)

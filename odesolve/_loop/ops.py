@@ -1,0 +1,299 @@
+"""The loop and its derivatives, as ops.
+
+    Run --jvp--> RunWithTangents --partial evaluation--> Record + Derivative --transpose--> Derivative
+
+Forward mode is one fused loop that keeps no tape. Only when JAX parts the primals from the tangents does
+it become a taping run and a linear map. The derivative of that map is another `Derivative`, of one order more.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from .._core.avals import zeros_of
+from .._core.trees import nbytes, pick, put, spread
+from .._core.types import Leaves, Mask, PyTree
+from .activity import Activity, analyse
+from .derived import follow_log, tangent_program, with_tangents
+from .forward import record, run
+from .members import Members, Out
+from .primitive import Op
+from .program import Operands, Outputs, Program
+from .pullback import Pool
+from .reverse import Sweep
+from .tape import TAPE_BYTES, Plan, Tape, make_plan, tape_avals
+
+# Below this size, a gradient for each member and one sum at the end is as fast as pooling.
+_POOLED_SIZE = 64
+
+
+def _unflatten(like: PyTree, leaves: Leaves) -> PyTree:
+    """Rebuild `like` from the leading leaves."""
+    structure = jax.tree.structure(like)
+    return structure.unflatten(leaves[: structure.num_leaves])
+
+
+def _perturbed_inputs(program: Program, tangents: Leaves) -> tuple[Mask, Leaves]:
+    tangents = tangents[: len(jax.tree.leaves(program.avals.inputs))]
+    return tuple(t is not None for t in tangents), [t for t in tangents if t is not None]
+
+
+def _output_mask(activity: Activity) -> Mask:
+    return tuple(jax.tree.leaves(activity.outputs))
+
+
+def _pad(leaves: Leaves, length: int) -> Leaves:
+    return leaves + [None] * (length - len(leaves))
+
+
+def _all_mapped(avals: PyTree, kind: Out = Out.MAPPED) -> tuple[Out, ...]:
+    return (kind,) * len(jax.tree.leaves(avals))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(Op):
+    """`Operands` to `Outputs`."""
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        return jax.tree.leaves(self.program.out_avals)
+
+    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+        return jax.tree.leaves(run(self.program, members, _unflatten(self.program.avals, operands)))
+
+    def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        count = len(self.out_avals)
+        mask, tangents = _perturbed_inputs(self.program, tangents)
+        if not tangents:
+            return self(*primals), [None] * count
+        fused = RunWithTangents(self.program, mask, analyse(self.program, mask))
+        outputs = fused(*primals, *tangents)
+        return outputs[:count], _pad(spread(_output_mask(fused.activity), outputs[count:]), count)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RunWithTangents(Op):
+    """`Operands` and tangents of the inputs in `mask`, to `Outputs` and the tangents of the active ones."""
+
+    mask: Mask
+    activity: Activity
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        outputs = self.program.out_avals
+        return [*jax.tree.leaves(outputs), *pick(outputs[:2], self.activity.outputs)]
+
+    @cached_property
+    def _expanded(self) -> Run:
+        return Run(tangent_program(self.program, self.activity))
+
+    def _to_expanded(self, operands: Leaves, zero: Callable[[Any], Any]) -> Leaves:
+        avals = jax.tree.leaves(self.program.avals.inputs)
+        given = spread(self.mask, operands[self.num_loop_operands :])
+        active = jax.tree.leaves(self.activity.inputs)
+        tangents = [zero(a) if flag and t is None else t for a, t, flag in zip(avals, given, active, strict=True)]
+        inputs = _unflatten(self.program.avals.inputs, [0 if t is None else t for t in tangents])
+        return jax.tree.leaves(with_tangents(_unflatten(self.program.avals, operands), inputs, self.activity.inputs))
+
+    def _from_expanded(self, outputs: Leaves) -> Leaves:
+        paired = self._expanded.program.out_avals
+        state, rows, control = _unflatten(paired, list(range(len(outputs))))
+        order = (Outputs(state[0], tuple(x for x, _ in rows), control), state[1], [dx for _, dx in rows])
+        return [outputs[i] for i in jax.tree.leaves(order)]
+
+    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+        return self._from_expanded(self._expanded.evaluate(members, self._to_expanded(operands, zeros_of)))
+
+    def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        sources = self._to_expanded(list(range(len(primals))), lambda _: -1)
+        expanded = [None if i < 0 else tangents[i] for i in sources]
+        outputs, out_tangents = self._expanded.jvp(self._to_expanded(primals, zeros_of), expanded)
+        return self._from_expanded(outputs), self._from_expanded(out_tangents)
+
+    def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
+        shared = not (any(mapped[: self.num_loop_operands]) or self.program.axis_names)
+        primal = _all_mapped(self.program.out_avals, Out.SHARED if shared else Out.MAPPED)
+        return self, primal + _all_mapped(self.out_avals[len(primal) :])
+
+    def primal(self) -> Op:
+        return Run(self.program)
+
+    def split(self, operands: Leaves, members: int) -> Leaves:
+        primals, tangents = operands[: self.num_loop_operands], operands[self.num_loop_operands :]
+        taping = Record(self.program, make_plan(self.program, members))
+        outputs, out_tangents = taping.linearised(primals, self.mask, tangents)
+        return [*outputs[: len(self.primal().out_avals)], *out_tangents]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record(Op):
+    """`Operands` to `Outputs` and a `Tape`.
+
+    A batch that arrives after the plan was made may be too large for it. The tape is then `dropped`, which
+    `Derivative` can tell from its count being batched.
+    """
+
+    plan: Plan
+    dropped: bool = False
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        return jax.tree.leaves((self.program.out_avals, tape_avals(self.program, self.plan)))
+
+    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+        if self.dropped:
+            tape = zeros_of(tape_avals(self.program, self.plan))
+            return self.primal().evaluate(members, operands) + jax.tree.leaves(tape)
+        return jax.tree.leaves(record(self.program, self.plan, members, _unflatten(self.program.avals, operands)))
+
+    def linearised(self, primals: Leaves, mask: Mask, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        outputs = self(*primals)
+        tape = outputs[len(self.primal().out_avals) :]
+        linear = Derivative(self.program, self.plan, (_output_mask(analyse(self.program, mask)), mask), hole=0)
+        return outputs, linear(*primals, *tape, *tangents)
+
+    def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        # The tape is a cache and has no tangent: higher derivatives start again from the operands.
+        mask, tangents = _perturbed_inputs(self.program, tangents)
+        if not tangents:
+            return self(*primals), [None] * len(self.out_avals)
+        outputs, out_tangents = self.linearised(primals, mask, tangents)
+        return outputs, _pad(spread(_output_mask(analyse(self.program, mask)), out_tangents), len(outputs))
+
+    def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
+        tape = tape_avals(self.program, self.plan)
+        size, fitted_size = nbytes(tape), nbytes(tape_avals(self.program, make_plan(self.program, members)))
+        too_large = members * (size - fitted_size) > 4 * TAPE_BYTES and not self.program.limits.rows_follow_steps
+        outputs = _all_mapped(self.program.out_avals)
+        if self.dropped or too_large:
+            return dataclasses.replace(self, dropped=True), (*outputs, Out.MAPPED, *_all_mapped(tape[1:], Out.SHARED))
+        return self, (*outputs, Out.SHARED, Out.SHARED, *_all_mapped(tape[2:]))
+
+    def primal(self) -> Op:
+        return Run(self.program)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Derivative(Op):
+    """The multilinear form w · DᵏF(operands)[v₁, …, vₖ] of a loop F, with one slot left open.
+
+    Slot 0 is w and flags leaves of the outputs; the others flag leaves of the inputs. The operands are the
+    loop's, its tape, and the flagged leaves of each slot but the hole. The outputs are those of the hole.
+    Transposing moves the hole, and differentiating adds a slot, so this one op serves every order.
+    """
+
+    plan: Plan
+    slots: tuple[Mask, ...]
+    hole: int
+    stale: bool = False  # Whether to ignore the tape that it is given.
+    pool: Pool | None = None
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        return pick(self.program.avals.inputs if self.hole else self.program.out_avals[:2], self.slots[self.hole])
+
+    @cached_property
+    def _places(self) -> list[range]:
+        """Where each slot's leaves are among the operands."""
+        first = self.num_loop_operands + len(jax.tree.leaves(tape_avals(self.program, self.plan)))
+        sizes = [0 if i == self.hole else sum(mask) for i, mask in enumerate(self.slots)]
+        return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=first))]
+
+    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+        program, loop_operands = self.program, _unflatten(self.program.avals, operands)
+        tape = _unflatten(tape_avals(program, self.plan), operands[self.num_loop_operands :])
+        vectors = [[operands[i] for i in places] for places in self._places]
+        if len(self.slots) == 2 and self.hole == 1:
+            return self._sweep(members, loop_operands, tape, vectors[0])
+        if self.plan.log is not None and not self.stale:
+            program, loop_operands = follow_log(program, loop_operands, tape)
+        return self._differentiate_again(program, loop_operands, vectors)
+
+    def _sweep(self, members: Members, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
+        program, plan = self.program, self.plan
+        if self.stale:
+            plan = make_plan(program, members.size)
+            _, tape = record(program, plan, members, operands)
+        activity = analyse(program, self.slots[1])
+        state_avals, row_avals = program.out_avals[:2]
+        has_state, has_rows = _unflatten((state_avals, row_avals), list(self.slots[0]))
+        given = iter(cotangents)
+        state = put(zeros_of(state_avals), has_state, given)
+        rows = put(row_avals, has_rows, given)
+        row_mask = jax.tree.map(lambda a, b: a and b, has_rows, activity.rows)
+        sweep = Sweep(program, dataclasses.replace(activity, rows=row_mask), members, operands, self.pool)
+        gradients = sweep(plan, tape, pick(state, activity.inputs.state), list(map(pick, rows, row_mask)))
+        return pick(gradients, pick(self.slots[1], activity.inputs))
+
+    def _differentiate_again(self, program: Program, operands: Operands, vectors: list[Leaves]) -> Leaves:
+        def loop(inputs: PyTree) -> Leaves:
+            outputs = Run(program)(*jax.tree.leaves(operands._replace(inputs=inputs)))
+            return pick(outputs[: len(self.slots[0])], self.slots[0])
+
+        def along(fn: Callable[[PyTree], Leaves], mask: Mask, vector: Leaves) -> Callable[[PyTree], Leaves]:
+            return lambda x: jax.jvp(lambda active: fn(put(x, mask, active)), (pick(x, mask),), (vector,))[1]
+
+        fn = loop
+        for i in range(1, len(self.slots)):
+            if i != self.hole:
+                fn = along(fn, self.slots[i], vectors[i])
+        if self.hole == 0:
+            return fn(operands.inputs)
+        x, mask = operands.inputs, self.slots[self.hole]
+        return jax.vjp(lambda active: fn(put(x, mask, active)), pick(x, mask))[1](vectors[0])[0]
+
+    def _narrowed(self, slot: int, keep: list[bool]) -> tuple[Mask, ...]:
+        mask = tuple(bool(flag) for flag in spread(self.slots[slot], keep))
+        return (*self.slots[:slot], mask, *self.slots[slot + 1 :])
+
+    def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        terms = []
+        mask, direction = _perturbed_inputs(self.program, tangents)
+        if direction:
+            terms.append(dataclasses.replace(self, slots=(*self.slots, mask))(*primals, *direction))
+        for slot, places in enumerate(self._places):
+            perturbed = [tangents[i] is not None for i in places]
+            if any(perturbed):
+                op = dataclasses.replace(self, slots=self._narrowed(slot, perturbed))
+                vector = [tangents[i] for i in pick(list(places), perturbed)]
+                terms.append(op(*primals[: places.start], *vector, *primals[places.stop :]))
+        sums = [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)]
+        return self(*primals), _pad(sums, len(self.out_avals))
+
+    def transpose(self, cotangents: Mask, linear: Mask) -> tuple[Op, list[int], list[int]]:
+        holes = [slot for slot, places in enumerate(self._places) if any(linear[i] for i in places)]
+        first = self._places[0].start
+        if len(holes) != 1 or any(linear[:first]):
+            return super().transpose(cotangents, linear)
+        (hole,) = holes
+        open_leaves = [linear[i] for i in self._places[hole]]
+        op = dataclasses.replace(self, slots=self._narrowed(hole, open_leaves))
+        op = dataclasses.replace(op, slots=op._narrowed(self.hole, list(cotangents)), hole=hole)
+        sources = [list(places) for places in self._places]
+        sources[hole], sources[self.hole] = [], [len(linear) + i for i, flag in enumerate(cotangents) if flag]
+        return op, [*range(first), *itertools.chain(*sources)], pick(list(self._places[hole]), open_leaves)
+
+    def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
+        count_is_mapped = mapped[self.num_loop_operands]
+        return dataclasses.replace(self, stale=self.stale or count_is_mapped), _all_mapped(self.out_avals)
+
+    def for_lowering(self, members: Members) -> tuple[Op, Members]:
+        """Pool the gradient of large shared parameters over the widest level that sums them."""
+        if len(self.slots) != 2 or self.hole != 1:
+            return self, members
+        avals = self.program.avals.inputs
+        is_param = jax.tree.leaves([jax.tree.map(lambda _, i=i: i in (0, 2), part) for i, part in enumerate(avals)])
+        for level in sorted(members.levels, key=lambda level: -level.size):
+            kinds = spread(self.slots[1], level.outputs)
+            shared = [p and not m and k is not Out.MAPPED for p, m, k in zip(is_param, level.mapped, kinds, strict=False)]
+            pooled = pick(shared, self.slots[1])
+            if level.size > 1 and not level.coupled and sum(a.size for a in pick(self.out_avals, pooled)) >= _POOLED_SIZE:
+                summed = dataclasses.replace(level, outputs=put(level.outputs, pooled, itertools.repeat(Out.SHARED)))
+                levels = tuple(summed if other is level else other for other in members.levels)
+                return dataclasses.replace(self, pool=Pool(level, _unflatten(avals, shared))), Members(levels)
+        return self, members

@@ -1,0 +1,107 @@
+"""What a loop does, as functions that hold no arrays.
+
+Each step is written twice. `decide` takes it for the first time, and is never differentiated. `replay`
+takes it again from the recorded `choice`, and defines its derivative.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from .._core.avals import Axes, stacked, vary
+from .._core.types import PyTree, Scalar
+
+
+class Inputs(NamedTuple):
+    """The operands that can be differentiated."""
+
+    params: PyTree  # Constants of `replay`.
+    state: PyTree
+    row_params: tuple[PyTree, ...]  # Constants of each stream's `row`.
+    row_inputs: tuple[PyTree, ...]  # For each stream, arrays of which `row` sees one row.
+
+
+class Operands(NamedTuple):
+    inputs: Inputs
+    fixed: PyTree  # Constants of `cond` and `decide`.
+    control: PyTree  # The part of the carry that only decisions need.
+
+
+class Outputs(NamedTuple):
+    """The final carry and the streams' buffers. `control` is last, as it alone has no derivative."""
+
+    state: PyTree
+    rows: tuple[PyTree, ...]
+    control: PyTree
+
+
+class Span(NamedTuple):
+    """The rows `start <= i < stop` of a stream. Each step's span begins where the last one ended."""
+
+    start: Scalar
+    stop: Scalar
+
+
+class Decision(NamedTuple):
+    choice: PyTree  # All that `replay` needs besides the state.
+    moved: Scalar  # False for a rejected step, which leaves the state alone and is never replayed.
+    spans: tuple[Span, ...]
+
+
+class Step(NamedTuple):
+    state: PyTree
+    control: PyTree
+    decision: Decision
+    feeds: tuple[PyTree, ...]  # For each stream, what its rows are computed from.
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """A write-once buffer. It lies outside the carry, so no checkpoint holds it."""
+
+    length: int
+    row: Callable[[PyTree, PyTree, PyTree], PyTree]  # (row_params, feed, row_input) -> row
+    row_avals: PyTree
+    padding: PyTree  # For each leaf, the scalar in rows that are never written.
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    max_steps: int | None  # A bound on the calls of `decide`, which `cond` enforces.
+    checkpoints: int | None
+    rows_follow_steps: bool = False  # Whether other decisions would change what a row means.
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    cond: Callable[[PyTree, PyTree, PyTree], Scalar]  # (fixed, state, control)
+    decide: Callable[[PyTree, PyTree, PyTree], Step]  # (fixed, state, control)
+    replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, choice)
+    streams: tuple[Stream, ...]
+    avals: Operands
+    decision_avals: Decision
+    limits: Limits
+    effects: frozenset[Any]
+    varying: Axes
+
+    @cached_property
+    def out_avals(self) -> Outputs:
+        rows = tuple(stacked(stream.row_avals, stream.length) for stream in self.streams)
+        return Outputs(self.avals.inputs.state, rows, self.avals.control)
+
+    @cached_property
+    def axis_names(self) -> frozenset[Any]:
+        """The named axes over which the program communicates."""
+        return frozenset(effect.name for effect in self.effects if hasattr(effect, "name"))
+
+    @property
+    def decides(self) -> bool:
+        return bool(self.streams or jax.tree.leaves(self.decision_avals.choice))
+
+    def loop(self, cond: Callable[[Any], Scalar], body: Callable[[Any], Any], init: PyTree) -> PyTree:
+        """`lax.while_loop`, with a carry that varies over the program's manual axes."""
+        return lax.while_loop(cond, lambda carry: vary(body(carry), self.varying), vary(init, self.varying))

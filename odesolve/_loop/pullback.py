@@ -1,0 +1,81 @@
+"""The vector-Jacobian product of one step or row, for a member of a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._core.trees import pick, read_row, select, zeros_like
+from .._core.types import Leaves, PyTree, Scalar
+from .activity import restricted
+from .members import Level
+
+Pullback = Callable[[Leaves], Leaves]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A level whose members share large parameters, with flags on those that they share.
+
+    Their gradient is summed as it is computed, by one matrix product rather than an outer product each.
+    """
+
+    level: Level
+    shared: PyTree
+
+
+def linearise(
+    fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Scalar, pool: Pool | None
+) -> tuple[PyTree, Pullback]:
+    """Return `fn(*args)` and the map from cotangents of its flagged outputs to those of its flagged inputs.
+
+    A member that is not `live` gets and gives exact zeros, even if its values are NaN. The pool's flags
+    are for the first argument.
+    """
+    if pool is not None:
+        return _linearise_pooled(fn, args, masks, live, pool)
+    _, pull, output = jax.vjp(restricted(fn, args, *masks), pick(args, masks[0]), has_aux=True)
+
+    def pull_if_live(cotangents: Leaves) -> Leaves:
+        (gradients,) = pull(cotangents)
+        return select(live, gradients, zeros_like(gradients))
+
+    return output, pull_if_live
+
+
+def _linearise_pooled(
+    fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Scalar, pool: Pool
+) -> tuple[PyTree, Pullback]:
+    name = pool.level.name
+    leaves, structure = jax.tree.flatten(args)
+    shared = jax.tree.leaves(pool.shared)
+    shared += [False] * (len(leaves) - len(shared))
+    lives = lax.all_gather(live, name)
+
+    def where_live(x: Any, otherwise: Any) -> Any:
+        return jax.vmap(lax.select, (0, 0, None))(lives, x, otherwise)
+
+    def gather(x: Any) -> Any:
+        # The sum over members leaves no place to select. So a member that is not live borrows the values
+        # of one that is, and its zero cotangent then adds exactly zero.
+        everyone = lax.all_gather(x, name)
+        return where_live(everyone, read_row(everyone, jnp.argmax(lives)))
+
+    def mine(tree: PyTree) -> PyTree:
+        return read_row(tree, lax.axis_index(name))
+
+    def for_everyone(*leaves: Any) -> PyTree:
+        in_axes = [None if flag else 0 for flag in shared]
+        return jax.vmap(lambda *xs: fn(*structure.unflatten(xs)), in_axes, axis_size=pool.level.size)(*leaves)
+
+    gathered = tuple(x if flag else gather(x) for x, flag in zip(leaves, shared, strict=True))
+    output, pull = linearise(for_everyone, gathered, masks, jnp.any(lives), None)
+
+    def pull_pooled(cotangents: Leaves) -> Leaves:
+        gradients = pull([where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents])
+        return [x if flag else mine(x) for x, flag in zip(gradients, pick(shared, masks[0]), strict=True)]
+
+    return mine(output), pull_pooled

@@ -1,0 +1,112 @@
+"""The checkpoints of a run: how many there are, and which step goes in which slot.
+
+Checkpointing is online. The tape keeps every `stride`-th state, and doubles the stride when it is full.
+With an odd number of slots, state `p` always lives in slot `p % slots`: each new checkpoint then lands
+exactly on one that the doubling made redundant, and nothing is ever moved.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from .._core.avals import avals_of, stacked, vary, zeros_of
+from .._core.trees import nbytes, read_row, write_row
+from .._core.types import PyTree, Scalar
+from .program import Decision, Program
+
+# The tape is cleared on every call, which for a larger one costs more than recomputing each step once.
+TAPE_BYTES = 4 * 2**20
+MAX_DEFAULT_SLOTS = 4096
+# The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
+ASSUMED_STEPS = 4096
+LOG_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The shape of a tape.
+
+    Attributes:
+        slots: How many states it holds.
+        complete: Whether that is every state that the loop can reach.
+        log: The length of the log of all decisions. `None` if that would be too long: each checkpoint then
+            holds its own decision and the control, from which the later ones are made again.
+    """
+
+    slots: int
+    complete: bool
+    log: int | None
+
+    @property
+    def scratch(self) -> int:
+        """The slot after the last checkpoint. One more follows it, for writes that are not wanted."""
+        return self.slots
+
+
+def make_plan(program: Program, members: int = 1) -> Plan:
+    limits = program.limits
+    bound = None if limits.max_steps is None else max(limits.max_steps, 1)
+    members = max(members, 1)
+    state_bytes = members * nbytes(program.avals.inputs.state)
+    decision_bytes = members * nbytes(program.decision_avals)
+    slots = limits.checkpoints
+    if slots is None:
+        fit = min(TAPE_BYTES // (state_bytes + decision_bytes), MAX_DEFAULT_SLOTS)
+        slots = max(fit, math.isqrt(2 * (bound or ASSUMED_STEPS)) + 1)
+    if bound is not None and slots >= bound:
+        return Plan(bound, complete=True, log=bound)
+    logged = bound and (limits.rows_follow_steps or bound * decision_bytes <= max(LOG_BYTES, slots * state_bytes))
+    return Plan(slots | 1, complete=False, log=bound if logged else None)
+
+
+class Tape(NamedTuple):
+    count: Scalar  # Steps that moved any member.
+    stride: Scalar
+    states: PyTree
+    controls: PyTree
+    decisions: Decision
+
+
+def tape_avals(program: Program, plan: Plan) -> Tape:
+    counter = avals_of(jnp.zeros((), int)).update(manual_axis_type=program.decision_avals.moved.manual_axis_type)
+    rows = plan.slots if plan.complete else plan.slots + 2
+    controls = stacked(program.avals.control, rows) if plan.log is None else None
+    decisions = stacked(program.decision_avals, plan.log or rows)
+    return Tape(counter, counter, stacked(program.avals.inputs.state, rows), controls, decisions)
+
+
+def empty_tape(program: Program, plan: Plan) -> Tape:
+    tape = zeros_of(tape_avals(program, plan))
+    return vary(tape._replace(stride=tape.stride + 1), program.varying)
+
+
+def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:
+    """Write a checkpoint: the carry before a step and, if there is no log, the step's decision."""
+    tape = tape._replace(states=write_row(tape.states, slot, state))
+    if plan.log is not None:
+        return tape
+    controls, decisions = write_row((tape.controls, tape.decisions), slot, (control, decision))
+    return tape._replace(controls=controls, decisions=decisions)
+
+
+def load(plan: Plan, tape: Tape, slot: Scalar, position: Scalar) -> tuple[PyTree, Decision]:
+    return read_row(tape.states, slot), read_row(tape.decisions, slot if plan.log is None else position)
+
+
+def slot_of(plan: Plan, position: Scalar) -> Scalar:
+    return lax.rem(position, lax.full_like(position, plan.slots))
+
+
+def record_step(plan: Plan, tape: Tape, state: PyTree, control: PyTree, decision: Decision, moved: Scalar) -> Tape:
+    position, stride = tape.count, tape.stride
+    slot = position
+    if not plan.complete:
+        stride = jnp.where(moved & (position == plan.slots * stride), 2 * stride, stride)
+        slot = jnp.where(moved & (position & (stride - 1) == 0), slot_of(plan, position), plan.scratch)
+    tape = store(plan, tape, slot, state, control, decision)
+    if plan.log is not None:
+        tape = tape._replace(decisions=write_row(tape.decisions, position, decision))
+    return tape._replace(count=position + moved.astype(position.dtype), stride=stride)
