@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import unmapped_aval
 from jax.interpreters import ad
 
+from .trees import is_array
 from .types import PyTree
 
 Axes = frozenset[Hashable]
@@ -38,12 +39,12 @@ def varying_axes(tree: PyTree) -> Axes:
 
 
 def vary(tree: PyTree, axes: Axes) -> PyTree:
-    """Mark every leaf as varying over `axes`, so that it can share a loop carry with one that does."""
+    """Mark every array as varying over `axes`, so that it can share a loop carry with one that does."""
     if not axes:
         return tree
 
     def vary_leaf(x: Any) -> Any:
-        missing = tuple(axes - varying_axes(x))
+        missing = tuple(axes - varying_axes(x)) if is_array(x) else ()
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary_leaf, tree)

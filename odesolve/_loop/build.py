@@ -38,6 +38,7 @@ class Loop:
     decide: Callable[[PyTree, PyTree], Step]
     replay: Callable[[PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]
     buffers: Sequence[Buffer] = ()
+    check_rows: Callable[[Sequence[PyTree]], None] = lambda _: None  # Sees the rows' types before anything is allocated.
 
 
 def padding(aval: Any) -> Any:
@@ -60,6 +61,7 @@ def run_loop(loop: Loop, state: PyTree, control: PyTree, limits: Limits) -> Outp
     program, operands = _trace(loop, state, control, limits, axes)
     if varying_axes(operands) != axes:  # A closure varies over more devices than the carry does.
         program, operands = _trace(loop, state, control, limits, varying_axes(operands))
+    loop.check_rows([stream.row_avals for stream in program.streams])
     return jax.tree.unflatten(jax.tree.structure(program.out_avals), Run(program)(*jax.tree.leaves(operands)))
 
 

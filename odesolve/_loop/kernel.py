@@ -5,17 +5,21 @@ makes it emit the whole loop as one native function, but is a compile error for 
 runtime. So a loop gets it only if every operation in it is on a list and small. `ODESOLVE_CPU_KERNEL=0` turns it off.
 """
 
-import functools
 import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from .._core.avals import avals_of, zeros_of
 from .._core.experimental import as_one_kernel
 from .._core.jaxprs import apply_equation, interpret, walk
+from .._core.trees import is_traced, pick, put
 from .._core.types import Leaves
 
 _ELEMENTWISE = """
@@ -70,11 +74,36 @@ def fits_one_kernel(loop: JaxprEqn) -> bool:
     return all(rule is not None and not equation.effects and rule(equation) for rule, equation in rules)
 
 
+def _touching(operands: Leaves) -> Any:
+    """True, in a way that depends on every operand and that XLA cannot simplify.
+
+    JAX 0.10's compiler aborts the process if a late pass leaves a parameter of the kernel unused.
+    """
+    firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim).reshape(()) for x in operands]
+    return sum((x != lax.full_like(x, 0)).astype(jnp.int32) for x in firsts) <= len(firsts)
+
+
+def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    cond, body = (jaxpr_as_fun(loop.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
+    first, second = loop.params["cond_nconsts"], loop.params["cond_nconsts"] + loop.params["body_nconsts"]
+    passed = [is_traced(x) and x.size > 0 for x in operands]
+
+    def kernel(*arrays: Any) -> Leaves:
+        values = [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
+        touched = _touching(list(arrays))
+        return lax.while_loop(
+            lambda carry: cond(*values[:first], *carry)[0] & touched,
+            lambda carry: body(*values[first:second], *carry),
+            values[second:],
+        )
+
+    return as_one_kernel(kernel)(*pick(operands, passed))
+
+
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    apply = functools.partial(apply_equation, equation)
     if equation.primitive.name == "while" and fits_one_kernel(equation):
-        return as_one_kernel(lambda *xs: apply(list(xs)))(*operands)
-    return apply(operands)
+        return _in_one_kernel(equation, operands)
+    return apply_equation(equation, operands)
 
 
 def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:

@@ -1,0 +1,53 @@
+"""Adjoints that differentiate the solver's own steps."""
+
+import abc
+
+import equinox as eqx
+
+from .._core.checks import optional_count
+from .._driver.integrate import Integrate, Outcome, Problem
+
+
+class AbstractAdjoint(eqx.Module):
+    """How a solve is differentiated."""
+
+    @abc.abstractmethod
+    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome: ...
+
+
+class RecursiveCheckpointAdjoint(AbstractAdjoint):
+    """The exact derivative of the accepted steps, in forward and reverse mode and at any order. The default.
+
+    Args:
+        checkpoints: How many states reverse mode keeps; it recomputes the others. This trades memory for time
+            and never changes the result. The default is at least √(2 `max_steps`), and every step for a small state.
+
+    Example:
+        >>> import jax
+        >>> from odesolve import ODETerm, Tsit5, diffeqsolve
+        >>> def final(rate):
+        ...     return diffeqsolve(ODETerm(lambda t, y, rate: rate * y), Tsit5(), 0, 2, 0.1, 1.0, rate).ys[0]
+        >>> round(float(jax.grad(final)(0.0)), 3), round(float(jax.hessian(final)(0.0)), 3)
+        (2.0, 4.0)
+    """
+
+    checkpoints: int | None = None
+
+    def __check_init__(self) -> None:
+        optional_count("checkpoints", self.checkpoints, 1)
+
+    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome:
+        return integrate(problem, optional_count("checkpoints", self.checkpoints, 1))
+
+
+class _AbstractAlias(AbstractAdjoint):
+    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome:
+        return integrate(problem, None)
+
+
+class ForwardMode(_AbstractAlias):
+    """For programs written on Diffrax. It is the default adjoint, whose forward mode keeps no checkpoints."""
+
+
+class DirectAdjoint(_AbstractAlias):
+    """For programs written on Diffrax. It is the default adjoint, which serves both modes."""

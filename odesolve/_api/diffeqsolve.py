@@ -1,0 +1,116 @@
+"""The entry point."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._adjoints.discrete import AbstractAdjoint, RecursiveCheckpointAdjoint
+from .._control.base import AbstractStepSizeController
+from .._control.fixed import ConstantStepSize
+from .._core.checks import require_instance, show
+from .._core.errors import InputError, raise_if
+from .._core.jit import cached_jit
+from .._core.results import SUCCESS, code_of, is_okay, result_of
+from .._core.types import PyTree, Scalar
+from .._driver.integrate import Problem, Resume, integrate
+from .._driver.progress import NoProgressMeter
+from .._driver.saveat import SaveAt
+from .._solvers.base import AbstractSolver
+from .inputs import normalise
+from .solution import Solution, describe
+
+
+def diffeqsolve(
+    terms: PyTree,
+    solver: AbstractSolver,
+    t0: Scalar,
+    t1: Scalar,
+    dt0: Scalar | None,
+    y0: PyTree,
+    args: PyTree = None,
+    *,
+    saveat: SaveAt = SaveAt(t1=True),
+    stepsize_controller: AbstractStepSizeController = ConstantStepSize(),
+    adjoint: AbstractAdjoint = RecursiveCheckpointAdjoint(),
+    event: None = None,
+    max_steps: int | None = 4096,
+    throw: bool = True,
+    progress_meter: NoProgressMeter = NoProgressMeter(),
+    solver_state: PyTree = None,
+    controller_state: PyTree = None,
+    made_jump: Scalar | None = None,
+    discrete_terminating_event: None = None,
+) -> Solution:
+    """Solve a differential equation from `t0` to `t1`.
+
+    It compiles itself, and compiles again only for new shapes, new functions or new Python values in `args` and
+    the other objects. It works under `jit`, `vmap`, `grad`, `jacfwd` and any nesting of them.
+
+    Args:
+        terms: The equation, such as `ODETerm(vector_field)`.
+        solver: The method, such as `Tsit5()`.
+        t0: The start time.
+        t1: The end time. It may lie before `t0`.
+        dt0: The first step, negative in a backward solve. With `None`, an adaptive controller chooses it.
+        y0: The initial state: any pytree of real or complex arrays and numbers.
+        args: Passed on to the vector field.
+        saveat: What to return. By default, the final state.
+        stepsize_controller: How to choose the steps. The default keeps `dt0`; `PIDController` controls the error.
+        adjoint: How to differentiate the solve. The default serves every purpose.
+        event: Must be `None`.
+        max_steps: The most steps to attempt, or `None` for no limit.
+        throw: Whether a failed solve raises. Otherwise check `result`; all that was saved is kept.
+        progress_meter: Must be `NoProgressMeter()`.
+        solver_state: With the next two, the states of an earlier `Solution` from which to resume.
+        controller_state: See `solver_state`.
+        made_jump: See `solver_state`.
+        discrete_terminating_event: Must be `None`.
+
+    Example:
+        >>> from odesolve import Dopri5, ODETerm, PIDController, SaveAt, diffeqsolve
+        >>> solution = diffeqsolve(
+        ...     ODETerm(lambda t, y, args: -y), Dopri5(), t0=0, t1=3, dt0=0.1, y0=1,
+        ...     saveat=SaveAt(ts=[0., 1., 2., 3.]), stepsize_controller=PIDController(rtol=1e-5, atol=1e-5),
+        ... )
+        >>> print(solution.ys.round(3))
+        [1.    0.368 0.135 0.05 ]
+    """
+    require_instance("adjoint", adjoint, AbstractAdjoint, "RecursiveCheckpointAdjoint()")
+    require_instance("progress_meter", progress_meter, NoProgressMeter, "NoProgressMeter()")
+    for name, value in (("event", event), ("discrete_terminating_event", discrete_terminating_event)):
+        if value is not None:
+            raise InputError(f"`{name}` must be None, as events are not supported, but got {show(value)}.")
+    resume = Resume(solver_state, controller_state, made_jump)
+    given = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, resume, None, SUCCESS)
+    solution, failed = _diffeqsolve(normalise(given), adjoint)
+    if not throw:
+        return solution
+    return raise_if(failed, solution, describe, code_of(solution.result), solution.t_reached, solution.looks_stiff)
+
+
+@cached_jit
+def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint) -> tuple[Solution, Any]:
+    outcome = adjoint._solve(integrate, problem)
+    attempts, accepted, evaluations = outcome.counts
+    stats = {
+        "num_steps": attempts,
+        "num_accepted_steps": accepted,
+        "num_rejected_steps": attempts - accepted,
+        "num_vf_evals": evaluations,
+        "max_steps": problem.max_steps,
+    }
+    result = result_of(outcome.code)
+    solution = Solution(
+        problem.t0,
+        problem.t1,
+        outcome.ts,
+        outcome.ys,
+        outcome.interpolation,
+        stats,
+        result,
+        *outcome.resume,
+        event_mask=None,
+        t_reached=outcome.t_reached,
+        looks_stiff=jnp.asarray(outcome.looks_stiff),
+    )
+    return solution, ~is_okay(result)

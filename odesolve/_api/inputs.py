@@ -1,0 +1,104 @@
+"""Checking and normalising the arguments of `diffeqsolve`, once, before anything is compiled."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._control.base import AbstractStepSizeController
+from .._control.fixed import StepTo
+from .._core.checks import optional_count, require_instance, show
+from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
+from .._core.dtypes import time_dtype
+from .._core.errors import InputError
+from .._core.results import RESULTS
+from .._core.trees import cast, is_array, is_numeric, is_traced
+from .._core.types import PyTree, Scalar
+from .._driver.integrate import Problem
+from .._driver.saveat import SaveAt, SubSaveAt, is_sub
+from .._solvers.base import AbstractSolver
+from .._terms.structure import check_terms
+
+
+def normalise(given: Problem) -> Problem:
+    """Raise for what is wrong and known now. Traced values are checked at run time, through `refusal`."""
+    _check_kinds(given)
+    subs = jax.tree.leaves(given.saveat.subs, is_leaf=is_sub)
+    max_steps = optional_count("max_steps", given.max_steps, 0)
+    if max_steps is None and (given.saveat.dense or any(sub.steps for sub in subs)):
+        raise InputError("`max_steps` must not be None with `SaveAt(steps=...)` or `dense=True`: it sizes their buffers.")
+
+    step_ts = given.controller.ts if isinstance(given.controller, StepTo) else None
+    dtype = time_dtype([given.t0, given.t1, given.dt0, step_ts, *(sub.ts for sub in subs)])
+    t0, t1, dt0 = (_as_time(t, dtype) for t in (given.t0, given.t1, given.dt0))
+    problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=_as_state(given.y0, dtype), max_steps=max_steps)
+    if not is_traced(t0, t1):
+        if t0 == t1 and float(given.t0) != float(given.t1):
+            raise InputError(
+                f"`t0` = {given.t0} and `t1` = {given.t1} are the same number in {dtype}. Shift the time towards zero, "
+                'or use float64: `jax.config.update("jax_enable_x64", True)`.'
+            )
+        problem = problem._replace(direction=1 if t0 < t1 else -1 if t0 > t1 else None)
+    made_jump = given.resume.made_jump
+    resume = given.resume._replace(made_jump=np.bool_(made_jump) if isinstance(made_jump, bool) else made_jump)
+    return problem._replace(resume=resume, refusal=enforce(_conditions(problem, subs)))
+
+
+def _check_kinds(given: Problem) -> None:
+    require_instance("solver", given.solver, AbstractSolver, "Tsit5()")
+    check_terms(given.terms, given.solver.term_structure, type(given.solver).__name__)
+    require_instance("saveat", given.saveat, SaveAt, "SaveAt(ts=times)")
+    require_instance("stepsize_controller", given.controller, AbstractStepSizeController, "PIDController(rtol, atol)")
+    require_real_scalar("t0", given.t0)
+    require_real_scalar("t1", given.t1)
+    if given.dt0 is not None:
+        require_real_scalar("dt0", given.dt0)
+    made_jump = given.resume.made_jump
+    if made_jump is not None and not (is_numeric(made_jump) and np.ndim(made_jump) == 0):
+        raise InputError(f"`made_jump` must be None or a boolean scalar, but got {show(made_jump)}.")
+
+
+def _as_time(t: Scalar | None, dtype: np.dtype) -> Any:
+    if t is None:
+        return None
+    return cast(t, dtype) if is_traced(t) else np.asarray(t, dtype)
+
+
+def _as_state(y0: PyTree, dtype: np.dtype) -> PyTree:
+    """Python numbers become arrays, so that new values do not recompile."""
+
+    def as_array(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, bool | int | float | complex) and not is_array(leaf):
+            return np.asarray(leaf, np.result_type(dtype, leaf))
+        if not is_array(leaf) or not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool):
+            name = f"y0{jax.tree_util.keystr(path)}"
+            raise InputError(f"`{name}` must be a number or an array of numbers, but got {show(leaf)}. Pass anything else in `args`.")
+        return leaf
+
+    return jax.tree.map_with_path(as_array, y0)
+
+
+def _points_at_t1(xp: Any, t0: Any, t1: Any, dt0: Any) -> Scalar:
+    return xp.where(t0 < t1, dt0 > 0, xp.where(t0 > t1, dt0 < 0, True))
+
+
+def _sorted_within(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
+    slack = rounding_slack(xp, t0, t1, ts)
+    sign = xp.where(t0 > t1, -1, 1).astype(t0.dtype)
+    ts = sign * ts.astype(t0.dtype)
+    # A NaN `t0` or `t1` passes here, and is reported under its own name.
+    return xp.all(ts[1:] >= ts[:-1]) & ~(ts[0] < sign * t0 - slack) & ~(ts[-1] > sign * t1 + slack) & ~xp.isnan(ts[0])
+
+
+def _conditions(problem: Problem, subs: list[SubSaveAt]) -> Iterable[Condition]:
+    ends = {"t0": problem.t0, "t1": problem.t1}
+    if problem.max_steps is None:
+        yield Condition(RESULTS.invalid_t1, lambda xp, t1: ~xp.isinf(t1), {"t1": problem.t1})
+    if problem.dt0 is not None:
+        yield Condition(RESULTS.invalid_dt0, _points_at_t1, {**ends, "dt0": problem.dt0})
+    for sub in subs:
+        if sub.ts is not None:
+            yield Condition(RESULTS.invalid_ts, _sorted_within, {**ends, "ts": sub.ts})
+    yield from problem.controller._conditions(problem.t0, problem.t1, problem.y0)

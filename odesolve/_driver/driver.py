@@ -1,0 +1,136 @@
+"""The integration loop: attempt a step, judge it, save what it passed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._control.pacer import Pacer, Times
+from .._core.results import RESULTS, SUCCESS, first_failure
+from .._core.trees import all_finite, cast, select, with_tangent_of
+from .._core.types import Packed, PyTree, Scalar
+from .._loop.build import Loop
+from .._loop.program import Decision, Step
+from .._solvers.stepper import Interval, Stepper, Taken
+from .recorders import Progress, Segment
+from .saver import Saver
+
+
+class Point(NamedTuple):
+    """Where the solve is. This is what is differentiated, and all that a checkpoint holds."""
+
+    t: Array
+    y: Packed
+    memory: PyTree
+
+
+class Counts(NamedTuple):
+    attempts: Scalar
+    accepted: Scalar
+    evaluations: Scalar
+
+
+class Control(NamedTuple):
+    """What only decisions need."""
+
+    t_end: Array  # Of the next attempt.
+    jumped: Scalar | None  # `None` if the solve has no jumps.
+    cache: PyTree
+    controller: PyTree
+    cursors: tuple[Array, ...]
+    counts: Counts
+    code: Scalar
+
+
+class Choice(NamedTuple):
+    """What was decided about a step, so that `replay` need not decide again."""
+
+    t_end: Array
+    t_next: Array | None  # Where the next step starts, if that can differ.
+    after_jump: Scalar | None
+    index: Scalar
+    dense_stages: Scalar | None
+
+
+def _interval(t0: Array, t1: Array, after_jump: Scalar | None) -> Interval:
+    return Interval(t0, t1, False if after_jump is None else after_jump)
+
+
+@dataclass(frozen=True)
+class Driver:
+    stepper: Stepper
+    pacer: Pacer
+    saver: Saver
+    times: Times
+    max_steps: int | None
+
+    @property
+    def loop(self) -> Loop:
+        buffers = [recorder.buffer for recorder in self.saver.recorders]
+        return Loop(self.cond, self.decide, self.replay, buffers, self.saver.require_memory)
+
+    def cond(self, point: Point, control: Control) -> Scalar:
+        running = point.t < self.times.t1
+        if self.max_steps is not None:
+            running &= control.counts.attempts < self.max_steps
+        # With t0 == t1, one step of no length gives the solution its derivative with respect to time.
+        if self.times.may_be_empty:
+            running |= self.times.empty & (control.counts.attempts == 0)
+        return running & (control.code == SUCCESS)
+
+    def decide(self, point: Point, control: Control) -> Step:
+        step, empty = _interval(point.t, control.t_end, control.jumped), self.times.empty
+        trial = self.stepper.attempt(step, point.y, point.memory, control.cache)
+        taken = trial.taken._replace(y1=select(empty, point.y, trial.taken.y1))
+        finite = all_finite(taken.y1)
+        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, _or_infinite(trial.error, finite), control.controller)
+
+        code = first_failure(verdict.code, verdict.accepted & ~finite, RESULTS.nonfinite)
+        accepted = verdict.accepted & finite
+        if trial.code is not None:
+            code, accepted = jnp.where(trial.code == SUCCESS, code, trial.code), accepted & (trial.code == SUCCESS)
+        code, accepted = select(empty, (jnp.asarray(SUCCESS), jnp.array(True)), (code, accepted))
+
+        t_next = verdict.start if self.pacer.may_jump else step.t1
+        is_step = select(empty, jnp.array(False), accepted)
+        count = control.counts.accepted + cast(is_step, int)
+        spans = self.saver.spans(control.cursors, Progress(accepted, is_step, count, t_next, t_next >= self.times.t1))
+        dense_stages = self.saver.needs_dense_stages(spans)
+        evaluations = control.counts.evaluations + trial.evaluations
+        if dense_stages is not None:
+            evaluations += self.stepper.dense_evaluations * cast(dense_stages, int)
+
+        choice = Choice(step.t1, t_next if self.pacer.may_jump else None, control.jumped, control.counts.accepted, dense_stages)
+        reached, feeds = self._arrive(point, taken, step.t1, t_next, dense_stages)
+        following = Control(
+            verdict.end,
+            None if control.jumped is None else jnp.where(accepted, verdict.jumped, control.jumped),
+            self.stepper.commit(trial, accepted, control.cache),
+            verdict.state,
+            tuple(span.stop for span in spans),
+            Counts(control.counts.attempts + 1, count, evaluations),
+            code,
+        )
+        return Step(select(accepted, reached, point), following, Decision(choice, accepted, spans), feeds)
+
+    def replay(self, point: Point, choice: Choice) -> tuple[Point, tuple[PyTree, ...]]:
+        t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
+        t_next = t_end if choice.t_next is None else with_tangent_of(t_end, choice.t_next)
+        taken = self.stepper.replay(_interval(point.t, t_end, choice.after_jump), point.y, point.memory)
+        return self._arrive(point, taken, t_end, t_next, choice.dense_stages)
+
+    def _arrive(
+        self, point: Point, taken: Taken, t_end: Array, t_next: Array, dense_stages: Scalar | None
+    ) -> tuple[Point, tuple[PyTree, ...]]:
+        segment = Segment(point.t, t_end, t_next, point.y, list(taken.y1), taken.stages)
+        return Point(t_next, list(taken.y1), taken.memory), self.saver.feeds(segment, dense_stages)
+
+    def final_code(self, point: Point, control: Control) -> Scalar:
+        return first_failure(control.code, point.t < self.times.t1, RESULTS.max_steps_reached)
+
+
+def _or_infinite(error: Packed | None, finite: Scalar) -> Packed | None:
+    """A trial that overflowed can have a small estimate. Make sure that any controller rejects it."""
+    return None if error is None else [jnp.where(finite & ~jnp.isnan(x), x, np.array(np.inf, x.dtype)) for x in error]

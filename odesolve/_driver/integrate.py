@@ -1,0 +1,141 @@
+"""One solve, from checked input to results: flatten once, loop, unflatten once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._control.base import AbstractStepSizeController
+from .._control.pacer import Pacer, Times
+from .._core.avals import in_shard_map, vary, varying_axes
+from .._core.closure import closure_convert
+from .._core.direction import directed
+from .._core.dtypes import promote_state
+from .._core.results import RESULTS, code_of, first_failure
+from .._core.trees import all_finite, cast
+from .._core.types import Packed, PyTree, Scalar
+from .._loop.build import run_loop
+from .._loop.program import Limits
+from .._paths.dense import DenseInterpolation
+from .._solvers.base import AbstractSolver
+from .._solvers.stepper import Interval
+from .._terms.equation import Equation
+from .driver import Control, Counts, Driver, Point
+from .recorders import first_cursor
+from .saveat import SaveAt, is_sub
+from .saver import Ending, Saver
+from .stiffness import looks_stiff
+
+
+class Resume(NamedTuple):
+    """The states of an earlier solve. Each may be `None`."""
+
+    solver_state: PyTree
+    controller_state: PyTree
+    made_jump: Scalar | None
+
+
+class Problem(NamedTuple):
+    """The arguments of `diffeqsolve`, checked, with the times in one dtype."""
+
+    terms: PyTree
+    solver: AbstractSolver
+    t0: Array
+    t1: Array
+    dt0: Array | None
+    y0: PyTree
+    args: PyTree
+    saveat: SaveAt
+    controller: AbstractStepSizeController
+    max_steps: int | None
+    resume: Resume
+    direction: int | None  # 1 or -1 if it is known that t0 < t1 or t0 > t1.
+    refusal: Scalar  # The `RESULTS` code of the checks that had to wait for run time.
+
+
+class Outcome(NamedTuple):
+    ts: PyTree
+    ys: PyTree
+    interpolation: DenseInterpolation | None
+    counts: Counts
+    code: Scalar
+    resume: Resume
+    t_reached: Array
+    looks_stiff: Scalar
+
+
+Integrate = Callable[[Problem, int | None], Outcome]
+
+
+def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
+    problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
+    if in_shard_map():
+        problem = _varying_alike(problem)
+    driver, y0 = _assemble(problem)
+    point, control = _start(problem, driver, y0)
+    bound = None if driver.max_steps is None else max(driver.max_steps, 1)
+    point, rows, control = run_loop(driver.loop, point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps))
+    return _finish(problem, driver, point, control, rows)
+
+
+def _varying_alike(problem: Problem) -> Problem:
+    """Make every array vary over each mesh axis that any does, those in the user's closures included."""
+
+    def user_functions(t: Array, y: PyTree) -> PyTree:
+        saved = [sub.fn(t, y, problem.args) for sub in jax.tree.leaves(problem.saveat.subs, is_leaf=is_sub)]
+        return problem.solver.func(problem.terms, t, y, problem.args), saved
+
+    _, constants = closure_convert(user_functions, problem.t0, problem.y0)
+    return vary(problem, varying_axes((problem, constants)))
+
+
+def _assemble(problem: Problem) -> tuple[Driver, Packed]:
+    direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
+    t0, t1, dt0 = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
+    times = Times(t0, t1, dt0, may_be_empty=problem.direction is None)  # type: ignore[arg-type]
+    equation = Equation(problem.terms, problem.args, direction, problem.y0)
+    y0 = equation.layout.pack(problem.y0)
+    equation.trace_field(times.t0, y0)
+    pacer = Pacer(problem.controller, equation, times, problem.y0, problem.solver.error_order(equation.terms))
+    stepper = problem.solver._stepper(equation, pacer.error_norm)
+    saver = Saver(problem.saveat, stepper, times, y0, problem.max_steps)
+    countable = problem.max_steps is not None and problem.max_steps <= jnp.iinfo(jnp.result_type(int)).max
+    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None), y0
+
+
+def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control]:
+    times, resume = driver.times, problem.resume
+    t_end, controller, probes = driver.pacer.start(y0, driver.stepper.rate, problem.solver.func, resume.controller_state)
+    memory, cache, evaluations = driver.stepper.start(Interval(times.t0, t_end, False), y0, resume.solver_state)
+    jumped = None
+    if driver.pacer.may_jump or resume.made_jump is not None:
+        jumped = cast(False if resume.made_jump is None else resume.made_jump, bool)
+    code = first_failure(problem.refusal, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
+    code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
+    code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
+    cursors = tuple(first_cursor() for _ in driver.saver.recorders)
+    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations), code)
+
+
+def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:
+    saveat, saver, counts = problem.saveat, driver.saver, control.counts
+    filled = dict(zip(saver.recorders, zip(rows, control.cursors, strict=True), strict=True))
+    ending = Ending(point.t, point.y, counts.accepted, filled)
+    code = driver.final_code(point, control)
+    ran_out = code == code_of(RESULTS.max_steps_reached)
+    resume = Resume(
+        driver.stepper.solver_state(*point) if saveat.solver_state else None,
+        driver.pacer.public_state(control.controller) if saveat.controller_state else None,
+        (jnp.array(False) if control.jumped is None else control.jumped) if saveat.made_jump else None,
+    )
+    return Outcome(
+        *saver.saved(ending),
+        saver.interpolation(ending, problem.solver.interpolation_cls),
+        counts._replace(attempts=jnp.where(driver.times.empty, 0, counts.attempts)),
+        code,
+        resume,
+        directed(driver.stepper.equation.direction, point.t),
+        looks_stiff(driver.stepper, driver.pacer, ran_out, point.t, point.y, control.t_end - point.t),
+    )

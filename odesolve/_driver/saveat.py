@@ -1,0 +1,112 @@
+"""What to save."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._core.checks import optional_count, require_instance, show
+from .._core.conditions import as_times
+from .._core.errors import InputError
+from .._core.trees import is_traced
+from .._core.types import PyTree, Scalar
+
+SaveFn = Callable[[Scalar, PyTree, PyTree], PyTree]
+
+
+def save_y(t: Scalar, y: PyTree, args: PyTree) -> PyTree:
+    return y
+
+
+def _flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
+    if is_traced(value) or np.ndim(value) != 0 or value not in (0, 1, None):
+        cure = " To save at given times, use `ts=[...]`." if name in ("t0", "t1") else ""
+        raise InputError(f"`{name}` must be True or False, but got {show(value)}.{cure}")
+    return bool(value)
+
+
+def _times(ts: Any) -> Any:
+    return None if ts is None or len(ts := as_times("ts", ts)) == 0 else ts
+
+
+class SubSaveAt(eqx.Module):
+    """One set of times and what to save at them. Pass several as `SaveAt(subs=...)`; the arguments are `SaveAt`'s."""
+
+    t0: bool
+    t1: bool
+    ts: Any
+    steps: int
+    fn: SaveFn
+
+    def __init__(self, *, t0: bool = False, t1: bool = False, ts: Any = None, steps: bool | int = 0, fn: SaveFn = save_y):
+        self.t0, self.t1, self.ts = _flag("t0", t0), _flag("t1", t1), _times(ts)
+        self.steps = int(steps) if isinstance(steps, bool | np.bool_) else optional_count("steps", steps, 0) or 0
+        self.fn = fn
+        if not callable(fn):
+            raise InputError(f"`fn` must be a function of `(t, y, args)`, but got {show(fn)}.")
+        if not (self.t0 or self.t1 or self.steps) and self.ts is None:
+            raise InputError("Nothing would be saved. Set `t0`, `t1` or `steps`, or give at least one time in `ts`.")
+
+
+def is_sub(x: Any) -> bool:
+    return isinstance(x, SubSaveAt)
+
+
+class SaveAt(eqx.Module):
+    """What a solve returns. Rows are in the order of time, and those that were never reached hold infinity.
+
+    Args:
+        t0: Save the initial state.
+        t1: Save the final state; after a failure, the last good one.
+        ts: Save at these times, sorted from `t0` towards `t1`, by interpolation. They do not affect the steps.
+        steps: Save after every accepted step, or after every n-th. Room is set aside for `max_steps` of them.
+        fn: Save `fn(t, y, args)` in place of `y`.
+        subs: A pytree of `SubSaveAt`, in place of the arguments above. `sol.ts` and `sol.ys` then mirror it.
+        dense: Keep every step's interpolant, for `sol.evaluate` and `sol.derivative`.
+        solver_state: Return the solver's final state, from which another solve can resume.
+        controller_state: Likewise the controller's.
+        made_jump: Likewise whether the solve ended at a jump.
+
+    Example:
+        >>> from odesolve import ODETerm, SaveAt, Tsit5, diffeqsolve
+        >>> term, saveat = ODETerm(lambda t, y, args: 1.0), SaveAt(ts=[1, 2], fn=lambda t, y, args: y**2)
+        >>> print(diffeqsolve(term, Tsit5(), 0, 2, 0.75, 0.0, saveat=saveat).ys.round(3))
+        [1. 4.]
+    """
+
+    subs: PyTree = None
+    dense: bool = False
+    solver_state: bool = False
+    controller_state: bool = False
+    made_jump: bool = False
+
+    def __init__(
+        self,
+        *,
+        t0: bool = False,
+        t1: bool = False,
+        ts: Any = None,
+        steps: bool | int = False,
+        fn: SaveFn = save_y,
+        subs: PyTree = None,
+        dense: bool = False,
+        solver_state: bool = False,
+        controller_state: bool = False,
+        made_jump: bool = False,
+    ):
+        if _flag("t0", t0) or _flag("t1", t1) or ts is not None or np.ndim(steps) or steps:
+            if subs is not None:
+                raise InputError("`subs` replaces `t0`, `t1`, `ts` and `steps`. Put those in a `SubSaveAt` of their own.")
+            subs = SubSaveAt(t0=t0, t1=t1, ts=ts, steps=steps, fn=fn)
+        else:
+            for sub in jax.tree.leaves(subs, is_leaf=is_sub):
+                require_instance("subs", sub, SubSaveAt, "SubSaveAt(t1=True)")
+        self.subs = subs
+        self.dense = _flag("dense", dense)
+        self.solver_state = _flag("solver_state", solver_state)
+        self.controller_state = _flag("controller_state", controller_state)
+        self.made_jump = _flag("made_jump", made_jump)

@@ -1,0 +1,163 @@
+"""From a `SaveAt` to recorders, and from their buffers to `sol.ts`, `sol.ys` and `sol.interpolation`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._control.pacer import Times
+from .._core.avals import zeros_of
+from .._core.checks import show
+from .._core.closure import closure_convert
+from .._core.direction import directed
+from .._core.errors import InputError
+from .._core.memory import require_memory
+from .._core.trees import any_of, branch, cast, is_numeric, nbytes
+from .._core.types import Packed, PyTree, Scalar
+from .._loop.build import padding, strong
+from .._loop.forward import write_if
+from .._loop.program import Span
+from .._paths.dense import DenseInterpolation
+from .._solvers.stepper import Interval, Stepper
+from .recorders import AtSteps, AtTimes, EveryInterpolant, Observe, Progress, Recorder, Segment
+from .saveat import SaveAt, SubSaveAt, is_sub
+
+
+class Rows(NamedTuple):
+    """Saved values at solver times `ts`. The first `count` are in use; the rest are padding."""
+
+    ts: Array
+    ys: PyTree
+    count: Scalar
+
+
+class Ending(NamedTuple):
+    t: Array
+    y: Packed
+    accepted_steps: Scalar
+    filled: dict[Recorder, tuple[PyTree, Array]]  # Each recorder's buffer and number of rows.
+
+
+class Saver:
+    def __init__(self, saveat: SaveAt, stepper: Stepper, times: Times, y0: Packed, max_steps: int | None):
+        self.stepper, self.times, self.y0, self.max_steps = stepper, times, y0, max_steps or 0
+        subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
+        self._series = [_Series(sub, stepper, times, self.max_steps) for sub in subs]
+        self._dense = EveryInterpolant(self.max_steps, stepper) if saveat.dense else None
+        self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
+        self.recorders += [self._dense] if self._dense else []
+        self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
+        self._densifies = stepper.dense_evaluations > 0 and any(r.interpolates for r in self.recorders)
+
+    def require_memory(self, row_avals: Sequence[PyTree]) -> None:
+        """The buffers are copied once as the result is put together."""
+        size = 2 * sum(r.buffer.length * nbytes(row) for r, row in zip(self.recorders, row_avals, strict=True))
+        if self.rows_follow_steps:
+            what = f"Saving the steps of a solve with `max_steps={self.max_steps}`"
+            require_memory(size, what, "Lower `max_steps`, or save less with `SaveAt(ts=...)`, `steps=n` or `fn`.")
+        require_memory(size, "Saving at all of `saveat.ts`", "Use fewer times, or save less with `fn`.")
+
+    def spans(self, cursors: Sequence[Array], progress: Progress) -> tuple[Span, ...]:
+        return tuple(Span(i, recorder.stop(i, progress)) for recorder, i in zip(self.recorders, cursors, strict=True))
+
+    def needs_dense_stages(self, spans: Sequence[Span]) -> Scalar | None:
+        """Whether this step must compute the stages that only its interpolant uses; `None` if none ever does."""
+        if not self._densifies:
+            return None
+        return any_of(span.start < span.stop for r, span in zip(self.recorders, spans, strict=True) if r.interpolates)
+
+    def feeds(self, segment: Segment, dense_stages: Scalar | None) -> tuple[PyTree, ...]:
+        if dense_stages is not None:
+            step = Interval(segment.t0, segment.t1, False)
+            densify, constants = closure_convert(lambda: self.stepper.densify(step, segment.y0, segment.stages))
+            stages = branch(dense_stages, lambda: densify(constants), lambda: zeros_of(densify.out_avals))
+            segment = segment._replace(stages=stages)
+        return tuple(recorder.feed(segment) for recorder in self.recorders)
+
+    def saved(self, ending: Ending) -> tuple[PyTree, PyTree]:
+        pairs = [series.assemble(self.y0, ending) for series in self._series]
+        return self._structure.unflatten([ts for ts, _ in pairs]), self._structure.unflatten([ys for _, ys in pairs])
+
+    def interpolation(self, ending: Ending, interpolation_cls: Any) -> DenseInterpolation | None:
+        if self._dense is None:
+            return None
+        (ends, infos), count = ending.filled[self._dense]
+        t0, equation = self.times.t0, self.stepper.equation
+        ts, y0 = jnp.concatenate([t0[None], ends]), equation.layout.unpack(self.y0)
+        return DenseInterpolation(ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0)
+
+
+class _Series:
+    """The rows of one `SubSaveAt`: t0, then its times and steps in order, then t1, then padding."""
+
+    def __init__(self, sub: SubSaveAt, stepper: Stepper, times: Times, max_steps: int):
+        self.sub, self.times, self.max_steps = sub, times, max_steps
+        self.direction = stepper.equation.direction
+        self.observe = _observer(sub, stepper)
+        self.recorders: list[Recorder] = []
+        if sub.ts is not None:
+            self.recorders.append(AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), stepper, self.observe))
+        if sub.steps and max_steps >= sub.steps:
+            self.recorders.append(AtSteps(sub.steps, max_steps, self.observe))
+
+    def assemble(self, y0: Packed, ending: Ending) -> tuple[Array, PyTree]:
+        parts = [_rows_of(recorder, *ending.filled[recorder]) for recorder in self.recorders]
+        parts = [self._merged(*parts)] if len(parts) == 2 else parts
+        if self.sub.t0:
+            parts.insert(0, self._single(self.times.t0, y0))
+        if not (parts or self.sub.t1):  # No step can be saved, as `max_steps` is below `steps`.
+            return jax.tree.map(lambda x: x[:0], self._single(self.times.t0, y0)[:2])
+        rows = _joined(parts) if parts else None
+        if self.sub.t1:
+            rows = self._with_last(rows, ending)
+        assert rows is not None
+        return jnp.where(np.arange(len(rows.ts)) < rows.count, directed(self.direction, rows.ts), np.inf), rows.ys
+
+    def _single(self, t: Array, y: Packed) -> Rows:
+        return Rows(t[None], jax.tree.map(lambda x: x[None], self.observe(t, y)), 1)
+
+    def _merged(self, at_times: Rows, at_steps: Rows) -> Rows:
+        keys = [
+            jnp.where(np.arange(len(rows.ts)) < rows.count, jnp.minimum(rows.ts, self.times.t1), np.inf)
+            for rows in (at_times, at_steps)
+        ]
+        order = jnp.argsort(jnp.concatenate(keys), stable=True)
+        ts, ys, count = _joined([at_times, at_steps])
+        return Rows(ts[order], jax.tree.map(lambda x: x[order], ys), count)
+
+    def _with_last(self, rows: Rows | None, ending: Ending) -> Rows:
+        last, every = self._single(ending.t, ending.y), self.sub.steps
+        if rows is None:
+            return last
+        wanted: Scalar = True
+        if every:  # The last step may be among those saved already.
+            wanted = (ending.accepted_steps % every != 0) | ((ending.accepted_steps == 0) & (not self.sub.t0))
+        if not every or self.max_steps % every or not self.max_steps:
+            blank = jax.tree.map(lambda x: jnp.full_like(x, padding(x)), last[:2])
+            rows = _joined([rows, Rows(*blank, 0)])
+        ts, ys = write_if(wanted, rows[:2], rows.count, jax.tree.map(lambda x: x[0], last[:2]))
+        return Rows(ts, ys, rows.count + cast(wanted, jnp.int32))
+
+
+def _observer(sub: SubSaveAt, stepper: Stepper) -> Observe:
+    equation = stepper.equation
+
+    def observe(t: Scalar, y: Packed) -> PyTree:
+        value = sub.fn(directed(equation.direction, t), equation.layout.unpack(y), equation.args)
+        if not all(map(is_numeric, jax.tree.leaves(value))):
+            raise InputError(f"`saveat`'s `fn` must return a pytree of arrays, but it returned {show(value)}.")
+        return strong(value)
+
+    return observe
+
+
+def _rows_of(recorder: Recorder, buffer: PyTree, count: Array) -> Rows:
+    return Rows(recorder.ts, buffer, count) if isinstance(recorder, AtTimes) else Rows(buffer[0], buffer[1], count)
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    ts, ys = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(part[:2] for part in parts))
+    return Rows(ts, ys, sum(part.count for part in parts))

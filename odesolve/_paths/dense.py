@@ -1,0 +1,92 @@
+"""A whole solve as a function of time."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.conditions import ROUNDING_SLACK
+from .._core.direction import directed
+from .._core.jit import cached_jit
+from .._core.trees import cast, read_row
+from .._core.types import PyTree, Scalar
+from .local import AbstractLocalInterpolation
+from .path import AbstractPath, as_time, increment
+
+
+
+class DenseInterpolation(AbstractPath):
+    """The local interpolants of all steps, as `SaveAt(dense=True)` stores them. It is NaN outside their span.
+
+    Attributes:
+        ts: The ends of the steps, times `direction`, padded with infinity.
+        ts_size: How many of `ts` are in use.
+        infos: Each step's `dense_info`, stacked.
+        interpolation_cls: Builds one step's interpolant.
+        direction: 1 for a forward solve, -1 for a backward one.
+        t0_if_trivial: The time of a solve that took no step, times `direction`.
+        y0_if_trivial: The state of such a solve.
+    """
+
+    ts: Array
+    ts_size: Scalar
+    infos: PyTree
+    interpolation_cls: Callable[..., AbstractLocalInterpolation] = eqx.field(static=True)
+    direction: Scalar
+    t0_if_trivial: Scalar
+    y0_if_trivial: PyTree
+
+    @property
+    def t0(self) -> Scalar:  # type: ignore[override]
+        return directed(self.direction, self.ts[0])
+
+    @property
+    def t1(self) -> Scalar:  # type: ignore[override]
+        return directed(self.direction, self.ts[self.ts_size - 1])
+
+    def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True) -> PyTree:
+        """The solution at `t0`, or its increment up to `t1`. An array of times adds its axes in front."""
+        if t1 is not None:
+            return increment(self.evaluate(t0, left=left), self.evaluate(t1, left=left))
+        return _evaluate(self, as_time(t0), left, False)
+
+    def derivative(self, t: Scalar, left: bool = True) -> PyTree:
+        """The interpolant's derivative with respect to time."""
+        return _evaluate(self, as_time(t), left, True)
+
+
+@cached_jit
+def _evaluate(dense: DenseInterpolation, t: Array, left: bool, derivative: bool) -> PyTree:
+    if dense.ts.ndim != 1:
+        raise ValueError("This solution is a batch. Evaluate it under `jax.vmap`, or inside the mapped function.")
+    precision = max(float(jnp.finfo(x.dtype).eps) for x in (t, dense.ts))
+
+    def at(t: Array) -> PyTree:
+        return _evaluate_one(dense, directed(dense.direction, cast(t, dense.ts.dtype)), precision, left, derivative)
+
+    for _ in range(t.ndim):
+        at = jax.vmap(at)
+    return at(t)
+
+
+def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float, left: bool, derivative: bool) -> PyTree:
+    steps = cast(dense.ts_size, jnp.int32) - 1
+    first, last = dense.ts[0], read_row(dense.ts, steps)
+    slack = ROUNDING_SLACK * precision * jnp.maximum(abs(first), abs(last))
+    inside = (first - slack <= t) & (t <= last + slack)
+    t = jnp.where(inside, t, first)
+
+    index = jnp.searchsorted(dense.ts, t, side="left" if left else "right") - 1
+    index = jnp.maximum(jnp.minimum(cast(index, jnp.int32), steps - 1), 0)
+    # With no step, row 0 is padding. Finite stand-ins keep it out of the derivatives.
+    info = jax.tree.map(lambda x: jnp.where(steps > 0, x, jnp.zeros_like(x)), read_row(dense.infos, index))
+    ends = read_row(dense.ts, index), jnp.where(steps > 0, read_row(dense.ts, index + 1), first)
+    piece = dense.interpolation_cls(t0=ends[0], t1=ends[1], **info)
+    if derivative:
+        value = jax.tree.map(lambda x: directed(dense.direction, x), piece.derivative(t, left=left))
+    else:
+        value = piece.evaluate(t, left=left)
+        value = jax.tree.map(lambda x, y0: jnp.where(steps > 0, cast(x, y0.dtype), y0), value, dense.y0_if_trivial)
+    return jax.tree.map(lambda x: jnp.where(inside, x, jnp.nan), value)

@@ -1,0 +1,25 @@
+"""Setting up a built-in stepper for a call of the public `init` or `step`."""
+
+import jax
+import jax.numpy as jnp
+
+from .._core.dtypes import time_dtype
+from .._core.trees import cast, widest_dtype
+from .._core.types import Packed, PyTree, Scalar
+from .._terms.equation import Equation
+from .stepper import Interval
+
+
+def bind_by_hand(
+    terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, made_jump: Scalar
+) -> tuple[Equation, Interval, Packed]:
+    """The state keeps its dtype if that is inexact, so that it can be a loop's carry."""
+    dtype = time_dtype([t0, t1])
+
+    def as_state(leaf: Scalar) -> jax.Array:
+        keeps_dtype = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) and not jax.typeof(leaf).weak_type
+        return jnp.asarray(leaf) if keeps_dtype else cast(leaf, widest_dtype([leaf, dtype]))
+
+    y0 = jax.tree.map(as_state, y0)
+    equation = Equation(terms, args, 1, y0)
+    return equation, Interval(cast(t0, dtype), cast(t1, dtype), made_jump), equation.layout.pack(y0)

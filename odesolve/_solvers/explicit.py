@@ -1,0 +1,213 @@
+"""Explicit Runge–Kutta methods: the stepper, its dense output, and the public base class."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.direction import directed
+from .._core.errors import InputError
+from .._core.norms import rms_norm
+from .._core.overrides import keeps
+from .._core.results import RESULTS
+from .._core.trees import branch, cast, scale, zeros_like
+from .._core.types import Packed, PyTree, Scalar
+from .._paths.local import AbstractFractionInterpolation, fraction
+from .._terms.base import AbstractTerm
+from .._terms.equation import Equation
+from .base import AbstractAdaptiveSolver
+from .by_hand import bind_by_hand
+from .stages import add, combine, continuous_extension, node_time, real_stability_bound, rolled_stages, unrolled_stages
+from .stepper import ErrorNorm, Interval, Stepper, Taken, Trial, evaluate_dense
+from .tableau import ButcherTableau, DenseWeights
+
+# Beyond this many operations in all the stages of a step, unrolling them costs more in compiling than it gains.
+_MAX_UNROLLED_OPERATIONS = 1000
+
+
+class RungeKuttaInterpolation(AbstractFractionInterpolation):
+    """A method's own continuous extension. `k` stacks its stages, each times the step's length."""
+
+    weights: eqx.AbstractClassVar[DenseWeights]
+
+    t0: Scalar
+    t1: Scalar
+    y0: PyTree
+    y1: PyTree
+    k: PyTree
+
+    def at_fraction(self, theta: Array) -> PyTree:
+        def leaf(y0: Array, k: Array) -> Array:
+            return y0 + continuous_extension(self.weights, theta, theta, 1.0, list(k))
+
+        return jax.tree.map(leaf, self.y0, self.k)
+
+
+class ExplicitStepper(Stepper):
+    """Its cache is the next first stage, if the method is first-same-as-last. It has no memory."""
+
+    def __init__(
+        self,
+        equation: Equation,
+        tableau: ButcherTableau,
+        dense: DenseWeights | Callable[..., Any],
+        norm: ErrorNorm,
+        b_error_low: np.ndarray | None = None,
+    ):
+        self.equation, self.tableau, self.dense, self.norm, self.b_error_low = equation, tableau, dense, norm, b_error_low
+        self.fsal = tableau.fsal and equation.has_field
+        self.dense_evaluations = len(dense.extra_c) if isinstance(dense, DenseWeights) else 0
+        large = equation.field_size * tableau.num_stages > _MAX_UNROLLED_OPERATIONS and tableau.num_stages > 2
+        self._extend = rolled_stages if large else unrolled_stages
+
+    @cached_property
+    def stability_bound(self) -> float:  # type: ignore[override]
+        return real_stability_bound(self.tableau)
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        # A first stage that the user passes is not trusted, as `y0` or `args` may have changed since.
+        return (None, self.equation.frozen_field(first.t0, y0), 1) if self.fsal else (None, None, 0)
+
+    def _take(self, step: Interval, y0: Packed, first: Packed | None) -> tuple[Taken, Scalar]:
+        tableau = self.tableau
+        slope, h = self.equation.over(step.t0, step.t1)
+        if first is None:
+            first = slope(node_time(step, tableau.c1), y0)
+        stages, y = self._extend(slope, step, h, y0, [first], tableau.a_lower, tableau.c)
+        return Taken(y if tableau.ssal else add(y0, combine(h, tableau.b_sol, stages)), None, stages), h
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
+        evaluations: Scalar = self.tableau.num_stages - self.fsal
+        if self.fsal and step.after_jump is not False:
+            cache = branch(step.after_jump, lambda: self.equation.field(step.t0, y0), lambda: list(cache))
+            evaluations += cast(step.after_jump, int)
+        taken, h = self._take(step, y0, cache)
+        slopes = (cache, taken.stages[-1]) if self.fsal else None
+        return Trial(taken, self._error(h, y0, taken), slopes, evaluations)
+
+    def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
+        return super().commit(trial._replace(cache=trial.cache[1]), accepted, trial.cache[0]) if self.fsal else None
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+        return self._take(step, y0, None)[0]
+
+    def _error(self, h: Scalar, y0: Packed, taken: Taken) -> Packed | None:
+        if self.tableau.b_error is None:
+            return None
+        error = combine(h, self.tableau.b_error, taken.stages)
+        if self.b_error_low is None:
+            return error
+        # DOP853's estimate E₅² / √(E₅² + 0.01 E₃²) as a rescaled vector, so that any controller can measure it.
+        high, low = (self.norm(x, y0, taken.y1) for x in (error, combine(h, self.b_error_low, taken.stages)))
+        both = jnp.hypot(high, 0.1 * low)
+        return [scale(high / jnp.where(both == 0, 1, both), x) for x in error]
+
+    def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        if not (isinstance(self.dense, DenseWeights) and self.dense_evaluations):
+            return stages
+        slope, h = self.equation.over(step.t0, step.t1)
+        return self._extend(slope, step, h, y0, stages, self.dense.extra_a, self.dense.extra_c)[0]
+
+    def _length(self, t0: Scalar, t1: Scalar) -> Scalar:
+        return directed(self.equation.direction, t1 - t0)
+
+    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed:
+        h = self._length(step.t0, step.t1) if self.equation.has_field else 1.0
+        if not isinstance(self.dense, DenseWeights):
+            info = self.dense_info(step, y0, add(y0, combine(h, self.tableau.b_sol, stages)), stages)
+            return evaluate_dense(self.dense, self.equation, step, y0, info, t)
+        theta = fraction(step.t0, t, step.t1)
+        first = self._length(step.t0, t) if self.equation.has_field else theta
+        return add(y0, [continuous_extension(self.dense, theta, first, h, k) for k in zip(*stages, strict=True)])
+
+    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        unpack = self.equation.layout.unpack
+        h = self._length(step.t0, step.t1) if self.equation.has_field else 1.0
+        k = jax.tree.map(lambda *parts: scale(h, jnp.stack(parts)), *map(unpack, stages))
+        return {"y0": unpack(y0), "y1": unpack(y1), "k": k}
+
+    def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        return (jnp.array(False), self.equation.layout.unpack(self.equation.field(t, y))) if self.fsal else None
+
+
+class AbstractRungeKutta(AbstractAdaptiveSolver):
+    """A method that is given by a `tableau`.
+
+    `scan_kind` is accepted for compatibility and has no effect: every method works with every adjoint.
+    """
+
+    scan_kind: Literal["lax", "checkpointed", "bounded"] | None = None
+    tableau: eqx.AbstractClassVar[ButcherTableau]
+    term_structure: ClassVar[PyTree] = AbstractTerm
+
+    def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
+        return terms.vf(t0, y0, args)
+
+
+class AbstractERK(AbstractRungeKutta):
+    """An explicit Runge–Kutta method. A subclass sets `tableau` and `interpolation_cls`, and defines `order`.
+
+    `interpolation_cls` receives `y0`, `y1` and `k`, the stacked stages times the step's length.
+
+    Example:
+        >>> import odesolve
+        >>> class RK4(odesolve.AbstractERK):
+        ...     tableau = odesolve.ButcherTableau(
+        ...         c=[1 / 2, 1 / 2, 1],
+        ...         b_sol=[1 / 6, 1 / 3, 1 / 3, 1 / 6],
+        ...         b_error=None,
+        ...         a_lower=([1 / 2], [0, 1 / 2], [0, 0, 1]),
+        ...     )
+        ...     interpolation_cls = odesolve.ThirdOrderHermitePolynomialInterpolation.from_k
+        ...
+        ...     def order(self, terms):
+        ...         return 4
+        >>> term = odesolve.ODETerm(lambda t, y, args: y)
+        >>> round(float(odesolve.diffeqsolve(term, RK4(), 0, 1, 0.05, 1.0).ys[0]), 4)
+        2.7183
+    """
+
+    _b_error_low: ClassVar[np.ndarray | None] = None
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.tableau, ButcherTableau) or self.tableau.implicit:
+            raise InputError(f"`{type(self).__name__}.tableau` must be a `ButcherTableau` without `a_diagonal`.")
+
+    def _explicit_stepper(self, equation: Equation, norm: ErrorNorm) -> ExplicitStepper:
+        dense: Any = self.interpolation_cls
+        if isinstance(dense, type) and issubclass(dense, RungeKuttaInterpolation) and "weights" in vars(dense):
+            dense = dense.weights
+        return ExplicitStepper(equation, self.tableau, dense, norm, self._b_error_low)
+
+    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
+        if keeps(self, AbstractERK, "init", "step"):
+            return self._explicit_stepper(equation, norm)
+        return super()._stepper(equation, norm)
+
+    def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> PyTree:
+        """`(True, placeholder)` if the next step can reuse this one's last stage, and otherwise `None`."""
+        equation, _, y = bind_by_hand(terms, t0, t1, y0, args, False)
+        reuses = self.tableau.fsal and equation.has_field
+        return (jnp.array(True), zeros_like(equation.layout.unpack(y))) if reuses else None
+
+    def step(
+        self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Scalar
+    ) -> tuple[PyTree, PyTree | None, dict[str, PyTree], PyTree, Any]:
+        equation, step, y = bind_by_hand(terms, t0, t1, y0, args, made_jump)
+        stepper = self._explicit_stepper(equation, lambda error, *_: rms_norm(error))
+        layout, cache = equation.layout, None
+        if stepper.fsal:
+            is_first, slope = solver_state
+            step = step._replace(after_jump=jnp.logical_or(is_first, made_jump))
+            cache = [cast(x, like.dtype) for x, like in zip(layout.pack(slope), y, strict=True)]
+        trial = stepper.attempt(step, y, None, cache)
+        y1, _, stages = trial.taken
+        info = stepper.dense_info(step, y, y1, stepper.densify(step, y, stages))
+        state = (jnp.array(False), layout.unpack(stages[-1])) if stepper.fsal else None
+        error = None if trial.error is None else layout.unpack(trial.error)
+        return layout.unpack(y1), error, info, state, RESULTS.successful

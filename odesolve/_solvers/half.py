@@ -1,0 +1,175 @@
+"""An error estimate for any solver, by step doubling."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.checks import require_instance
+from .._core.overrides import keeps
+from .._core.results import SUCCESS, code_of, result_of
+from .._core.trees import select
+from .._core.types import Packed, PyTree, Scalar
+from .._paths.local import AbstractLocalInterpolation
+from .._paths.path import increment
+from .._terms.equation import Equation
+from .base import AbstractAdaptiveSolver, AbstractSolver, AbstractWrappedSolver
+from .stepper import ErrorNorm, Interval, Stepper, Taken, Trial
+
+
+def _middle(t0: Scalar, t1: Scalar) -> Scalar:
+    return t0 + 0.5 * (t1 - t0)
+
+
+def _halves(step: Interval) -> tuple[Interval, Interval]:
+    middle = _middle(step.t0, step.t1)
+    return Interval(step.t0, middle, step.after_jump), Interval(middle, step.t1, False)
+
+
+def _first_failure(*codes: Scalar) -> Scalar:
+    return functools.reduce(lambda earlier, later: jnp.where(earlier == SUCCESS, later, earlier), codes)
+
+
+class _Halves(AbstractLocalInterpolation):
+    t0: Scalar
+    t1: Scalar
+    first: AbstractLocalInterpolation
+    second: AbstractLocalInterpolation
+
+    def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True) -> PyTree:
+        if t1 is not None:
+            return increment(self.evaluate(t0, left=left), self.evaluate(t1, left=left))
+        early = abs(t0 - self.t0) <= abs(self.t1 - t0)
+        return select(early, self.first.evaluate(t0, left=left), self.second.evaluate(t0, left=left))
+
+
+class _HalvesOf(eqx.Module):
+    """The `interpolation_cls` that joins the interpolants of the two half steps."""
+
+    inner: Callable[..., AbstractLocalInterpolation] = eqx.field(static=True)
+
+    def __call__(self, *, t0: Scalar, t1: Scalar, first: PyTree, second: PyTree) -> _Halves:
+        middle = _middle(t0, t1)
+        return _Halves(t0, t1, self.inner(t0=t0, t1=middle, **first), self.inner(t0=middle, t1=t1, **second))
+
+
+class _HalfStepper(Stepper):
+    """Its stages are those of the first half, the state between the halves, and those of the second."""
+
+    def __init__(self, inner: Stepper):
+        self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
+
+    @property
+    def stability_bound(self) -> float | None:  # type: ignore[override]
+        return self.inner.stability_bound
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        return self.inner.start(first, y0, solver_state)
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
+        early, late = _halves(step)
+        whole, first = (self.inner.attempt(part, y0, memory, cache) for part in (step, early))
+        between = self.inner.commit(first, True, cache)
+        second = self.inner.attempt(late, first.taken.y1, first.taken.memory, between)
+        trials = (first, second, whole)
+        return Trial(
+            self._joined(first.taken, second.taken),
+            increment(list(whole.taken.y1), list(second.taken.y1)),
+            (self.inner.commit(second, True, between), self.inner.commit(first, False, cache)),
+            sum(trial.evaluations for trial in trials),
+            None if whole.code is None else _first_failure(*(trial.code for trial in trials)),
+        )
+
+    def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
+        return select(accepted, *trial.cache)
+
+    def _joined(self, first: Taken, second: Taken) -> Taken:
+        return second._replace(stages=(first.stages, first.y1, second.stages))
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+        early, late = _halves(step)
+        first = self.inner.replay(early, y0, memory)
+        return self._joined(first, self.inner.replay(late, first.y1, first.memory))
+
+    def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        (early, late), (first, y, second) = _halves(step), stages
+        return self.inner.densify(early, y0, first), y, self.inner.densify(late, y, second)
+
+    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed:
+        (early, late), (first, y, second) = _halves(step), stages
+        return select(t <= early.t1, self.inner.interpolate(early, y0, first, t), self.inner.interpolate(late, y, second, t))
+
+    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        (early, late), (first, y, second) = _halves(step), stages
+        return {"first": self.inner.dense_info(early, y0, y, first), "second": self.inner.dense_info(late, y, y1, second)}
+
+    def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        return self.inner.solver_state(t, y, memory)
+
+    def rate(self, t: Scalar, y: Packed) -> Packed:
+        return self.inner.rate(t, y)
+
+
+class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
+    """Take two half steps with `solver`, and estimate the error from their difference to one whole step.
+
+    Choose it to make a solver adaptive that has no error estimate. It costs three of that solver's steps.
+
+    Example:
+        >>> from odesolve import SSPRK33, HalfSolver, ODETerm, PIDController, diffeqsolve
+        >>> term, controller = ODETerm(lambda t, y, args: -y), PIDController(rtol=1e-6, atol=1e-6)
+        >>> solution = diffeqsolve(term, HalfSolver(SSPRK33()), 0, 1, None, 1.0, stepsize_controller=controller)
+        >>> round(float(solution.ys[0]), 4)
+        0.3679
+    """
+
+    solver: AbstractSolver
+
+    def __check_init__(self) -> None:
+        require_instance("solver", self.solver, AbstractSolver, "Euler()")
+
+    @property
+    def term_structure(self) -> PyTree:  # type: ignore[override]
+        return self.solver.term_structure
+
+    @property
+    def interpolation_cls(self) -> Callable[..., AbstractLocalInterpolation]:  # type: ignore[override]
+        return _HalvesOf(self.solver.interpolation_cls)
+
+    @property
+    def term_compatible_contr_kwargs(self) -> PyTree:
+        return self.solver.term_compatible_contr_kwargs
+
+    def order(self, terms: PyTree) -> int | None:
+        return self.solver.order(terms)
+
+    def strong_order(self, terms: PyTree) -> Scalar | None:
+        return self.solver.strong_order(terms)
+
+    def error_order(self, terms: PyTree) -> Scalar | None:
+        order = self.order(terms)
+        return None if order is None else order + 1
+
+    def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> PyTree:
+        return self.solver.init(terms, t0, t1, y0, args)
+
+    def step(
+        self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Scalar
+    ) -> tuple[PyTree, PyTree, dict[str, PyTree], PyTree, Any]:
+        middle = _middle(t0, t1)
+        y, _, first, between, early = self.solver.step(terms, t0, middle, y0, args, solver_state, made_jump)
+        y1, _, second, state, late = self.solver.step(terms, middle, t1, y, args, between, False)
+        coarse, _, _, _, whole = self.solver.step(terms, t0, t1, y0, args, solver_state, made_jump)
+        result = result_of(_first_failure(*map(code_of, (early, late, whole))))
+        return y1, jax.tree.map(jnp.abs, increment(coarse, y1)), {"first": first, "second": second}, state, result
+
+    def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
+        return self.solver.func(terms, t0, y0, args)
+
+    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
+        if keeps(self, HalfSolver, "init", "step", "interpolation_cls"):
+            return _HalfStepper(self.solver._stepper(equation, norm))
+        return super()._stepper(equation, norm)

@@ -1,0 +1,115 @@
+"""Terms: the pieces f(t, y) dx(t) of a differential equation."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._core.checks import require_instance, show
+from .._core.errors import InputError
+from .._core.trees import scale
+from .._core.types import PyTree, Scalar
+from .conform import conform
+
+Field = TypeVar("Field")
+Control = TypeVar("Control")
+Terms = TypeVar("Terms")
+
+
+class AbstractTerm(eqx.Module, Generic[Field, Control]):
+    """A vector field f, a control x, and the product that makes them an increment f(t, y) Δx of the state."""
+
+    @abc.abstractmethod
+    def vf(self, t: Scalar, y: PyTree, args: PyTree) -> Field:
+        """The vector field."""
+
+    @abc.abstractmethod
+    def contr(self, t0: Scalar, t1: Scalar, **kwargs: Any) -> Control:
+        """The control's increment from `t0` to `t1`."""
+
+    @abc.abstractmethod
+    def prod(self, vf: Field, control: Control) -> PyTree:
+        """The increment of the state. It must be linear in each argument."""
+
+    def vf_prod(self, t: Scalar, y: PyTree, args: PyTree, control: Control) -> PyTree:
+        """`prod(vf(t, y, args), control)`. Override it where the product is cheaper than the field."""
+        return self.prod(self.vf(t, y, args), control)
+
+    def is_vf_expensive(self, t0: Scalar, t1: Scalar, y: PyTree, args: PyTree) -> bool:
+        """Whether a solver should call `vf_prod` rather than keep the result of `vf`."""
+        return False
+
+
+class ODETerm(AbstractTerm):
+    """The term f(t, y, args) dt, for dy/dt = f(t, y, args).
+
+    `vector_field` returns a pytree like `y`. Its leaves may be lists or numbers that broadcast to those of `y`.
+
+    Example:
+        >>> import odesolve
+        >>> decay = odesolve.ODETerm(lambda t, y, rate: -rate * y)
+        >>> float(decay.vf(0.0, 3.0, 2.0))
+        -6.0
+    """
+
+    vector_field: Callable[[Scalar, PyTree, PyTree], PyTree]
+
+    def __check_init__(self) -> None:
+        if not callable(self.vector_field):
+            raise InputError(f"`vector_field` must be a function of `(t, y, args)`, but got {show(self.vector_field)}.")
+
+    def vf(self, t: Scalar, y: PyTree, args: PyTree) -> PyTree:
+        return conform(self.vector_field(t, y, args), y, "The vector field")
+
+    def contr(self, t0: Scalar, t1: Scalar, **kwargs: Any) -> Scalar:
+        return t1 - t0
+
+    def prod(self, vf: PyTree, control: Scalar) -> PyTree:
+        return jax.tree.map(lambda x: scale(control, x) if eqx.is_inexact_array(x) else control * x, vf)
+
+
+def _total(trees: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: functools.reduce(jnp.add, leaves), *trees)
+
+
+class MultiTerm(AbstractTerm, Generic[Terms]):
+    """The sum of several terms. Its fields and controls are tuples with an entry for each.
+
+    Example:
+        >>> from odesolve import MultiTerm, ODETerm
+        >>> both = MultiTerm(ODETerm(lambda t, y, args: -y), ODETerm(lambda t, y, args: 5.0))
+        >>> float(both.vf_prod(0.0, 1.0, None, both.contr(0.0, 0.5)))
+        2.0
+    """
+
+    terms: tuple[AbstractTerm, ...]
+
+    def __init__(self, *terms: AbstractTerm):
+        if not terms:
+            raise InputError("`MultiTerm` needs at least one term.")
+        for i, term in enumerate(terms):
+            require_instance(f"terms[{i}]", term, AbstractTerm, "ODETerm(vector_field)")
+        self.terms = terms
+
+    def vf(self, t: Scalar, y: PyTree, args: PyTree) -> tuple[PyTree, ...]:
+        return tuple(term.vf(t, y, args) for term in self.terms)
+
+    def contr(self, t0: Scalar, t1: Scalar, **kwargs: Any) -> tuple[PyTree, ...]:
+        return tuple(term.contr(t0, t1, **kwargs) for term in self.terms)
+
+    def prod(self, vf: tuple[PyTree, ...], control: tuple[PyTree, ...]) -> PyTree:
+        return _total([term.prod(f, x) for term, f, x in zip(self.terms, vf, control, strict=True)])
+
+    def vf_prod(self, t: Scalar, y: PyTree, args: PyTree, control: tuple[PyTree, ...]) -> PyTree:
+        return _total([term.vf_prod(t, y, args, x) for term, x in zip(self.terms, control, strict=True)])
+
+    def is_vf_expensive(self, t0: Scalar, t1: Scalar, y: PyTree, args: PyTree) -> bool:
+        return any(term.is_vf_expensive(t0, t1, y, args) for term in self.terms)
+
+
+def is_term(x: Any) -> bool:
+    return isinstance(x, AbstractTerm)

@@ -1,0 +1,76 @@
+"""The terms of one solve, bound to its arguments and acting on packed states in solver time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from .._core.avals import vary, varying_axes
+from .._core.closure import closure_convert
+from .._core.direction import directed
+from .._core.jaxprs import walk
+from .._core.layout import Layout
+from .._core.trees import stop_gradient
+from .._core.types import Packed, PyTree, Scalar
+from .base import AbstractTerm, MultiTerm, is_term
+from .conform import conform
+from .directed import Tally, direct, is_ode
+
+Slope = Callable[[Scalar, Packed], Packed]
+
+
+class Equation:
+    """Its `terms` and `args` are what a user's solver or controller is given."""
+
+    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree):
+        self.tally = Tally()
+        self.terms = direct(terms, direction, self.tally)
+        self.args = args
+        self.direction = direction
+        self.layout = Layout.of(y0)
+        self.is_ode = is_ode(terms)
+        self.has_field = self.is_ode and is_term(terms)
+        self._constants: list[Any] = []  # What the field closes over.
+        self.field_size = 0  # The number of operations in the field.
+        self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
+
+    def _increment(self, t: Scalar, y: Packed, control: PyTree) -> Packed:
+        state = self.layout.unpack(y)
+        return self.layout.pack(conform(self.terms.vf_prod(t, state, self.args, control), state, "A term's product"))
+
+    def _field(self, t: Scalar, y: Packed) -> Packed:
+        state = self.layout.unpack(y)
+        fields = [conform(term.vf(t, state, self.args), state, "The vector field") for term in _summands(self.terms)]
+        return [sum(parts[1:], parts[0]) for parts in zip(*map(self.layout.pack, fields), strict=True)]
+
+    def trace_field(self, t: Array, y: Packed) -> None:
+        """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
+        if not self.has_field:
+            return
+        converted, self._constants = closure_convert(lambda t, y: vary(self._field(t, y), varying_axes(t)), t, y)
+        self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
+
+        def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
+            return converted(constants, t, y)
+
+        self._function = jax.jit(vector_field)
+
+    def field(self, t: Scalar, y: Packed) -> Packed:
+        """dy/dt with respect to true time, if the equation `has_field`."""
+        return self._function(self._constants, t, list(y))
+
+    def frozen_field(self, t: Scalar, y: Packed) -> Packed:
+        """`field` for step control, where differentiating it would be wasted or give NaN."""
+        return self._function(*stop_gradient((self._constants, t, list(y))))
+
+    def over(self, t0: Scalar, t1: Scalar) -> tuple[Slope, Scalar]:
+        """A function and a number whose product is the increment that the terms give from `t0` to `t1`."""
+        if self.has_field:
+            return self.field, directed(self.direction, t1 - t0)
+        control = self.terms.contr(t0, t1)
+        return lambda t, y: self._increment(t, y, control), 1.0
+
+
+def _summands(term: AbstractTerm) -> list[AbstractTerm]:
+    return [summand for part in term.terms for summand in _summands(part)] if isinstance(term, MultiTerm) else [term]

@@ -1,0 +1,40 @@
+"""Checking that terms suit a solver."""
+
+import typing
+from typing import Any
+
+import jax
+
+from .._core.checks import require_instance, show
+from .._core.errors import InputError
+from .._core.types import PyTree
+from .base import AbstractTerm, MultiTerm, is_term
+
+
+def check_terms(terms: PyTree, structure: PyTree, solver: str) -> None:
+    """`structure` is a solver's `term_structure`: a pytree of term classes."""
+    if type(terms) is structure:
+        return
+    if callable(terms) and not isinstance(terms, type | AbstractTerm):
+        raise InputError(f"`terms` must be a term, but got the function {show(terms)}. Write `ODETerm(vector_field)`.")
+    leaves, given = jax.tree.flatten(terms, is_leaf=is_term)
+    for leaf in leaves:
+        require_instance("terms", leaf, AbstractTerm, "ODETerm(vector_field)")
+    kinds, expected = jax.tree.flatten(structure)
+    if given != expected or not all(map(_matches, leaves, kinds)):
+        came = jax.tree.map(lambda term: type(term).__name__, terms, is_leaf=is_term)
+        needs = jax.tree.map(lambda kind: kind.__name__ if isinstance(kind, type) else str(kind), structure)
+        cure = " To add terms together, write `MultiTerm(first, second)`." if len(leaves) > len(kinds) == 1 else ""
+        raise InputError(f"`{solver}` needs `terms` of the form {needs}, but got {came}.{cure}")
+
+
+def _matches(term: AbstractTerm, kind: Any) -> bool:
+    origin, parameters = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if not isinstance(origin, type) or typing.get_origin(kind) is type(int | str):
+        return any(_matches(term, option) for option in parameters) if parameters else True
+    if not isinstance(term, origin):
+        return False
+    parts = typing.get_args(parameters[0]) if isinstance(term, MultiTerm) and len(parameters) == 1 else ()
+    if not parts or parts[-1] is Ellipsis or not isinstance(term, MultiTerm):
+        return True
+    return len(parts) == len(term.terms) and all(map(_matches, term.terms, parts))
