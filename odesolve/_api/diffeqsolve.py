@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._adjoints.discrete import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
@@ -91,7 +89,7 @@ def diffeqsolve(
 @cached_jit
 def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint) -> tuple[Solution, Any]:
     outcome = adjoint._solve(integrate, problem)
-    attempts, accepted, evaluations = outcome.counts
+    attempts, accepted, evaluations, _ = outcome.counts
     stats = {
         "num_steps": attempts,
         "num_accepted_steps": accepted,
@@ -111,6 +109,6 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint) -> tuple[Solution, 
         *outcome.resume,
         event_mask=None,
         t_reached=outcome.t_reached,
-        looks_stiff=jnp.asarray(outcome.looks_stiff),
+        looks_stiff=outcome.looks_stiff,
     )
     return solution, ~is_okay(result)

@@ -77,6 +77,10 @@ class AbstractStepSizeController(eqx.Module, Generic[ControllerState, FirstStep]
     def _may_jump(self) -> bool:
         return True
 
+    def _rejects_nan(self) -> bool:
+        """Whether it is sure to reject a step whose error has a NaN."""
+        return False
+
     def _lands_exactly(self) -> bool:
         """Whether a step that ends a rounding error short of `t1` is meant to."""
         return False

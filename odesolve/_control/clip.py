@@ -198,6 +198,9 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
     def _may_jump(self) -> bool:
         return self.jump_ts is not None or self.controller._may_jump() or not self._is_built_in()
 
+    def _rejects_nan(self) -> bool:
+        return self._is_built_in() and self.controller._rejects_nan()
+
     def _lands_exactly(self) -> bool:
         return self.jump_ts is not None or self.controller._lands_exactly()
 

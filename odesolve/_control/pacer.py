@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._core.errors import InputError
 from .._core.jit import split_arrays
 from .._core.norms import rms_norm
 from .._core.results import RESULTS, code_of, first_failure
-from .._core.trees import cast, is_numeric, select, stop_gradient, widest_dtype, with_tangent_of, zeros_like
+from .._core.trees import all_finite, cast, is_numeric, select, stop_gradient, widest_dtype, with_tangent_of, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
@@ -115,7 +116,15 @@ class Pacer:
         return *verdict, arrays, code_of(result)
 
     def judge(self, t0: Array, t1: Array, y0: Packed, y1: Packed, error: Packed | None, state: Leaves) -> Verdict:
-        accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state)
+        """A trial that overflowed can have a small estimate, so the controller is shown a non-finite one."""
+        if self.controller._rejects_nan() and error is not None:
+            error = [x + (y - y) for x, y in zip(error, y1, strict=True)]
+            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state)
+        else:
+            finite = all_finite(y1)
+            error = error and [jnp.where(finite & ~jnp.isnan(x), x, np.array(np.inf, x.dtype)) for x in error]
+            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state)
+            accepted, code = accepted & finite, first_failure(code, accepted & ~finite, RESULTS.nonfinite)
         start, end = (cast(t, t0.dtype) for t in (start, end))
         start = jnp.minimum(start, self.times.t1) if self.may_jump else start
         end = self._clipped(start, end, accepted)

@@ -49,6 +49,12 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _power(x: Array, exponent: Scalar) -> Array:
+    """In single precision: a step size needs no more, and in a small system this is a tenth of a step's time."""
+    exponent = exponent if isinstance(exponent, float) else cast(exponent, np.float32)
+    return cast(cast(x, np.float32) ** exponent, x.dtype)
+
+
 class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTimes):
     """Adapt the steps so that each one's error is at most `atol + rtol * |y|`.
 
@@ -167,10 +173,10 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
             return x if isinstance(x, int | float) else cast(x, error.dtype)
 
         p, i, d, order, safety = map(typed, (self.pcoeff, self.icoeff, self.dcoeff, order, self.safety))
-        factor = safety * error ** (-(p + i + d) / order)
+        factor = safety * _power(error, -(p + i + d) / order)
         for inverse_error, exponent in zip(history, (-(p + 2 * d) / order, d / order), strict=True):
             if not (isinstance(exponent, float) and exponent == 0):
-                factor *= inverse_error**exponent
+                factor *= _power(jnp.clip(inverse_error, 1e-20, 1e20), exponent)
         grown = jnp.clip(factor, 1, typed(self.factormax))
         shrunk = jnp.clip(factor, typed(self.factormin), safety)
         # A NaN or infinite error says nothing of how much shorter the step must be.
@@ -222,6 +228,9 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         norm = rms_norm if self.norm is rms_norm else lambda x: self.norm(layout.unpack(x))
         rtol, atol = packed("rtol", self.rtol, layout, y0), packed("atol", self.atol, layout, y0)
         return replace_fields(self, rtol=rtol, atol=atol, norm=norm)
+
+    def _rejects_nan(self) -> bool:
+        return self._is_built_in() and self.norm is rms_norm and (self.dtmin is None or not self.force_dtmin)
 
     def _may_jump(self) -> bool:
         return not self._is_built_in()

@@ -28,8 +28,13 @@ class Layout:
         leaves, structure = jax.tree.flatten(tree)
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, leaf in enumerate(leaves):
-            groups[str(leaf.dtype) if leaf.size <= _LARGEST_JOINED_LEAF else i].append(i)
+            joins = leaf.size <= _LARGEST_JOINED_LEAF and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
+            groups[str(leaf.dtype) if joins else i].append(i)
         return cls(structure, tuple(leaf.shape for leaf in leaves), tuple(map(tuple, groups.values())))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
 
     def pack(self, tree: PyTree) -> Packed:
         leaves = self.structure.flatten_up_to(tree)

@@ -4,18 +4,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._control.pacer import Pacer, Times
-from .._core.results import RESULTS, SUCCESS, first_failure
-from .._core.trees import all_finite, cast, select, with_tangent_of
+from .._core.results import RESULTS, SUCCESS, code_of, first_failure
+from .._core.trees import cast, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Loop
 from .._loop.program import Decision, Step
-from .._solvers.stepper import Interval, Stepper, Taken
+from .._solvers.stepper import Interval, Stepper, Taken, Trial
 from .recorders import Progress, Segment
 from .saver import Saver
+
+
+# How many of the last attempts before `max_steps` are tested for stiffness.
+_VOTERS = 16
 
 
 class Point(NamedTuple):
@@ -30,6 +33,7 @@ class Counts(NamedTuple):
     attempts: Scalar
     accepted: Scalar
     evaluations: Scalar
+    near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
 
 
 class Control(NamedTuple):
@@ -84,11 +88,8 @@ class Driver:
         step, empty = _interval(point.t, control.t_end, control.jumped), self.times.empty
         trial = self.stepper.attempt(step, point.y, point.memory, control.cache)
         taken = trial.taken._replace(y1=select(empty, point.y, trial.taken.y1))
-        finite = all_finite(taken.y1)
-        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, _or_infinite(trial.error, finite), control.controller)
-
-        code = first_failure(verdict.code, verdict.accepted & ~finite, RESULTS.nonfinite)
-        accepted = verdict.accepted & finite
+        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, trial.error, control.controller)
+        accepted, code = verdict.accepted, verdict.code
         if trial.code is not None:
             code, accepted = jnp.where(trial.code == SUCCESS, code, trial.code), accepted & (trial.code == SUCCESS)
         code, accepted = select(empty, (jnp.asarray(SUCCESS), jnp.array(True)), (code, accepted))
@@ -110,10 +111,19 @@ class Driver:
             self.stepper.commit(trial, accepted, control.cache),
             verdict.state,
             tuple(span.stop for span in spans),
-            Counts(control.counts.attempts + 1, count, evaluations),
+            Counts(control.counts.attempts + 1, count, evaluations, self._stiffness_votes(trial, control.counts)),
             code,
         )
         return Step(select(accepted, reached, point), following, Decision(choice, accepted, spans), feeds)
+
+    def _stiffness_votes(self, trial: Trial, counts: Counts) -> Scalar:
+        test, votes = self.stepper.near_stability_limit(trial), counts.near_stability_limit
+        if test is None or self.max_steps is None or not self.pacer.is_adaptive:
+            return votes
+        return lax.cond(counts.attempts >= self.max_steps - _VOTERS, lambda: votes + cast(test(), int), lambda: votes)
+
+    def looks_stiff(self, counts: Counts, code: Scalar) -> Scalar:
+        return (code == code_of(RESULTS.max_steps_reached)) & (2 * counts.near_stability_limit > _VOTERS)
 
     def replay(self, point: Point, choice: Choice) -> tuple[Point, tuple[PyTree, ...]]:
         t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
@@ -129,8 +139,3 @@ class Driver:
 
     def final_code(self, point: Point, control: Control) -> Scalar:
         return first_failure(control.code, point.t < self.times.t1, RESULTS.max_steps_reached)
-
-
-def _or_infinite(error: Packed | None, finite: Scalar) -> Packed | None:
-    """A trial that overflowed can have a small estimate. Make sure that any controller rejects it."""
-    return None if error is None else [jnp.where(finite & ~jnp.isnan(x), x, np.array(np.inf, x.dtype)) for x in error]

@@ -13,7 +13,7 @@ from .._core.avals import in_shard_map, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.dtypes import promote_state
-from .._core.results import RESULTS, code_of, first_failure
+from .._core.results import RESULTS, first_failure
 from .._core.trees import all_finite, cast
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import run_loop
@@ -26,7 +26,6 @@ from .driver import Control, Counts, Driver, Point
 from .recorders import first_cursor
 from .saveat import SaveAt, is_sub
 from .saver import Ending, Saver
-from .stiffness import looks_stiff
 
 
 class Resume(NamedTuple):
@@ -116,7 +115,7 @@ def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control
     code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)
-    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations), code)
+    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations, 0), code)
 
 
 def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:
@@ -124,7 +123,6 @@ def _finish(problem: Problem, driver: Driver, point: Point, control: Control, ro
     filled = dict(zip(saver.recorders, zip(rows, control.cursors, strict=True), strict=True))
     ending = Ending(point.t, point.y, counts.accepted, filled)
     code = driver.final_code(point, control)
-    ran_out = code == code_of(RESULTS.max_steps_reached)
     resume = Resume(
         driver.stepper.solver_state(*point) if saveat.solver_state else None,
         driver.pacer.public_state(control.controller) if saveat.controller_state else None,
@@ -137,5 +135,5 @@ def _finish(problem: Problem, driver: Driver, point: Point, control: Control, ro
         code,
         resume,
         directed(driver.stepper.equation.direction, point.t),
-        looks_stiff(driver.stepper, driver.pacer, ran_out, point.t, point.y, control.t_end - point.t),
+        driver.looks_stiff(counts, code),
     )

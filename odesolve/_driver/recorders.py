@@ -53,13 +53,13 @@ class AtTimes(Recorder):
     interpolates = True
 
     def __init__(self, ts: Array, stepper: Stepper, observe: Observe):
-        def row(segment: Segment, t: Array) -> PyTree:
-            y = stepper.interpolate(Interval(segment.t0, segment.t1, False), segment.y0, segment.stages, t)
+        def row(feed: PyTree, t: Array) -> PyTree:
+            t0, t1, y1, interpolant = feed
+            y = list(stepper.interpolate(Interval(t0, t1, False), interpolant, t))
             # At a step's end, give its own value rather than one that differs by rounding.
-            exact = lax.stop_gradient(select(t >= segment.t1, list(segment.y1), list(y)))
-            return observe(t, jax.tree.map(with_tangent_of, list(y), exact))
+            return observe(t, jax.tree.map(with_tangent_of, y, select(t >= t1, y1, lax.stop_gradient(y))))
 
-        self.ts, self.buffer = ts, Buffer(len(ts), row, ts)
+        self.ts, self.stepper, self.buffer = ts, stepper, Buffer(len(ts), row, ts)
 
     def stop(self, cursor: Array, progress: Progress) -> Array:
         def is_due(i: Array) -> Scalar:
@@ -67,8 +67,9 @@ class AtTimes(Recorder):
 
         return lax.while_loop(is_due, lambda i: i + 1, cursor)
 
-    def feed(self, segment: Segment) -> Segment:
-        return segment._replace(t_next=None)
+    def feed(self, segment: Segment) -> PyTree:
+        interpolant = self.stepper.interpolant(Interval(segment.t0, segment.t1, False), segment.y0, segment.stages)
+        return segment.t0, segment.t1, lax.stop_gradient(segment.y1), interpolant
 
 
 class AtSteps(Recorder):

@@ -60,8 +60,8 @@ def _perturbed(fn: Callable[..., PyTree], args: tuple[PyTree, ...], mask: PyTree
 
 
 def analyse(program: Program, mask: Mask) -> Activity:
-    """Follow the flagged leaves of the inputs through the loop. The answer is kept on the program."""
-    known = program.__dict__.setdefault("_activities", {})
+    """Follow the flagged leaves of the inputs through the loop."""
+    known = program.memo
     if mask not in known:
         given = jax.tree.unflatten(jax.tree.structure(program.avals.inputs), mask)
         _require_varying(program, given)

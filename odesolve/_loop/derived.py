@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from .._core.avals import avals_of
-from .._core.trees import pick, read_row, select
+from .._core.trees import pick, select
 from .._core.types import Leaves, PyTree, Scalar
 from .activity import Activity, restricted
 from .program import Inputs, Operands, Program, Step, Stream
-from .tape import Tape
+from .tape import Tape, read_decision
 
 
 def _jvp(fn: Callable[..., PyTree], pairs: tuple[PyTree, ...], in_mask: PyTree, out_mask: PyTree) -> PyTree:
@@ -83,12 +83,12 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
 
     def decide(fixed: PyTree, state: PyTree, position: Scalar) -> Step:
         params, _, decisions = fixed
-        decision = read_row(decisions, position)
+        decision = read_decision(program, decisions, position)
         new_state, feeds = program.replay(params, state, decision.choice)
         return Step(select(decision.moved, new_state, state), position + 1, decision, feeds)
 
     fixed = (operands.inputs.params, tape.count, tape.decisions)
-    following = Operands(operands.inputs, fixed, tape.count * np.zeros((), tape.count.dtype))
+    following = Operands(operands.inputs, fixed, jnp.zeros_like(tape.count))
     replaced = dataclasses.replace(
         program, cond=lambda fixed, _, position: position < fixed[1], decide=decide, avals=avals_of(following)
     )

@@ -31,7 +31,7 @@ _ELEMENTWISE = """
 """
 _FREE = """
     closed_call cond custom_jvp_call custom_vjp_call jit name pvary remat2 scan stop_gradient while
-    dynamic_slice dynamic_update_slice gather
+    odesolve_materialise optimization_barrier dynamic_slice dynamic_update_slice gather
 """
 _REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 
@@ -97,7 +97,8 @@ def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
             values[second:],
         )
 
-    return as_one_kernel(kernel)(*pick(operands, passed))
+    # A constant operand would be folded into the kernel, and its parameter left unused.
+    return as_one_kernel(kernel)(*lax.optimization_barrier(pick(operands, passed)))
 
 
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
@@ -108,7 +109,7 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
 
 def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:
     """`fn(*operands)`, with each of its outermost loops in one kernel if it fits."""
-    if os.environ.get("ODESOLVE_CPU_KERNEL") == "0":
+    if os.environ.get("ODESOLVE_CPU_KERNEL", "1" if jax.__version_info__ < (0, 12) else "0") == "0":
         return fn(*operands)
     closed = jax.make_jaxpr(fn)(*operands)
     return interpret(closed.jaxpr, [*closed.consts, *operands], _apply)

@@ -4,7 +4,7 @@ Each step is written twice. `decide` takes it for the first time, and is never d
 takes it again from the recorded `choice`, and defines its derivative.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -97,6 +97,11 @@ class Program:
     def axis_names(self) -> frozenset[Any]:
         """The named axes over which the program communicates."""
         return frozenset(effect.name for effect in self.effects if hasattr(effect, "name"))
+
+    @cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """What has been worked out about the program."""
+        return {}
 
     @property
     def decides(self) -> bool:

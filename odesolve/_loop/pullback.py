@@ -13,7 +13,7 @@ from .._core.types import Leaves, PyTree, Scalar
 from .activity import restricted
 from .members import Level
 
-Pullback = Callable[[Leaves], Leaves]
+Pullback = Callable[[Leaves, Scalar], Leaves]
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Pool:
 
 
 def linearise(
-    fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Scalar, pool: Pool | None
+    fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Callable[[], Scalar], pool: Pool | None
 ) -> tuple[PyTree, Pullback]:
     """Return `fn(*args)` and the map from cotangents of its flagged outputs to those of its flagged inputs.
 
-    A member that is not `live` gets and gives exact zeros, even if its values are NaN. The pool's flags
-    are for the first argument.
+    The map also takes whether the member is live. One that is not gives exact zeros, even if its values are
+    NaN. A pool needs to know that beforehand, from `live`; its flags are for the first argument.
     """
     if pool is not None:
-        return _linearise_pooled(fn, args, masks, live, pool)
+        return _linearise_pooled(fn, args, masks, live(), pool)
     _, pull, output = jax.vjp(restricted(fn, args, *masks), pick(args, masks[0]), has_aux=True)
 
-    def pull_if_live(cotangents: Leaves) -> Leaves:
+    def pull_if_live(cotangents: Leaves, live: Scalar) -> Leaves:
         (gradients,) = pull(cotangents)
         return select(live, gradients, zeros_like(gradients))
 
@@ -72,10 +72,10 @@ def _linearise_pooled(
         return jax.vmap(lambda *xs: fn(*structure.unflatten(xs)), in_axes, axis_size=pool.level.size)(*leaves)
 
     gathered = tuple(x if flag else gather(x) for x, flag in zip(leaves, shared, strict=True))
-    output, pull = linearise(for_everyone, gathered, masks, jnp.any(lives), None)
+    output, pull = linearise(for_everyone, gathered, masks, lives.any, None)
 
-    def pull_pooled(cotangents: Leaves) -> Leaves:
-        gradients = pull([where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents])
+    def pull_pooled(cotangents: Leaves, _: Scalar) -> Leaves:
+        gradients = pull([where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents], lives.any())
         return [x if flag else mine(x) for x, flag in zip(gradients, pick(shared, masks[0]), strict=True)]
 
     return mine(output), pull_pooled

@@ -1,13 +1,11 @@
 """The reverse sweep: cotangents of a loop's outputs become those of its inputs."""
 
-import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from .._core.avals import zeros_of
 from .._core.trees import any_nonzero, any_of, pick, read_row, select, zeros_like
@@ -31,17 +29,12 @@ class _Gradients(NamedTuple):
     row_inputs: tuple[Leaves, ...]
 
 
+def _unflagged(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda _: False, tree)
+
+
 def _add(a: Leaves, b: Leaves) -> Leaves:
     return list(map(operator.add, a, b))
-
-
-def _rows_in_use(cotangents: Leaves) -> Scalar:
-    """One more than the index of the last row whose cotangent is not zero."""
-    ends = [jnp.int32(0)]
-    for x in cotangents:
-        used = jnp.any(x != 0, axis=tuple(range(1, x.ndim)))
-        ends.append(jnp.max(jnp.where(used, jnp.arange(1, len(x) + 1, dtype=jnp.int32), 0)))
-    return functools.reduce(jnp.maximum, ends)
 
 
 @dataclass(frozen=True)
@@ -63,46 +56,57 @@ class Sweep:
             zeros_of(tuple(map(pick, avals.row_params, mask.row_params))),
             zeros_of(tuple(map(pick, avals.row_inputs, mask.row_inputs))),
         )
-        state_in_use, ends = any_nonzero(state), [_rows_in_use(x) for x in rows]
 
-        def visit(state: PyTree, decision: Decision, gradients: _Gradients) -> _Gradients:
-            # Steps after the last output in use are selected away: they may be the ones that blew up.
-            in_use = any_of([state_in_use, *(span.start < end for span, end in zip(decision.spans, ends, strict=True))])
-            live = self.members.any(decision.moved & in_use, coupled_only=True)
-            return self._step(state, decision, live, rows, gradients)
+        def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar]) -> tuple[_Gradients, Scalar]:
+            return self._step(state, decision, rows, *carry)
 
-        return jax.tree.leaves(visit_backwards(self.program, plan, self.members, self.operands, tape, visit, start))
+        init = (start, any_nonzero(state))
+        return jax.tree.leaves(visit_backwards(self.program, plan, self.members, self.operands, tape, visit, init)[0])
 
     def _pool_for(self, shared: Callable[[Inputs], PyTree]) -> Pool | None:
-        return self.pool and Pool(self.pool.level, shared(self.pool.shared))
+        if self.pool is None or not any(jax.tree.leaves(shared(self.pool.shared))):
+            return None
+        return Pool(self.pool.level, shared(self.pool.shared))
+
+    def _live(self, flag: Scalar) -> Scalar:
+        return self.members.any(flag, coupled_only=True)
 
     def _step(
-        self, state: PyTree, decision: Decision, live: Scalar, rows: list[Leaves], gradients: _Gradients
-    ) -> _Gradients:
-        mask = self.activity.inputs
-        feed_masks = [
-            feed if cotangents else jax.tree.map(lambda _: False, feed)
-            for feed, cotangents in zip(self.activity.feeds, rows, strict=True)
-        ]
+        self, state: PyTree, decision: Decision, rows: list[Leaves], gradients: _Gradients, in_use: Scalar
+    ) -> tuple[_Gradients, Scalar]:
+        """Until a cotangent is `in_use`, steps are selected away: they may be the ones that blew up."""
+        mask, moved = self.activity.inputs, decision.moved if self.members else True
+        streams = [i for i, cotangents in enumerate(rows) if cotangents]
+        feed_masks = [feed if i in streams else _unflagged(feed) for i, feed in enumerate(self.activity.feeds)]
+
+        def will_be_live() -> Scalar:
+            return self._live(moved & any_of([in_use, *(self._any_row(decision.spans[i], rows[i]) for i in streams)]))
+
         (_, feeds), pull = linearise(
             self.program.replay,
             (self.operands.inputs.params, state, decision.choice),
-            ((*mask[:2], jax.tree.map(lambda _: False, decision.choice)), (mask.state, feed_masks)),
-            live,
+            ((*mask[:2], _unflagged(decision.choice)), (mask.state, feed_masks)),
+            will_be_live,
             self._pool_for(lambda shared: shared.params),
         )
         row_params, row_inputs = list(gradients.row_params), list(gradients.row_inputs)
-        feed_cotangents = []
-        for i, cotangents in enumerate(rows):
-            if cotangents:
-                start = (row_params[i], zeros_like(pick(feeds[i], feed_masks[i])), row_inputs[i])
-                row_params[i], of_feed, row_inputs[i] = self._rows(i, decision.spans[i], feeds[i], cotangents, start)
-                feed_cotangents += of_feed
-
         nothing = zeros_like(gradients.state)
-        of_params, of_state = regroup(pull(select(decision.moved, gradients.state, nothing) + feed_cotangents), mask[:2])
-        of_state = _add(of_state, select(decision.moved, nothing, gradients.state))
-        return _Gradients(_add(gradients.params, of_params), of_state, tuple(row_params), tuple(row_inputs))
+        cotangents = list(select(moved, gradients.state, nothing))
+        for i in streams:
+            start = (row_params[i], zeros_like(pick(feeds[i], feed_masks[i])), row_inputs[i], in_use)
+            row_params[i], of_feed, row_inputs[i], in_use = self._rows(i, decision.spans[i], feeds[i], rows[i], start)
+            cotangents += of_feed
+
+        of_params, of_state = regroup(pull(cotangents, self._live(moved & in_use)), mask[:2])
+        if self.members:
+            of_state = _add(of_state, select(moved, nothing, gradients.state))
+        return _Gradients(_add(gradients.params, of_params), of_state, tuple(row_params), tuple(row_inputs)), in_use
+
+    def _any_row(self, span: Span, cotangents: Leaves) -> Scalar:
+        def check(index: Scalar, wanted: Scalar, found: Scalar) -> Scalar:
+            return found | (wanted & any_nonzero(read_row(cotangents, index)))
+
+        return for_rows(self.program, self.members, span, check, False)
 
     def _rows(self, i: int, span: Span, feed: PyTree, cotangents: Leaves, start: PyTree) -> PyTree:
         inputs, mask = self.operands.inputs, self.activity.inputs
@@ -112,10 +116,11 @@ class Sweep:
         def pull_row(index: Scalar, wanted: Scalar, sums: PyTree) -> PyTree:
             cotangent = read_row(cotangents, index)
             cotangent = select(wanted, cotangent, zeros_like(cotangent))
-            live = self.members.any(any_nonzero(cotangent), coupled_only=True)
+            live = self._live(any_nonzero(cotangent))
             args = (inputs.row_params[i], feed, read_row(inputs.row_inputs[i], index))
-            _, pull = linearise(self.program.streams[i].row, args, (in_mask, self.activity.rows[i]), live, pool)
-            of_params, of_feed, of_input = regroup(pull(cotangent), in_mask)
-            return _add(sums[0], of_params), _add(sums[1], of_feed), write_if(wanted, sums[2], index, of_input)
+            _, pull = linearise(self.program.streams[i].row, args, (in_mask, self.activity.rows[i]), lambda: live, pool)
+            of_params, of_feed, of_input = regroup(pull(cotangent, live), in_mask)
+            written = write_if(wanted, sums[2], index, of_input)
+            return _add(sums[0], of_params), _add(sums[1], of_feed), written, sums[3] | live
 
         return for_rows(self.program, self.members, span, pull_row, start)

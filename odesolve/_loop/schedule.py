@@ -16,7 +16,7 @@ from .._core.types import PyTree, Scalar
 from .forward import advance
 from .members import Members
 from .program import Decision, Operands, Program
-from .tape import Plan, Tape, load, slot_of, store
+from .tape import Plan, Tape, load, read_control, read_decision, read_state, slot_of, store
 
 Visit = Callable[[PyTree, Decision, Any], Any]
 
@@ -30,7 +30,7 @@ def visit_backwards(
 
     def previous(carry: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
         position = carry[0] - 1
-        return position, visit(*load(plan, tape, position, position), carry[1])
+        return position, visit(*load(program, plan, tape, position, position), carry[1])
 
     return program.loop(lambda carry: carry[0] > 0, previous, (tape.count, init))[1]
 
@@ -66,7 +66,7 @@ class _Revolve:
         def previous(carry: tuple[_Stack, Any]) -> tuple[_Stack, Any]:
             stack = self._refill(carry[0])
             position = stack.end - 1
-            state, decision = load(self.plan, stack.tape, self._slot(stack, stack.top), position)
+            state, decision = load(self.program, self.plan, stack.tape, self._slot(stack, stack.top), position)
             return stack._replace(top=stack.top - 1, end=position), visit(state, decision, carry[1])
 
         return self.program.loop(lambda carry: carry[0].end > 0, previous, (self._initial_stack(tape), init))[1]
@@ -87,7 +87,7 @@ class _Revolve:
     def _refill(self, stack: _Stack) -> _Stack:
         """Run on from the top checkpoint, so that the top level holds the last step not yet visited."""
         slot, start = self._slot(stack, stack.top), read_row(stack.positions, stack.top)
-        state, control = read_row((stack.tape.states, stack.tape.controls), slot)
+        state, control = read_state(self.program, stack.tape, slot), read_control(self.program, stack.tape, slot)
         has_gap = start < stack.end - 1
 
         def unfinished(refill: _Refill) -> Scalar:
@@ -120,7 +120,7 @@ class _Revolve:
             step = advance(self.program, self.members, self.operands.fixed, refill.state, refill.control)
             moved = self.members.any(step.decision.moved) if self._decides_again else jnp.array(True)
             return step.state, step.control, step.decision, moved
-        decision = read_row(refill.stack.tape.decisions, refill.position)
+        decision = read_decision(self.program, refill.stack.tape.decisions, refill.position)
         state, _ = self.program.replay(self.operands.inputs.params, refill.state, decision.choice)
         return select(decision.moved if self.members else True, state, refill.state), None, None, jnp.array(True)
 

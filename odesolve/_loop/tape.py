@@ -9,12 +9,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from .._core.avals import avals_of, stacked, vary, zeros_of
-from .._core.trees import nbytes, read_row, write_row
-from .._core.types import PyTree, Scalar
+from .._core.avals import stacked, zeros_of
+from .._core.closure import closure_convert
+from .._core.layout import Layout
+from .._core.trees import cast, nbytes, read_row, write_row
+from .._core.types import Packed, PyTree, Scalar
 from .program import Decision, Program
 
 # The tape is cleared on every call, which for a larger one costs more than recomputing each step once.
@@ -63,37 +67,74 @@ def make_plan(program: Program, members: int = 1) -> Plan:
 
 
 class Tape(NamedTuple):
+    """Each buffer holds `_packed` rows."""
+
     count: Scalar  # Steps that moved any member.
     stride: Scalar
-    states: PyTree
-    controls: PyTree
-    decisions: Decision
+    states: Packed
+    controls: Packed | None
+    decisions: Packed
+
+
+def _widened(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: cast(x, jnp.int32) if x.dtype == bool else x, tree)
+
+
+def _packed(tree: PyTree) -> Packed:
+    """Small leaves side by side, so that a checkpoint takes few operations to write and read."""
+    tree = _widened(tree)
+    return Layout.of(tree).pack(tree)
+
+
+def _buffers(avals: PyTree, rows: int) -> Packed:
+    return stacked(closure_convert(_packed, avals)[0].out_avals, rows)
+
+
+def _read(avals: PyTree, buffers: Packed, row: Scalar) -> PyTree:
+    widened = jax.tree.map(lambda aval: aval.update(dtype=np.dtype(np.int32)) if aval.dtype == bool else aval, avals)
+    tree = Layout.of(widened).unpack(read_row(buffers, row))
+    return jax.tree.map(lambda x, aval: x != 0 if aval.dtype == bool else x, tree, avals)
+
+
+def read_state(program: Program, tape: Tape, slot: Scalar) -> PyTree:
+    return _read(program.avals.inputs.state, tape.states, slot)
+
+
+def read_control(program: Program, tape: Tape, slot: Scalar) -> PyTree:
+    return None if tape.controls is None else _read(program.avals.control, tape.controls, slot)
+
+
+def read_decision(program: Program, decisions: Packed, row: Scalar) -> Decision:
+    return _read(program.decision_avals, decisions, row)
 
 
 def tape_avals(program: Program, plan: Plan) -> Tape:
-    counter = avals_of(jnp.zeros((), int)).update(manual_axis_type=program.decision_avals.moved.manual_axis_type)
-    rows = plan.slots if plan.complete else plan.slots + 2
-    controls = stacked(program.avals.control, rows) if plan.log is None else None
-    decisions = stacked(program.decision_avals, plan.log or rows)
-    return Tape(counter, counter, stacked(program.avals.inputs.state, rows), controls, decisions)
+    if plan not in program.memo:
+        counter = program.decision_avals.moved.update(dtype=jnp.result_type(int))
+        rows = plan.slots if plan.complete else plan.slots + 2
+        states, decisions = _buffers(program.avals.inputs.state, rows), _buffers(program.decision_avals, plan.log or rows)
+        controls = _buffers(program.avals.control, rows) if plan.log is None else None
+        program.memo[plan] = Tape(counter, counter, states, controls, decisions)
+    return program.memo[plan]
 
 
 def empty_tape(program: Program, plan: Plan) -> Tape:
     tape = zeros_of(tape_avals(program, plan))
-    return vary(tape._replace(stride=tape.stride + 1), program.varying)
+    return tape._replace(stride=tape.stride + 1)
 
 
 def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:
     """Write a checkpoint: the carry before a step and, if there is no log, the step's decision."""
-    tape = tape._replace(states=write_row(tape.states, slot, state))
+    tape = tape._replace(states=write_row(tape.states, slot, _packed(state)))
     if plan.log is not None:
         return tape
-    controls, decisions = write_row((tape.controls, tape.decisions), slot, (control, decision))
+    controls, decisions = write_row((tape.controls, tape.decisions), slot, (_packed(control), _packed(decision)))
     return tape._replace(controls=controls, decisions=decisions)
 
 
-def load(plan: Plan, tape: Tape, slot: Scalar, position: Scalar) -> tuple[PyTree, Decision]:
-    return read_row(tape.states, slot), read_row(tape.decisions, slot if plan.log is None else position)
+def load(program: Program, plan: Plan, tape: Tape, slot: Scalar, position: Scalar) -> tuple[PyTree, Decision]:
+    row = slot if plan.log is None else position
+    return read_state(program, tape, slot), read_decision(program, tape.decisions, row)
 
 
 def slot_of(plan: Plan, position: Scalar) -> Scalar:
@@ -108,5 +149,5 @@ def record_step(plan: Plan, tape: Tape, state: PyTree, control: PyTree, decision
         slot = jnp.where(moved & (position & (stride - 1) == 0), slot_of(plan, position), plan.scratch)
     tape = store(plan, tape, slot, state, control, decision)
     if plan.log is not None:
-        tape = tape._replace(decisions=write_row(tape.decisions, position, decision))
+        tape = tape._replace(decisions=write_row(tape.decisions, position, _packed(decision)))
     return tape._replace(count=position + moved.astype(position.dtype), stride=stride)

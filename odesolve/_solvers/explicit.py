@@ -1,7 +1,6 @@
 """Explicit Runge–Kutta methods: the stepper, its dense output, and the public base class."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
@@ -22,12 +21,15 @@ from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver
 from .by_hand import bind_by_hand
-from .stages import add, combine, continuous_extension, node_time, real_stability_bound, rolled_stages, unrolled_stages
+from .stages import add, combine, continuous_extension, evaluate_polynomial, polynomial, exceeds_stability_fraction, node_time, rolled_stages, unrolled_stages
 from .stepper import ErrorNorm, Interval, Stepper, Taken, Trial, evaluate_dense
 from .tableau import ButcherTableau, DenseWeights
 
 # Beyond this many operations in all the stages of a step, unrolling them costs more in compiling than it gains.
 _MAX_UNROLLED_OPERATIONS = 1000
+# For a state up to this size, every step expands its interpolant into a polynomial, which makes each saved row
+# cheaper. For a larger one, that would slow down the steps that save nothing.
+_MAX_EXPANDED_STATE = 16
 
 
 class RungeKuttaInterpolation(AbstractFractionInterpolation):
@@ -62,12 +64,9 @@ class ExplicitStepper(Stepper):
         self.equation, self.tableau, self.dense, self.norm, self.b_error_low = equation, tableau, dense, norm, b_error_low
         self.fsal = tableau.fsal and equation.has_field
         self.dense_evaluations = len(dense.extra_c) if isinstance(dense, DenseWeights) else 0
+        self._expands_polynomial = isinstance(dense, DenseWeights) and equation.layout.size <= _MAX_EXPANDED_STATE
         large = equation.field_size * tableau.num_stages > _MAX_UNROLLED_OPERATIONS and tableau.num_stages > 2
         self._extend = rolled_stages if large else unrolled_stages
-
-    @cached_property
-    def stability_bound(self) -> float:  # type: ignore[override]
-        return real_stability_bound(self.tableau)
 
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
         # A first stage that the user passes is not trusted, as `y0` or `args` may have changed since.
@@ -107,28 +106,42 @@ class ExplicitStepper(Stepper):
         both = jnp.hypot(high, 0.1 * low)
         return [scale(high / jnp.where(both == 0, 1, both), x) for x in error]
 
+    def near_stability_limit(self, trial: Trial) -> Callable[[], Scalar] | None:
+        if self.tableau.b_error is None or not (self.equation.has_field and trial.taken.y1):
+            return None
+        return lambda: exceeds_stability_fraction(self.tableau, trial.taken.stages)
+
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         if not (isinstance(self.dense, DenseWeights) and self.dense_evaluations):
             return stages
         slope, h = self.equation.over(step.t0, step.t1)
         return self._extend(slope, step, h, y0, stages, self.dense.extra_a, self.dense.extra_c)[0]
 
-    def _length(self, t0: Scalar, t1: Scalar) -> Scalar:
-        return directed(self.equation.direction, t1 - t0)
+    def _elapsed(self, step: Interval, t: Scalar) -> Scalar:
+        """What multiplies a stage to give the change up to `t`."""
+        return directed(self.equation.direction, t - step.t0) if self.equation.has_field else fraction(step.t0, t, step.t1)
 
-    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed:
-        h = self._length(step.t0, step.t1) if self.equation.has_field else 1.0
-        if not isinstance(self.dense, DenseWeights):
-            info = self.dense_info(step, y0, add(y0, combine(h, self.tableau.b_sol, stages)), stages)
-            return evaluate_dense(self.dense, self.equation, step, y0, info, t)
-        theta = fraction(step.t0, t, step.t1)
-        first = self._length(step.t0, t) if self.equation.has_field else theta
-        return add(y0, [continuous_extension(self.dense, theta, first, h, k) for k in zip(*stages, strict=True)])
+    def _h(self, step: Interval) -> Scalar:
+        return self._elapsed(step, step.t1) if self.equation.has_field else 1.0
+
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        if not self._expands_polynomial:
+            return y0, stages
+        return [polynomial(self.dense, self._h(step), y, k) for y, *k in zip(y0, *stages, strict=True)]  # type: ignore[arg-type]
+
+    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+        theta, h, elapsed = fraction(step.t0, t, step.t1), self._h(step), self._elapsed(step, t)
+        if self._expands_polynomial:
+            return [evaluate_polynomial(self.dense, coefficients, theta, elapsed) for coefficients in interpolant]  # type: ignore[arg-type]
+        y0, stages = interpolant
+        if isinstance(self.dense, DenseWeights):
+            return add(y0, [continuous_extension(self.dense, theta, elapsed, h, k) for k in zip(*stages, strict=True)])
+        info = self.dense_info(step, y0, add(y0, combine(h, self.tableau.b_sol, stages)), stages)
+        return evaluate_dense(self.dense, self.equation, step, y0, info, t)
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         unpack = self.equation.layout.unpack
-        h = self._length(step.t0, step.t1) if self.equation.has_field else 1.0
-        k = jax.tree.map(lambda *parts: scale(h, jnp.stack(parts)), *map(unpack, stages))
+        k = jax.tree.map(lambda *parts: scale(self._h(step), jnp.stack(parts)), *map(unpack, stages))
         return {"y0": unpack(y0), "y1": unpack(y1), "k": k}
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:

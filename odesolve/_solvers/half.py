@@ -62,10 +62,6 @@ class _HalfStepper(Stepper):
     def __init__(self, inner: Stepper):
         self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
 
-    @property
-    def stability_bound(self) -> float | None:  # type: ignore[override]
-        return self.inner.stability_bound
-
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
         return self.inner.start(first, y0, solver_state)
 
@@ -78,13 +74,16 @@ class _HalfStepper(Stepper):
         return Trial(
             self._joined(first.taken, second.taken),
             increment(list(whole.taken.y1), list(second.taken.y1)),
-            (self.inner.commit(second, True, between), self.inner.commit(first, False, cache)),
+            (self.inner.commit(second, True, between), self.inner.commit(first, False, cache), whole),
             sum(trial.evaluations for trial in trials),
             None if whole.code is None else _first_failure(*(trial.code for trial in trials)),
         )
 
     def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
-        return select(accepted, *trial.cache)
+        return select(accepted, *trial.cache[:2])
+
+    def near_stability_limit(self, trial: Trial) -> Callable[[], Scalar] | None:
+        return self.inner.near_stability_limit(trial.cache[2])
 
     def _joined(self, first: Taken, second: Taken) -> Taken:
         return second._replace(stages=(first.stages, first.y1, second.stages))
@@ -98,9 +97,13 @@ class _HalfStepper(Stepper):
         (early, late), (first, y, second) = _halves(step), stages
         return self.inner.densify(early, y0, first), y, self.inner.densify(late, y, second)
 
-    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed:
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         (early, late), (first, y, second) = _halves(step), stages
-        return select(t <= early.t1, self.inner.interpolate(early, y0, first, t), self.inner.interpolate(late, y, second, t))
+        return self.inner.interpolant(early, y0, first), self.inner.interpolant(late, y, second)
+
+    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+        halves = _halves(step)
+        return select(t <= halves[0].t1, *(self.inner.interpolate(*pair, t) for pair in zip(halves, interpolant, strict=True)))
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         (early, late), (first, y, second) = _halves(step), stages

@@ -84,7 +84,43 @@ def continuous_extension(dense: DenseWeights, theta: Array, first: Scalar, h: Sc
     return change + scale(h, functools.reduce(lax.add, terms)) if terms else change
 
 
-def real_stability_bound(tableau: ButcherTableau) -> float:
+def _powers(dense: DenseWeights) -> np.ndarray:
+    """The powers of θ that multiply any kᵢ − k₁, from the lowest to the highest."""
+    used = np.flatnonzero(dense.b[1:].any(axis=0))
+    return np.arange(used[0], used[-1] + 1) if len(used) else used
+
+
+def polynomial(dense: DenseWeights, h: Scalar, y0: Array, stages: Sequence[Array]) -> Array:
+    """y0, k₁, and the coefficient of each power of θ in `continuous_extension`, stacked."""
+    differences = [k - stages[0] for k in stages[1:]]
+    return jnp.stack([y0, stages[0], *(scale(h, _weighted_sum(dense.b[1:, m], differences)) for m in _powers(dense))])
+
+
+def evaluate_polynomial(dense: DenseWeights, stacked: Array, theta: Array, first: Scalar) -> Array:
+    y0, k1, *coefficients = jnp.unstack(stacked)
+    change = scale(first, k1)
+    if coefficients:
+        theta = cast(theta, y0.dtype)
+        change += theta ** int(_powers(dense)[0]) * horner(coefficients, theta)
+    return y0 + change
+
+
+def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]) -> Scalar:
+    """Whether |λh| is above 60% of the stability bound, for the mode that dominates the error.
+
+    The error weights w cancel the smooth part of the stages, so Σ wᵢ kᵢ ≈ J Σ wᵢ Yᵢ = hJ Σ (wᵀA)ⱼ kⱼ. This extends
+    the test of Hairer and Wanner, Solving ODEs II (1996), section IV.2, to any pair, and needs no evaluation.
+    """
+    weights = np.asarray(tableau.b_error)
+    of_states = sum(w * np.pad(row, (0, len(weights) - len(row))) for w, row in zip(weights[1:], tableau.a_lower, strict=True))
+    limits = 0.6 * _real_stability_bound(tableau) * np.asarray(of_states)
+    margins = [
+        jnp.sum(abs(_weighted_sum(weights, k)) ** 2 - abs(_weighted_sum(limits, k)) ** 2) for k in zip(*stages, strict=True)
+    ]
+    return sum(cast(margin, margins[0].dtype) for margin in margins) > 0
+
+
+def _real_stability_bound(tableau: ButcherTableau) -> float:
     """The length of the negative real axis that the stability region covers, to within 0.01."""
     z = -np.arange(1, 2001) / 100
     stages = [np.ones_like(z)]

@@ -54,7 +54,6 @@ class Stepper(abc.ABC):
 
     equation: Equation
     dense_evaluations = 0  # Of the field, in `densify`.
-    stability_bound: float | None = None  # For an explicit method, how far -λh can go along the real axis.
 
     @abc.abstractmethod
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
@@ -75,8 +74,12 @@ class Stepper(abc.ABC):
         """`stages`, with any that only the dense output needs."""
         return stages
 
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        """What `interpolate` needs, made once in a step from the densified stages."""
+        return y0, stages
+
     @abc.abstractmethod
-    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed: ...
+    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed: ...
 
     @abc.abstractmethod
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
@@ -85,6 +88,10 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         """The public state from which to resume."""
+
+    def near_stability_limit(self, trial: Trial) -> Callable[[], Scalar] | None:
+        """A test of whether stability bounded the trial's length, or `None` if the method has none."""
+        return None
 
     def rate(self, t: Scalar, y: Packed) -> Packed:
         """dy/dt of an ODE in solver time, for step control. It has no derivative."""
@@ -134,8 +141,8 @@ class ProtocolStepper(Stepper):
     def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
         return self.attempt(step, y0, memory, None).taken
 
-    def interpolate(self, step: Interval, y0: Packed, stages: PyTree, t: Scalar) -> Packed:
-        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, y0, stages, t)
+    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, *interpolant, t)
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         return stages

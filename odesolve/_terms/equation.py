@@ -11,6 +11,7 @@ from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.jaxprs import walk
 from .._core.layout import Layout
+from .._core.materialise import materialise
 from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .base import AbstractTerm, MultiTerm, is_term
@@ -48,7 +49,12 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        converted, self._constants = closure_convert(lambda t, y: vary(self._field(t, y), varying_axes(t)), t, y)
+
+        def isolated(t: Scalar, y: Packed) -> Packed:
+            slope = self._field(t, list(map(materialise, y)))
+            return vary(list(map(materialise, slope)), varying_axes(t))
+
+        converted, self._constants = closure_convert(isolated, t, y)
         self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
