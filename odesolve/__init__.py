@@ -12,14 +12,87 @@ from ._driver.progress import NoProgressMeter
 from ._driver.saveat import SaveAt, SubSaveAt
 from ._loop.while_loop import while_loop
 from ._paths.dense import DenseInterpolation
-from ._paths.local import AbstractLocalInterpolation, FourthOrderPolynomialInterpolation, LocalLinearInterpolation, ThirdOrderHermitePolynomialInterpolation
+from ._paths.local import (
+    AbstractLocalInterpolation,
+    FourthOrderPolynomialInterpolation,
+    LocalLinearInterpolation,
+    ThirdOrderHermitePolynomialInterpolation,
+)
 from ._paths.path import AbstractPath
-from ._solvers.base import AbstractAdaptiveSolver, AbstractItoSolver, AbstractSolver, AbstractStratonovichSolver, AbstractWrappedSolver
+from ._solvers.base import (
+    AbstractAdaptiveSolver,
+    AbstractItoSolver,
+    AbstractSolver,
+    AbstractStratonovichSolver,
+    AbstractWrappedSolver,
+)
 from ._solvers.euler import Euler
 from ._solvers.explicit import AbstractERK, AbstractRungeKutta
-from ._solvers.explicit_methods import DOP853, SSPRK33, Bosh3, Dopri5, Dopri8, Heun, Midpoint, Ralston, Tsit5, Vern7, Vern9
+from ._solvers.explicit_methods import (
+    DOP853,
+    SSPRK33,
+    Bosh3,
+    Dopri5,
+    Dopri8,
+    Heun,
+    Midpoint,
+    Ralston,
+    Tsit5,
+    Vern7,
+    Vern9,
+)
 from ._solvers.half import HalfSolver
 from ._solvers.tableau import ButcherTableau
 from ._terms.base import AbstractTerm, MultiTerm, ODETerm
 
-__all__ = ["AbstractAdaptiveSolver", "AbstractAdaptiveStepSizeController", "AbstractAdjoint", "AbstractERK", "AbstractItoSolver", "AbstractLocalInterpolation", "AbstractPath", "AbstractRungeKutta", "AbstractSolver", "AbstractStepSizeController", "AbstractStratonovichSolver", "AbstractTerm", "AbstractWrappedSolver", "Bosh3", "ButcherTableau", "ClipStepSizeController", "ConstantStepSize", "DOP853", "DenseInterpolation", "DirectAdjoint", "Dopri5", "Dopri8", "Euler", "ForwardMode", "FourthOrderPolynomialInterpolation", "HalfSolver", "Heun", "LocalLinearInterpolation", "Midpoint", "MultiTerm", "NoProgressMeter", "ODETerm", "PIDController", "RESULTS", "Ralston", "RecursiveCheckpointAdjoint", "SSPRK33", "SaveAt", "Solution", "StepTo", "SubSaveAt", "ThirdOrderHermitePolynomialInterpolation", "Tsit5", "Vern7", "Vern9", "diffeqsolve", "is_okay", "is_successful", "while_loop"]
+__all__ = [
+    "DOP853",
+    "RESULTS",
+    "SSPRK33",
+    "AbstractAdaptiveSolver",
+    "AbstractAdaptiveStepSizeController",
+    "AbstractAdjoint",
+    "AbstractERK",
+    "AbstractItoSolver",
+    "AbstractLocalInterpolation",
+    "AbstractPath",
+    "AbstractRungeKutta",
+    "AbstractSolver",
+    "AbstractStepSizeController",
+    "AbstractStratonovichSolver",
+    "AbstractTerm",
+    "AbstractWrappedSolver",
+    "Bosh3",
+    "ButcherTableau",
+    "ClipStepSizeController",
+    "ConstantStepSize",
+    "DenseInterpolation",
+    "DirectAdjoint",
+    "Dopri5",
+    "Dopri8",
+    "Euler",
+    "ForwardMode",
+    "FourthOrderPolynomialInterpolation",
+    "HalfSolver",
+    "Heun",
+    "LocalLinearInterpolation",
+    "Midpoint",
+    "MultiTerm",
+    "NoProgressMeter",
+    "ODETerm",
+    "PIDController",
+    "Ralston",
+    "RecursiveCheckpointAdjoint",
+    "SaveAt",
+    "Solution",
+    "StepTo",
+    "SubSaveAt",
+    "ThirdOrderHermitePolynomialInterpolation",
+    "Tsit5",
+    "Vern7",
+    "Vern9",
+    "diffeqsolve",
+    "is_okay",
+    "is_successful",
+    "while_loop",
+]

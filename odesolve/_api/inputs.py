@@ -28,7 +28,9 @@ def normalise(given: Problem) -> Problem:
     subs = jax.tree.leaves(given.saveat.subs, is_leaf=is_sub)
     max_steps = optional_count("max_steps", given.max_steps, 0)
     if max_steps is None and (given.saveat.dense or any(sub.steps for sub in subs)):
-        raise InputError("`max_steps` must not be None with `SaveAt(steps=...)` or `dense=True`: it sizes their buffers.")
+        raise InputError(
+            "`max_steps` must not be None with `SaveAt(steps=...)` or `dense=True`: it sizes their buffers."
+        )
 
     step_ts = given.controller.ts if isinstance(given.controller, StepTo) else None
     dtype = time_dtype([given.t0, given.t1, given.dt0, step_ts, *(sub.ts for sub in subs)])
@@ -74,7 +76,9 @@ def _as_state(y0: PyTree, dtype: np.dtype) -> PyTree:
             return np.asarray(leaf, np.result_type(dtype, leaf))
         if not is_array(leaf) or not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool):
             name = f"y0{jax.tree_util.keystr(path)}"
-            raise InputError(f"`{name}` must be a number or an array of numbers, but got {show(leaf)}. Pass anything else in `args`.")
+            raise InputError(
+                f"`{name}` must be a number or an array of numbers, but got {show(leaf)}. Pass anything else in `args`."
+            )
         return leaf
 
     return jax.tree.map_with_path(as_array, y0)

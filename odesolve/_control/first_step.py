@@ -11,7 +11,12 @@ from .._core.types import PyTree, Scalar
 
 
 def first_step(
-    rate: Callable[[Scalar, PyTree], PyTree], size: Callable[[PyTree], Scalar], t0: Array, t1: Array, y0: PyTree, order: Scalar
+    rate: Callable[[Scalar, PyTree], PyTree],
+    size: Callable[[PyTree], Scalar],
+    t0: Array,
+    t1: Array,
+    y0: PyTree,
+    order: Scalar,
 ) -> Array:
     """Estimate y″ with one Euler step, never past `t1`, and aim for an error of 1% of the tolerance.
 

@@ -132,7 +132,9 @@ class Pacer:
         stuck = jnp.logical_not(accepted) & (end >= t1) & (t1 - t0 <= 1024 * _eps(t0) * abs(t0))
         collapsed = (start < self.times.t1) & (~(end > start) | stuck)
         code = first_failure(code, collapsed, RESULTS.step_size_collapsed)
-        return Verdict(accepted, start, end, jumped, [cast(x, old.dtype) for x, old in zip(new, state, strict=True)], code)
+        return Verdict(
+            accepted, start, end, jumped, [cast(x, old.dtype) for x, old in zip(new, state, strict=True)], code
+        )
 
     def _clipped(self, start: Array, end: Array, may_stretch: Scalar) -> Array:
         """Stop at `t1`, and reach it rather than leave a step of a few rounding errors."""

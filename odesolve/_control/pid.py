@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.checks import show
+from .._core.checks import require_function, show
 from .._core.conditions import Condition, enforce, require_real_scalar
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
@@ -108,8 +108,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
                 raise InputError(f"`{name}` must hold real numbers, but got {show(getattr(self, name))}.")
         if all(is_numeric(x) and not is_traced(x) and np.ndim(x) == 0 for x in (self.rtol, self.atol)):
             enforce(tolerance_conditions(self.rtol, self.atol, None))
-        if not callable(self.norm):
-            raise InputError(f"`norm` must be a function from a pytree to a scalar, but got {show(self.norm)}.")
+        require_function("norm", self.norm, "error")
         for name, (in_range, expected) in _RANGES.items():
             value = getattr(self, name)
             if value is not getattr(PIDController, name):
@@ -151,7 +150,9 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         if dt0 is None and is_ode(terms):
             y0 = jax.tree.map(lambda y: y if eqx.is_inexact_array(y) else 1.0 * jnp.asarray(y), y0)
             dt0 = lax.stop_gradient(
-                first_step(lambda t, y: func(terms, t, y, args), self._size_at(y0), t0, t1, y0, self._order(error_order))
+                first_step(
+                    lambda t, y: func(terms, t, y, args), self._size_at(y0), t0, t1, y0, self._order(error_order)
+                )
             )
         elif dt0 is None:  # The field alone says little about a step that another control drives.
             dt0 = jnp.minimum(0.01, t1 - t0)

@@ -1,7 +1,9 @@
 """Checks of arguments that several layers share."""
 
+import inspect
 import numbers
 import reprlib
+import types
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,19 @@ def optional_count(name: str, value: Any, minimum: int) -> int | None:
         traced = " It sets the size of buffers, so it cannot be a traced value." if is_traced(value) else ""
         raise InputError(f"`{name}` must be None or an integer of at least {minimum}, but got {show(value)}.{traced}")
     return int(number)
+
+
+def require_function(name: str, value: Any, *parameters: str) -> None:
+    came = None
+    if not callable(value):
+        came = show(value)
+    elif isinstance(value, types.FunctionType):
+        code, defaults = value.__code__, len(value.__defaults__ or ())
+        takes_enough = code.co_flags & inspect.CO_VARARGS or code.co_argcount >= len(parameters)
+        if not takes_enough or code.co_argcount - defaults > len(parameters):
+            came = f"a function of `({', '.join(code.co_varnames[: code.co_argcount])})`"
+    if came:
+        raise InputError(f"`{name}` must be a function of `({', '.join(parameters)})`, but got {came}.")
 
 
 def require_instance(name: str, value: Any, kind: type, example: str) -> None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
 from .avals import avals_of, in_shard_map
-from .jaxprs import Environment, apply_equation, interpret
+from .jaxprs import Environment, apply_equation, inlining, interpret
 from .types import Leaves, PyTree
 
 
@@ -66,13 +66,6 @@ def _trace(fn: Callable[..., PyTree], avals: tuple[PyTree, ...]) -> tuple[Conver
     return Converted(jaxpr, avals, out_structures[0].unflatten(closed.out_avals)), constants
 
 
-def _inline_jit(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    if equation.primitive.name != "jit":
-        return apply_equation(equation, operands)
-    inner = equation.params["jaxpr"]
-    return interpret(inner.jaxpr, [*inner.consts, *operands], _inline_jit)
-
-
 def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
     """Compute now whatever depends on the constants alone.
 
@@ -81,7 +74,7 @@ def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converte
     """
 
     def inlined(*args: PyTree) -> Leaves:
-        return interpret(converted.jaxpr, [*constants, *jax.tree.leaves(args)], _inline_jit)
+        return interpret(converted.jaxpr, [*constants, *jax.tree.leaves(args)], inlining(apply_equation))
 
     flat, values = _trace(inlined, converted.in_avals)
     environment = Environment(flat.jaxpr.invars[: len(values)], values)

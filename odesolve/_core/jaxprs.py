@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from .types import Leaves
@@ -32,7 +33,8 @@ class Environment:
 
 def apply_equation(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     primitive = equation.primitive
-    with equation.ctx.manager:
+    # The source information lets errors and profiles point at the user's line.
+    with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return result if primitive.multiple_results else [result]
 
@@ -42,6 +44,18 @@ def interpret(jaxpr: Jaxpr, operands: Sequence[Any], rule: Rule) -> Leaves:
     environment = Environment([*jaxpr.constvars, *jaxpr.invars], operands)
     environment.run(jaxpr.eqns, rule)
     return environment.read(jaxpr.outvars)
+
+
+def inlining(rule: Rule) -> Rule:
+    """`rule`, applied also within calls of jitted functions, which disappear."""
+
+    def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+        if equation.primitive.name != "jit":
+            return rule(equation, operands)
+        inner = equation.params["jaxpr"]
+        return interpret(inner.jaxpr, [*inner.consts, *operands], apply)
+
+    return apply
 
 
 def walk(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -16,7 +16,6 @@ from .._solvers.stepper import Interval, Stepper, Taken, Trial
 from .recorders import Progress, Segment
 from .saver import Saver
 
-
 # How many of the last attempts before `max_steps` are tested for stiffness.
 _VOTERS = 16
 
@@ -103,7 +102,9 @@ class Driver:
         if dense_stages is not None:
             evaluations += self.stepper.dense_evaluations * cast(dense_stages, int)
 
-        choice = Choice(step.t1, t_next if self.pacer.may_jump else None, control.jumped, control.counts.accepted, dense_stages)
+        choice = Choice(
+            step.t1, t_next if self.pacer.may_jump else None, control.jumped, control.counts.accepted, dense_stages
+        )
         reached, feeds = self._arrive(point, taken, step.t1, t_next, dense_stages)
         following = Control(
             verdict.end,

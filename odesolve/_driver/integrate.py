@@ -75,7 +75,9 @@ def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     driver, y0 = _assemble(problem)
     point, control = _start(problem, driver, y0)
     bound = None if driver.max_steps is None else max(driver.max_steps, 1)
-    point, rows, control = run_loop(driver.loop, point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps))
+    point, rows, control = run_loop(
+        driver.loop, point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps)
+    )
     return _finish(problem, driver, point, control, rows)
 
 
@@ -106,7 +108,9 @@ def _assemble(problem: Problem) -> tuple[Driver, Packed]:
 
 def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control]:
     times, resume = driver.times, problem.resume
-    t_end, controller, probes = driver.pacer.start(y0, driver.stepper.rate, problem.solver.func, resume.controller_state)
+    t_end, controller, probes = driver.pacer.start(
+        y0, driver.stepper.rate, problem.solver.func, resume.controller_state
+    )
     memory, cache, evaluations = driver.stepper.start(Interval(times.t0, t_end, False), y0, resume.solver_state)
     jumped = None
     if driver.pacer.may_jump or resume.made_jump is not None:
@@ -115,7 +119,9 @@ def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control
     code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)
-    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations, 0), code)
+    return Point(times.t0, list(y0), memory), Control(
+        t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations, 0), code
+    )
 
 
 def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._core.checks import optional_count, require_instance, show
+from .._core.checks import optional_count, require_function, require_instance, show
 from .._core.conditions import as_times
 from .._core.errors import InputError
 from .._core.trees import is_traced
@@ -42,12 +42,13 @@ class SubSaveAt(eqx.Module):
     steps: int
     fn: SaveFn
 
-    def __init__(self, *, t0: bool = False, t1: bool = False, ts: Any = None, steps: bool | int = 0, fn: SaveFn = save_y):
+    def __init__(
+        self, *, t0: bool = False, t1: bool = False, ts: Any = None, steps: bool | int = 0, fn: SaveFn = save_y
+    ):
         self.t0, self.t1, self.ts = _flag("t0", t0), _flag("t1", t1), _times(ts)
         self.steps = int(steps) if isinstance(steps, bool | np.bool_) else optional_count("steps", steps, 0) or 0
         self.fn = fn
-        if not callable(fn):
-            raise InputError(f"`fn` must be a function of `(t, y, args)`, but got {show(fn)}.")
+        require_function("fn", fn, "t", "y", "args")
         if not (self.t0 or self.t1 or self.steps) and self.ts is None:
             raise InputError("Nothing would be saved. Set `t0`, `t1` or `steps`, or give at least one time in `ts`.")
 
@@ -100,7 +101,9 @@ class SaveAt(eqx.Module):
     ):
         if _flag("t0", t0) or _flag("t1", t1) or ts is not None or np.ndim(steps) or steps:
             if subs is not None:
-                raise InputError("`subs` replaces `t0`, `t1`, `ts` and `steps`. Put those in a `SubSaveAt` of their own.")
+                raise InputError(
+                    "`subs` replaces `t0`, `t1`, `ts` and `steps`. Put those in a `SubSaveAt` of their own."
+                )
             subs = SubSaveAt(t0=t0, t1=t1, ts=ts, steps=steps, fn=fn)
         else:
             for sub in jax.tree.leaves(subs, is_leaf=is_sub):

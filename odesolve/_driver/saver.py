@@ -99,7 +99,9 @@ class _Series:
         self.observe = _observer(sub, stepper)
         self.recorders: list[Recorder] = []
         if sub.ts is not None:
-            self.recorders.append(AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), stepper, self.observe))
+            self.recorders.append(
+                AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), stepper, self.observe)
+            )
         if sub.steps and max_steps >= sub.steps:
             self.recorders.append(AtSteps(sub.steps, max_steps, self.observe))
 

@@ -1,13 +1,16 @@
 """Which values of a loop have a derivative. The others keep symbolic zeros, as 0 × ∞ would be NaN."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import partial_eval
 
 from .._core.avals import varying_axes, zeros_of
+from .._core.closure import closure_convert
 from .._core.errors import InputError
 from .._core.trees import pick, put, read_row
 from .._core.types import Leaves, Mask, PyTree
@@ -92,6 +95,26 @@ def _analyse(program: Program, given: Inputs) -> Activity:
         for i, stream in enumerate(program.streams)
     )
     return Activity(given._replace(state=state_mask), feed_masks, row_masks)
+
+
+def observed(program: Program, activity: Activity, outputs: PyTree) -> Activity:
+    """`activity` without the state and rows on which none of the flagged `outputs` depends."""
+    state, rows = jax.tree.map(operator.and_, activity.outputs, outputs)
+    active = activity.inputs.state
+    if state != active and sum(jax.tree.leaves(active)) > 1:
+        avals = program.avals.inputs
+        replay, constants = closure_convert(program.replay, avals.params, avals.state, program.decision_avals.choice)
+        feeds = [
+            jax.tree.map(lambda _, r=r: any(jax.tree.leaves(r)), f) for f, r in zip(activity.feeds, rows, strict=True)
+        ]
+        while True:
+            _, used = partial_eval.dce_jaxpr(replay.jaxpr, jax.tree.leaves((state, feeds)))
+            read = jax.tree.unflatten(jax.tree.structure(replay.in_avals), used[len(constants) :])[1]
+            state, before = jax.tree.map(lambda old, new, a: old or (new and a), state, read, active), state
+            if state == before:
+                break
+        active = state
+    return Activity(activity.inputs._replace(state=active), activity.feeds, rows)
 
 
 def _require_varying(program: Program, given: Inputs) -> None:

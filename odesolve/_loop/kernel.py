@@ -49,7 +49,9 @@ def _is_small(equation: JaxprEqn) -> bool:
 
 def _is_short_reduction(equation: JaxprEqn) -> bool:
     shape = equation.invars[0].aval.shape  # type: ignore[attr-defined]
-    return _size(equation.invars) <= MAX_ARRAY_SIZE and all(shape[i] <= _MAX_REDUCED_LENGTH for i in equation.params["axes"])
+    return _size(equation.invars) <= MAX_ARRAY_SIZE and all(
+        shape[i] <= _MAX_REDUCED_LENGTH for i in equation.params["axes"]
+    )
 
 
 def _is_matrix_vector(equation: JaxprEqn) -> bool:

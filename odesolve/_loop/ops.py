@@ -16,9 +16,10 @@ from typing import Any
 import jax
 
 from .._core.avals import zeros_of
+from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
-from .activity import Activity, analyse
+from .activity import Activity, analyse, observed
 from .derived import follow_log, tangent_program, with_tangents
 from .forward import record, run
 from .members import Members, Out
@@ -125,7 +126,10 @@ class RunWithTangents(Op):
 
     def split(self, operands: Leaves, members: int) -> Leaves:
         primals, tangents = operands[: self.num_loop_operands], operands[self.num_loop_operands :]
-        taping = Record(self.program, make_plan(self.program, members))
+        plan = make_plan(self.program, members)
+        what = f"The {plan.slots:,} checkpoints of this gradient"
+        require_memory(members * nbytes(tape_avals(self.program, plan)), what, "Lower `checkpoints` or `max_steps`.")
+        taping = Record(self.program, plan)
         outputs, out_tangents = taping.linearised(primals, self.mask, tangents)
         return [*outputs[: len(self.primal().out_avals)], *out_tangents]
 
@@ -219,16 +223,13 @@ class Derivative(Op):
         if self.stale:
             plan = make_plan(program, members.size)
             _, tape = record(program, plan, members, operands)
-        activity = analyse(program, self.slots[1])
-        state_avals, row_avals = program.out_avals[:2]
-        has_state, has_rows = _unflatten((state_avals, row_avals), list(self.slots[0]))
-        given = iter(cotangents)
-        state = put(zeros_of(state_avals), has_state, given)
-        rows = put(row_avals, has_rows, given)
-        row_mask = jax.tree.map(lambda a, b: a and b, has_rows, activity.rows)
-        sweep = Sweep(program, dataclasses.replace(activity, rows=row_mask), members, operands, self.pool)
-        gradients = sweep(plan, tape, pick(state, activity.inputs.state), list(map(pick, rows, row_mask)))
-        return pick(gradients, pick(self.slots[1], activity.inputs))
+        outputs = program.out_avals[:2]
+        activity = observed(program, analyse(program, self.slots[1]), _unflatten(outputs, list(self.slots[0])))
+        state, rows = put((zeros_of(outputs[0]), outputs[1]), self.slots[0], cotangents)
+        sweep = Sweep(program, activity, members, operands, self.pool)
+        gradients = sweep(plan, tape, pick(state, activity.inputs.state), list(map(pick, rows, activity.rows)))
+        found = itertools.compress(spread(jax.tree.leaves(activity.inputs), gradients), self.slots[1])
+        return [zeros_of(aval) if x is None else x for x, aval in zip(found, self.out_avals, strict=True)]
 
     def _differentiate_again(self, program: Program, operands: Operands, vectors: list[Leaves]) -> Leaves:
         def loop(inputs: PyTree) -> Leaves:
@@ -290,9 +291,15 @@ class Derivative(Op):
         is_param = jax.tree.leaves([jax.tree.map(lambda _, i=i: i in (0, 2), part) for i, part in enumerate(avals)])
         for level in sorted(members.levels, key=lambda level: -level.size):
             kinds = spread(self.slots[1], level.outputs)
-            shared = [p and not m and k is not Out.MAPPED for p, m, k in zip(is_param, level.mapped, kinds, strict=False)]
+            shared = [
+                p and not m and k is not Out.MAPPED for p, m, k in zip(is_param, level.mapped, kinds, strict=False)
+            ]
             pooled = pick(shared, self.slots[1])
-            if level.size > 1 and not level.coupled and sum(a.size for a in pick(self.out_avals, pooled)) >= _POOLED_SIZE:
+            if (
+                level.size > 1
+                and not level.coupled
+                and sum(a.size for a in pick(self.out_avals, pooled)) >= _POOLED_SIZE
+            ):
                 summed = dataclasses.replace(level, outputs=put(level.outputs, pooled, itertools.repeat(Out.SHARED)))
                 levels = tuple(summed if other is level else other for other in members.levels)
                 return dataclasses.replace(self, pool=Pool(level, _unflatten(avals, shared))), Members(levels)

@@ -28,7 +28,11 @@ class Pool:
 
 
 def linearise(
-    fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Callable[[], Scalar], pool: Pool | None
+    fn: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    masks: tuple[PyTree, PyTree],
+    live: Callable[[], Scalar],
+    pool: Pool | None,
 ) -> tuple[PyTree, Pullback]:
     """Return `fn(*args)` and the map from cotangents of its flagged outputs to those of its flagged inputs.
 
@@ -75,7 +79,9 @@ def _linearise_pooled(
     output, pull = linearise(for_everyone, gathered, masks, lives.any, None)
 
     def pull_pooled(cotangents: Leaves, _: Scalar) -> Leaves:
-        gradients = pull([where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents], lives.any())
+        gradients = pull(
+            [where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents], lives.any()
+        )
         return [x if flag else mine(x) for x, flag in zip(gradients, pick(shared, masks[0]), strict=True)]
 
     return mine(output), pull_pooled

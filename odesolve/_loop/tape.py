@@ -112,7 +112,10 @@ def tape_avals(program: Program, plan: Plan) -> Tape:
     if plan not in program.memo:
         counter = program.decision_avals.moved.update(dtype=jnp.result_type(int))
         rows = plan.slots if plan.complete else plan.slots + 2
-        states, decisions = _buffers(program.avals.inputs.state, rows), _buffers(program.decision_avals, plan.log or rows)
+        states, decisions = (
+            _buffers(program.avals.inputs.state, rows),
+            _buffers(program.decision_avals, plan.log or rows),
+        )
         controls = _buffers(program.avals.control, rows) if plan.log is None else None
         program.memo[plan] = Tape(counter, counter, states, controls, decisions)
     return program.memo[plan]

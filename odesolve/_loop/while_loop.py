@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.avals import avals_of, in_shard_map
-from .._core.checks import optional_count, show
+from .._core.checks import optional_count, require_function, show
 from .._core.closure import closure_convert
 from .._core.errors import InputError
 from .._core.jit import Skeleton, cached_jit, split_arrays
@@ -48,9 +48,8 @@ def while_loop(
         >>> float(jax.grad(first_power_over_20)(2.0))  # d/dp of p**5
         80.0
     """
-    for name, fn in (("cond", cond), ("body", body)):
-        if not callable(fn):
-            raise InputError(f"`{name}` must be a function of the carry, but got {show(fn)}.")
+    require_function("cond", cond, "carry")
+    require_function("body", body, "carry")
     max_steps = optional_count("max_steps", max_steps, 0)
     checkpoints = optional_count("checkpoints", checkpoints, 1)
     init = jax.tree.map(lambda x: jnp.asarray(x) if is_numeric(x) else x, init)

@@ -16,7 +16,6 @@ from .local import AbstractLocalInterpolation
 from .path import AbstractPath, as_time, increment
 
 
-
 class DenseInterpolation(AbstractPath):
     """The local interpolants of all steps, as `SaveAt(dense=True)` stores them. It is NaN outside their span.
 

@@ -21,7 +21,17 @@ from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver
 from .by_hand import bind_by_hand
-from .stages import add, combine, continuous_extension, evaluate_polynomial, polynomial, exceeds_stability_fraction, node_time, rolled_stages, unrolled_stages
+from .stages import (
+    add,
+    combine,
+    continuous_extension,
+    evaluate_polynomial,
+    exceeds_stability_fraction,
+    node_time,
+    polynomial,
+    rolled_stages,
+    unrolled_stages,
+)
 from .stepper import ErrorNorm, Interval, Stepper, Taken, Trial, evaluate_dense
 from .tableau import ButcherTableau, DenseWeights
 
@@ -61,7 +71,13 @@ class ExplicitStepper(Stepper):
         norm: ErrorNorm,
         b_error_low: np.ndarray | None = None,
     ):
-        self.equation, self.tableau, self.dense, self.norm, self.b_error_low = equation, tableau, dense, norm, b_error_low
+        self.equation, self.tableau, self.dense, self.norm, self.b_error_low = (
+            equation,
+            tableau,
+            dense,
+            norm,
+            b_error_low,
+        )
         self.fsal = tableau.fsal and equation.has_field
         self.dense_evaluations = len(dense.extra_c) if isinstance(dense, DenseWeights) else 0
         self._expands_polynomial = isinstance(dense, DenseWeights) and equation.layout.size <= _MAX_EXPANDED_STATE
@@ -119,7 +135,9 @@ class ExplicitStepper(Stepper):
 
     def _elapsed(self, step: Interval, t: Scalar) -> Scalar:
         """What multiplies a stage to give the change up to `t`."""
-        return directed(self.equation.direction, t - step.t0) if self.equation.has_field else fraction(step.t0, t, step.t1)
+        return (
+            directed(self.equation.direction, t - step.t0) if self.equation.has_field else fraction(step.t0, t, step.t1)
+        )
 
     def _h(self, step: Interval) -> Scalar:
         return self._elapsed(step, step.t1) if self.equation.has_field else 1.0

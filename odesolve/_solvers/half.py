@@ -103,11 +103,16 @@ class _HalfStepper(Stepper):
 
     def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
         halves = _halves(step)
-        return select(t <= halves[0].t1, *(self.inner.interpolate(*pair, t) for pair in zip(halves, interpolant, strict=True)))
+        return select(
+            t <= halves[0].t1, *(self.inner.interpolate(*pair, t) for pair in zip(halves, interpolant, strict=True))
+        )
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         (early, late), (first, y, second) = _halves(step), stages
-        return {"first": self.inner.dense_info(early, y0, y, first), "second": self.inner.dense_info(late, y, y1, second)}
+        return {
+            "first": self.inner.dense_info(early, y0, y, first),
+            "second": self.inner.dense_info(late, y, y1, second),
+        }
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         return self.inner.solver_state(t, y, memory)

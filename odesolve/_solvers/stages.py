@@ -18,9 +18,7 @@ from .tableau import ButcherTableau, DenseWeights
 
 def _weighted_sum(weights: Sequence[Any], arrays: Sequence[Array]) -> Array:
     """Unrolled, with zeros skipped while tracing: one fused expression and no stage buffer."""
-    terms = [
-        x if w == 1 else lax.mul(np.array(w, x.dtype), x) for w, x in zip(weights, arrays, strict=False) if w != 0
-    ]
+    terms = [x if w == 1 else lax.mul(np.array(w, x.dtype), x) for w, x in zip(weights, arrays, strict=False) if w != 0]
     return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(arrays[0])
 
 
@@ -112,10 +110,13 @@ def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]
     the test of Hairer and Wanner, Solving ODEs II (1996), section IV.2, to any pair, and needs no evaluation.
     """
     weights = np.asarray(tableau.b_error)
-    of_states = sum(w * np.pad(row, (0, len(weights) - len(row))) for w, row in zip(weights[1:], tableau.a_lower, strict=True))
+    of_states = sum(
+        w * np.pad(row, (0, len(weights) - len(row))) for w, row in zip(weights[1:], tableau.a_lower, strict=True)
+    )
     limits = 0.6 * _real_stability_bound(tableau) * np.asarray(of_states)
     margins = [
-        jnp.sum(abs(_weighted_sum(weights, k)) ** 2 - abs(_weighted_sum(limits, k)) ** 2) for k in zip(*stages, strict=True)
+        jnp.sum(abs(_weighted_sum(weights, k)) ** 2 - abs(_weighted_sum(limits, k)) ** 2)
+        for k in zip(*stages, strict=True)
     ]
     return sum(cast(margin, margins[0].dtype) for margin in margins) > 0
 

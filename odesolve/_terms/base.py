@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._core.checks import require_instance, show
+from .._core.checks import require_function, require_instance
 from .._core.errors import InputError
 from .._core.trees import scale
 from .._core.types import PyTree, Scalar
@@ -59,8 +59,7 @@ class ODETerm(AbstractTerm):
     vector_field: Callable[[Scalar, PyTree, PyTree], PyTree]
 
     def __check_init__(self) -> None:
-        if not callable(self.vector_field):
-            raise InputError(f"`vector_field` must be a function of `(t, y, args)`, but got {show(self.vector_field)}.")
+        require_function("vector_field", self.vector_field, "t", "y", "args")
 
     def vf(self, t: Scalar, y: PyTree, args: PyTree) -> PyTree:
         return conform(self.vector_field(t, y, args), y, "The vector field")

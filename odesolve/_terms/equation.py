@@ -9,9 +9,9 @@ from jax import Array
 from .._core.avals import vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.direction import directed
-from .._core.jaxprs import walk
+from .._core.jaxprs import interpret, walk
 from .._core.layout import Layout
-from .._core.materialise import materialise
+from .._core.materialise import materialise, materialise_products
 from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .base import AbstractTerm, MultiTerm, is_term
@@ -49,16 +49,12 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-
-        def isolated(t: Scalar, y: Packed) -> Packed:
-            slope = self._field(t, list(map(materialise, y)))
-            return vary(list(map(materialise, slope)), varying_axes(t))
-
-        converted, self._constants = closure_convert(isolated, t, y)
+        converted, self._constants = closure_convert(self._field, t, y)
         self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
-            return converted(constants, t, y)
+            slope = interpret(converted.jaxpr, [*constants, t, *map(materialise, y)], materialise_products)
+            return vary(list(map(materialise, slope)), varying_axes(t))
 
         self._function = jax.jit(vector_field)
 

@@ -85,7 +85,9 @@ def test_any_slot_count_gives_the_same_gradient(checkpoints, max_steps):
             np.testing.assert_allclose(got, expected, rtol=1e-11, atol=1e-14, err_msg=f"{n} steps")
 
 
-@pytest.mark.parametrize("limits", [{"max_steps": 30}, {"max_steps": 30, "checkpoints": 3}, {"checkpoints": 3}], ids=str)
+@pytest.mark.parametrize(
+    "limits", [{"max_steps": 30}, {"max_steps": 30, "checkpoints": 3}, {"checkpoints": 3}], ids=str
+)
 @pytest.mark.parametrize("size", [3, 12], ids=["summed at the end", "pooled"])
 def test_shared_gradient_ignores_members_without_cotangent(size, limits):
     rng = np.random.default_rng(size)

@@ -1,0 +1,31 @@
+# Each target builds its own environment. For another Python: make test PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test test-core lint bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable . --group dev
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/lynx_hare.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-core: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not once"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks

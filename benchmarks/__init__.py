@@ -1,0 +1,1 @@
+"""Benchmarks against Diffrax. Run `python -m benchmarks`."""

@@ -1,0 +1,159 @@
+"""Print the tables of docs/benchmarks.md. Name sections to run only those: speed, first, eager, scaling."""
+
+import functools
+import platform
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import odesolve
+
+from . import workloads as work
+from .bare_loop import bare_tsit5
+from .timing import duration, race
+from .workloads import Workload, gradient
+
+Row = tuple[str, ...]
+LIBRARIES = {"odesolve": odesolve, "diffrax": diffrax}
+VERSUS = ("Work", "odesolve", "Peer", "Ratio", "Target", "")
+
+
+def _compiled(workload: Workload, lib: Any) -> Callable[[], Any]:
+    return functools.partial(jax.jit(functools.partial(workload.run, lib)), workload.x)
+
+
+def _check(calls: dict[str, Callable[[], Any]], reference: Any) -> None:
+    """Every answer must be right, and ours about as accurate as each peer's."""
+    exact = ravel_pytree(reference)[0]
+    errors = {
+        name: float(abs(ravel_pytree(call())[0] - exact).max() / abs(exact).max()) for name, call in calls.items()
+    }
+    if not (max(errors.values()) < 1e-4 and errors["odesolve"] <= 2 * min(errors.values()) + 1e-12):
+        raise SystemExit(f"The answers are wrong, or not equally accurate. Relative errors: {errors}")
+
+
+def _versus(name: str, ours: float, theirs: float, target: float) -> Row:
+    ratio = theirs / ours
+    return (
+        name,
+        duration(ours),
+        duration(theirs),
+        f"{ratio:.2f}×",
+        f"≥ {target}×",
+        "met" if ratio >= target else "missed",
+    )
+
+
+def _lorenz() -> Iterator[Row]:
+    def calls(t1: float) -> dict[str, Callable[[], Any]]:
+        workload = work.lorenz(t1)
+        bare = jax.jit(lambda y0: bare_tsit5(work.lorenz_field, t1, y0, 1e-8))
+        return {name: _compiled(workload, lib) for name, lib in LIBRARIES.items()} | {"bare": lambda: bare(workload.x)}
+
+    _check(calls(10), work.lorenz(10).reference(jnp.ones(3)))  # By t = 100, chaos has erased every digit.
+    times = race(calls(100))
+    yield _versus("Lorenz, against the bare loop", times["odesolve"], times["bare"], 0.8)
+    yield _versus("Lorenz", times["odesolve"], times["diffrax"], 2.4)
+
+
+def speed() -> Iterator[Row]:
+    yield VERSUS
+    yield from _lorenz()
+    for name, workload, target in [
+        ("Lotka–Volterra", work.lotka_volterra(), 2),
+        ("Lotka–Volterra gradient", gradient(work.lotka_volterra()), 4),
+        ("Pleiades", work.pleiades(), 1.7),
+        ("Neural gradient, width 32", gradient(work.neural_ode(32)), 1.8),
+        ("Neural gradient, width 64, `vmap` of 64", gradient(work.neural_ode(64, 64)), 1.1),
+        ("Neural gradient, width 64, 64 in one state", gradient(work.neural_ode(64, 64, one_solve=True)), 1.1),
+    ]:
+        calls = {library: _compiled(workload, lib) for library, lib in LIBRARIES.items()}
+        _check(calls, workload.reference(workload.x))
+        yield _versus(name, *race(calls).values(), target)
+
+
+def first() -> Iterator[Row]:
+    def in_fresh_process(library: str, name: str) -> float:
+        command = [sys.executable, "-m", "benchmarks.first_call", library, name]
+        return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    yield VERSUS
+    for name in work.FIRST_CALLS:
+        rounds = [[in_fresh_process(library, name) for library in LIBRARIES] for _ in range(3)]
+        yield _versus(f"First call: {name.replace('_', ' ')}", *np.min(rounds, axis=0), 2)
+
+
+def _decay(t: Any, y: Any, args: None) -> Any:
+    return -y
+
+
+def eager() -> Iterator[Row]:
+    """The solve is a few steps on one state, so its time is all overhead."""
+    y0 = jnp.ones(())
+    calls = {name: functools.partial(work.solve, lib, _decay, 0.1, y0, None, 1e-6) for name, lib in LIBRARIES.items()}
+    _check(dict(calls), np.exp([-0.1]))
+    yield VERSUS
+    yield _versus("A repeated call outside `jit`", *race(calls).values(), 2)
+
+
+def scaling() -> Iterator[Row]:
+    def long_run(t1: float) -> Workload:
+        return work.lotka_volterra(t1, 2, max_steps=10**6)
+
+    yield "Ten times the", "Smaller", "Larger", "Growth", "Target", ""
+    for name, make, size in [
+        ("steps (from 2,000)", long_run, 100),
+        ("steps, gradient (from 20,000)", lambda t1: gradient(long_run(t1)), 1000),
+        ("states (from 20,000)", work.oscillators, 10_000),
+        ("save times (from 10,000)", lambda n: work.lotka_volterra(saves=n), 10_000),
+        ("save times, gradient (from 10,000)", lambda n: gradient(work.lotka_volterra(saves=n)), 10_000),
+    ]:
+        small, large = race({str(n): _compiled(make(n), odesolve) for n in (size, 10 * size)}).values()
+        yield (
+            name,
+            duration(small),
+            duration(large),
+            f"{large / small:.1f}×",
+            "about 10×",
+            "met" if large < 12 * small else "missed",
+        )
+
+    def memory(max_steps: int) -> float:
+        loss = jax.grad(lambda y0: work.solve(odesolve, _decay, 1, y0, None, 1e-8, max_steps=max_steps).sum())
+        return jax.jit(loss).lower(jnp.ones(10_000)).compile().memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[union-attr]
+
+    small, large = memory(10**5), memory(10**6)
+    growth = large / small
+    yield (
+        "`max_steps`, gradient memory",
+        f"{small:.0f} MiB",
+        f"{large:.0f} MiB",
+        f"{growth:.1f}×",
+        "about √10×",
+        "met" if growth < 3.6 else "missed",
+    )
+
+
+def main(names: list[str]) -> None:
+    jax.config.update("jax_enable_x64", True)
+    sections = {section.__name__: section for section in (speed, first, eager, scaling)}
+    if unknown := set(names) - set(sections):
+        raise SystemExit(f"Unknown sections {sorted(unknown)}. Choose from {list(sections)}.")
+    print(
+        f"JAX {jax.__version__}, Diffrax {diffrax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}"
+    )
+    for name in names or sections:
+        print()
+        for i, row in enumerate(sections[name]()):
+            print("| " + " | ".join(row) + " |" + ("\n|" + "---|" * len(row)) * (i == 0), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

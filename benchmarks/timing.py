@@ -1,0 +1,30 @@
+"""Timing that survives a noisy machine."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+_BURST = 5
+
+
+def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0) -> dict[str, float]:
+    """The best time of each call. They take turns in short bursts, so that all see the same conditions."""
+    for call in calls.values():
+        jax.block_until_ready(call())
+    best = dict.fromkeys(calls, math.inf)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for name, call in calls.items():
+            for _ in range(_BURST):
+                start = time.perf_counter()
+                jax.block_until_ready(call())
+                best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 0.5 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"

@@ -1,0 +1,98 @@
+"""One program, run with Diffrax and with odesolve."""
+
+import inspect
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import odesolve
+
+pytestmark = pytest.mark.once
+NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop"}
+
+
+def parameters(obj):
+    signature = inspect.signature(obj.__init__ if inspect.isclass(obj) else obj)
+    plain = (int, float, type(None))
+    return [
+        (p.name, p.kind, p.default if isinstance(p.default, plain) else type(p.default).__name__)
+        for p in signature.parameters.values()
+        if not p.name.startswith("_")
+    ]
+
+
+@pytest.mark.parametrize("name", sorted(set(odesolve.__all__) - NEW - {"RESULTS"}))
+def test_signatures_start_with_diffraxs(name):
+    theirs = parameters(getattr(diffrax, name))
+    assert parameters(getattr(odesolve, name))[: len(theirs)] == theirs
+
+
+def test_results_keep_their_numbers():
+    for name in ("successful", "max_steps_reached", "dt_min_reached", "event_occurred", "max_steps_rejected"):
+        assert jax.tree.leaves(getattr(odesolve.RESULTS, name)) == jax.tree.leaves(getattr(diffrax.RESULTS, name))
+
+
+def forced(t, y, k):
+    return {"x": y["v"], "v": jnp.sin(t * t) - k * y["x"]}
+
+
+def program(lib, solver, controller, saveat, t1=4.0, dt0=0.5, **options):
+    solver = lib.HalfSolver(lib.Heun()) if solver == "Half" else getattr(lib, solver)()
+    controller = lib.ConstantStepSize() if controller is None else lib.PIDController(1e-4, 1e-4, **controller)
+    y0 = {"x": jnp.array([1.0, 2.0]), "v": jnp.zeros(2)}
+    return lib.diffeqsolve(
+        lib.ODETerm(forced),
+        solver,
+        0,
+        t1,
+        dt0,
+        y0,
+        2.0,
+        stepsize_controller=controller,
+        saveat=lib.SaveAt(**saveat),
+        **options,
+    )
+
+
+TS = np.linspace(0, 4, 7)
+
+
+@pytest.mark.parametrize(
+    ("solver", "controller", "saveat", "options"),
+    [
+        ("Euler", None, {"ts": TS, "t0": True, "t1": True}, {}),
+        ("Heun", None, {"ts": -TS, "steps": 3, "t1": True}, {"t1": -4.0, "dt0": -0.5, "max_steps": 10}),
+        ("Midpoint", {}, {"t1": True}, {}),
+        ("Ralston", {"dtmax": 0.01}, {"t1": True}, {"t1": 0.555}),
+        ("Half", {}, {"steps": True}, {"max_steps": 128}),
+        ("Bosh3", {"safety": 0.7, "factormin": 0.6, "factormax": 2.0}, {"ts": TS}, {}),
+        ("Dopri5", {"pcoeff": 0.3, "icoeff": 0.4, "dcoeff": 0.1}, {"ts": TS, "steps": True}, {"max_steps": 64}),
+        ("Tsit5", {"step_ts": [0.7], "jump_ts": [2.1]}, {"steps": True}, {"max_steps": 64}),
+        ("Tsit5", {}, {"ts": TS, "t1": True}, {"max_steps": 6, "throw": False}),
+        ("Dopri8", {"error_order": 6}, {"ts": TS, "fn": lambda t, y, k: k * y["x"].sum()}, {}),
+    ],
+)
+def test_same_steps_and_layout(solver, controller, saveat, options):
+    ours, theirs = (program(lib, solver, controller, saveat, **options) for lib in (odesolve, diffrax))
+    assert {key: ours.stats[key] for key in theirs.stats} == theirs.stats
+    assert jax.tree.structure((ours.ts, ours.ys)) == jax.tree.structure((theirs.ts, theirs.ys))
+    for got, expected in zip(jax.tree.leaves((ours.ts, ours.ys)), jax.tree.leaves((theirs.ts, theirs.ys)), strict=True):
+        # The step sizes agree to single precision. Values at fixed times agree far better.
+        np.testing.assert_allclose(
+            got, expected, atol=1e-5 if "steps" in saveat and controller is not None else 1e-9, strict=True
+        )
+
+
+@pytest.mark.parametrize("solver", ["Heun", "Midpoint", "Ralston", "Bosh3", "Dopri5", "Tsit5", "Dopri8"])
+def test_same_step_by_hand(solver):
+    def step(lib):
+        method, term, y0 = getattr(lib, solver)(), lib.ODETerm(forced), {"x": jnp.ones(2), "v": jnp.zeros(2)}
+        return method.step(term, 1.0, 1.5, y0, 2.0, method.init(term, 1.0, 1.5, y0, 2.0), False)[:4]
+
+    ours, theirs = step(odesolve), step(diffrax)
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-13)

@@ -1,0 +1,37 @@
+"""The examples and the README's code run, and print the right answers."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.common import run_in_child
+
+pytestmark = pytest.mark.once
+
+
+def run_example(name):
+    return run_in_child(f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')", timeout=300)
+
+
+def test_lynx_hare_finds_scipys_optimum():
+    assert run_example("lynx_hare").splitlines() == [
+        "α = 0.540159, β = 0.027165, γ = 0.796386, δ = 0.023695, H = 34.6024, L = 5.8445",
+        "sum of squares = 2.018661",
+    ]
+
+
+def test_neural_ode_learns():
+    first, *_, held_out = map(float, re.findall(r"loss (\S+)", run_example("neural_ode")))
+    assert held_out < first / 100
+
+
+def test_batch():
+    printed = run_example("batch")
+    assert re.findall(r"y\(1\) = (\S+)", printed) == ["-0.50000", "1.00000", "9.00000"]
+    assert re.search(r"collapsed.* t = 0\.(49999|50000)", printed)
+
+
+def test_readme():
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.S)
+    assert run_in_child(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
