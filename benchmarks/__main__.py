@@ -146,9 +146,7 @@ def main(names: list[str]) -> None:
     sections = {section.__name__: section for section in (speed, first, eager, scaling)}
     if unknown := set(names) - set(sections):
         raise SystemExit(f"Unknown sections {sorted(unknown)}. Choose from {list(sections)}.")
-    print(
-        f"JAX {jax.__version__}, Diffrax {diffrax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}"
-    )
+    print(f"JAX {jax.__version__}, Diffrax {diffrax.__version__}, Python {platform.python_version()}")
     for name in names or sections:
         print()
         for i, row in enumerate(sections[name]()):

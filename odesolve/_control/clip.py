@@ -85,7 +85,7 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
         step_ts: Any = None,
         jump_ts: Any = None,
         store_rejected_steps: int | None = None,
-    ):
+    ) -> None:
         require_instance("controller", controller, AbstractAdaptiveStepSizeController, "PIDController(rtol, atol)")
         self.controller = controller
         self.step_ts = _sorted_times("step_ts", step_ts)

@@ -20,7 +20,8 @@ def first_step(
 ) -> Array:
     """Estimate y″ with one Euler step, never past `t1`, and aim for an error of 1% of the tolerance.
 
-    `size` measures against the tolerances at `y0`.
+    The error is modelled as amplitude × (speed × h)^order, which unlike the book's formula does not depend on
+    the unit of time. `size` measures against the tolerances at `y0`.
     """
 
     def measured(x: PyTree) -> Array:
@@ -36,6 +37,8 @@ def first_step(
 
     f1 = rate(jnp.minimum(t0 + probe, t1), jax.tree.map(lambda y, f: y + scale(probe, f), y0, f0))
     curvature = measured(jax.tree.map(jnp.subtract, f1, f0)) / probe
-    fitted = (0.01 / jnp.maximum(slope, curvature)) ** (1 / cast(order, t0.dtype))
+    amplitude = jnp.maximum(jnp.maximum(state, 100 * probe * slope), 1)
+    speed = jnp.maximum(slope / amplitude, jnp.sqrt(curvature / amplitude))
+    fitted = (0.01 / amplitude) ** (1 / cast(order, t0.dtype)) / speed
     step = jnp.minimum(100 * probe, jnp.where(fitted > 0, fitted, probe))
     return jnp.maximum(step, 16 * float(jnp.finfo(t0.dtype).eps) * abs(t0))

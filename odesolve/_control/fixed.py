@@ -127,7 +127,7 @@ class StepTo(_AbstractFixedSteps):
 
     ts: Any
 
-    def __init__(self, ts: Any):
+    def __init__(self, ts: Any) -> None:
         self.ts = as_times("ts", ts)
         if len(self.ts) < 2:
             raise InputError(f"`ts` must hold at least `t0` and `t1`, but got {show(ts)}.")

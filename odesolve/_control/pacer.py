@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
 class Pacer:
     def __init__(
         self, controller: AbstractStepSizeController, equation: Equation, times: Times, y0: PyTree, error_order: Any
-    ):
+    ) -> None:
         self.controller = controller.wrap(equation.direction)
         self.equation, self.times, self.error_order = equation, times, error_order
         self.may_jump = self.controller._may_jump()

@@ -13,7 +13,7 @@ from .._core.conditions import Condition
 from .._core.errors import InputError
 from .._core.layout import Layout
 from .._core.results import RESULTS
-from .._core.trees import cast, is_numeric, is_traced, real_dtype
+from .._core.trees import broadcasts_to, cast, is_numeric, is_traced, real_dtype
 from .._core.types import Norm, PyTree, Scalar
 
 
@@ -31,10 +31,8 @@ def per_leaf(name: str, tolerance: PyTree, y: PyTree, path: str = "y0") -> list[
     """A tolerance for each leaf of `y`, given one for all of it or a pytree that mirrors its upper levels."""
     if is_numeric(y):
         tolerance = _as_array(tolerance) if _is_number_list(tolerance) else tolerance
-        shape = np.shape(tolerance) if is_numeric(tolerance) else None
-        if shape is not None and len(shape) <= np.ndim(y):
-            if all(a in (1, b) for a, b in zip(shape[::-1], np.shape(y)[::-1], strict=False)):
-                return [tolerance]
+        if is_numeric(tolerance) and broadcasts_to(np.shape(tolerance), np.shape(y)):
+            return [tolerance]
         raise InputError(f"`{name}` must broadcast to `{path}`, of shape {np.shape(y)}, but got {show(tolerance)}.")
     children, top = jax.tree.flatten_with_path(y, is_leaf=lambda x: x is not y)
     if is_numeric(tolerance) and isinstance(y, list | tuple) and np.shape(tolerance) == (len(y),) and _all_scalar(y):

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import unmapped_aval
 from jax.interpreters import ad
@@ -19,13 +20,18 @@ def avals_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x), tree)
 
 
-def stacked(avals: PyTree, length: int, mesh_axis: Any = None) -> PyTree:
-    """The abstract values with a new leading axis."""
-    return jax.tree.map(lambda aval: unmapped_aval(length, 0, aval, mesh_axis), avals)
+def stacked(avals: PyTree, length: int, axis: int = 0) -> PyTree:
+    """The abstract values with a new `axis`."""
+    return jax.tree.map(lambda aval: unmapped_aval(length, axis, aval), avals)
 
 
 def zeros_of(avals: PyTree) -> PyTree:
-    return jax.tree.map(ad.zeros_like_aval, avals)
+    def zeros(aval: Any) -> Any:
+        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):  # For a key, JAX would give a tangent's zeros.
+            return vary(jnp.zeros(aval.shape, aval.dtype), varying_axes(aval))
+        return ad.zeros_like_aval(aval)
+
+    return jax.tree.map(zeros, avals)
 
 
 def in_shard_map() -> bool:

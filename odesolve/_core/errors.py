@@ -93,7 +93,7 @@ def _raise_staged(failed: Array, *details: Array, describe: Describe) -> Array:
 
 
 def _abstract(failed: Any, *details: Any, describe: Describe) -> Any:
-    return jax.core.ShapedArray((), np.dtype(bool), manual_axis_type=failed.manual_axis_type)
+    return failed.update(shape=(), sharding=failed.sharding.update(spec=jax.P()))
 
 
 def _batch(operands: Any, axes: Any, *, describe: Describe) -> tuple[Array, None]:

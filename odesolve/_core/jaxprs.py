@@ -14,7 +14,7 @@ Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
 class Environment:
     """The values of a jaxpr's variables while it is being interpreted."""
 
-    def __init__(self, variables: Sequence[Any], values: Sequence[Any]):
+    def __init__(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         self._values = dict(zip(variables, values, strict=True))
 
     def knows(self, atom: Any) -> bool:

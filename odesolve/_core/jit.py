@@ -53,7 +53,7 @@ def _token(leaf: Any, watched: list[Any]) -> Hashable:
 class _Entry:
     """The compiled function for one skeleton, which it holds only while a call is in progress."""
 
-    def __init__(self, fn: Callable[..., PyTree]):
+    def __init__(self, fn: Callable[..., PyTree]) -> None:
         current = self.current = threading.local()
 
         def flat(*arrays: Any) -> tuple[Leaves, Skeleton]:

@@ -9,10 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .avals import avals_of
 from .types import Packed, PyTree
 
 # Above this size, joining a leaf to others costs more in copies than it saves in operations.
 _LARGEST_JOINED_LEAF = 1024
+
+
+def _can_join(aval: Any) -> bool:
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    return aval.size <= _LARGEST_JOINED_LEAF and not is_key and not any(aval.sharding.spec)
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,7 @@ class Layout:
         leaves, structure = jax.tree.flatten(tree)
         groups: dict[Any, list[int]] = defaultdict(list)
         for i, leaf in enumerate(leaves):
-            joins = leaf.size <= _LARGEST_JOINED_LEAF and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
-            groups[str(leaf.dtype) if joins else i].append(i)
+            groups[str(leaf.dtype) if _can_join(avals_of(leaf)) else i].append(i)
         return cls(structure, tuple(leaf.shape for leaf in leaves), tuple(map(tuple, groups.values())))
 
     @property

@@ -27,6 +27,10 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in values)
 
 
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
+
+
 def pick(tree: PyTree, mask: PyTree) -> Leaves:
     """The leaves of `tree` whose flag in `mask` is set."""
     flags = jax.tree.leaves(mask)

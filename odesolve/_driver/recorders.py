@@ -52,7 +52,7 @@ class Recorder(abc.ABC):
 class AtTimes(Recorder):
     interpolates = True
 
-    def __init__(self, ts: Array, stepper: Stepper, observe: Observe):
+    def __init__(self, ts: Array, stepper: Stepper, observe: Observe) -> None:
         def row(feed: PyTree, t: Array) -> PyTree:
             t0, t1, y1, interpolant = feed
             y = list(stepper.interpolate(Interval(t0, t1, False), interpolant, t))
@@ -75,7 +75,7 @@ class AtTimes(Recorder):
 class AtSteps(Recorder):
     interpolates = False
 
-    def __init__(self, every: int, max_steps: int, observe: Observe):
+    def __init__(self, every: int, max_steps: int, observe: Observe) -> None:
         self.every = every
         self.buffer = Buffer(max_steps // every, lambda feed, _: (feed[0], observe(*feed)))
 
@@ -90,7 +90,7 @@ class AtSteps(Recorder):
 class EveryInterpolant(Recorder):
     interpolates = True
 
-    def __init__(self, max_steps: int, stepper: Stepper):
+    def __init__(self, max_steps: int, stepper: Stepper) -> None:
         def row(segment: Segment, _: None) -> PyTree:
             step = Interval(segment.t0, segment.t1, False)
             return segment.t_next, stepper.dense_info(step, segment.y0, segment.y1, segment.stages)

@@ -44,7 +44,7 @@ class SubSaveAt(eqx.Module):
 
     def __init__(
         self, *, t0: bool = False, t1: bool = False, ts: Any = None, steps: bool | int = 0, fn: SaveFn = save_y
-    ):
+    ) -> None:
         self.t0, self.t1, self.ts = _flag("t0", t0), _flag("t1", t1), _times(ts)
         self.steps = int(steps) if isinstance(steps, bool | np.bool_) else optional_count("steps", steps, 0) or 0
         self.fn = fn
@@ -98,7 +98,7 @@ class SaveAt(eqx.Module):
         solver_state: bool = False,
         controller_state: bool = False,
         made_jump: bool = False,
-    ):
+    ) -> None:
         if _flag("t0", t0) or _flag("t1", t1) or ts is not None or np.ndim(steps) or steps:
             if subs is not None:
                 raise InputError(

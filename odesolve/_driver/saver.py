@@ -33,6 +33,10 @@ class Rows(NamedTuple):
     ys: PyTree
     count: Scalar
 
+    @property
+    def in_use(self) -> Array:
+        return jnp.arange(len(self.ts), dtype=jnp.int32) < self.count
+
 
 class Ending(NamedTuple):
     t: Array
@@ -42,7 +46,7 @@ class Ending(NamedTuple):
 
 
 class Saver:
-    def __init__(self, saveat: SaveAt, stepper: Stepper, times: Times, y0: Packed, max_steps: int | None):
+    def __init__(self, saveat: SaveAt, stepper: Stepper, times: Times, y0: Packed, max_steps: int | None) -> None:
         self.stepper, self.times, self.y0, self.max_steps = stepper, times, y0, max_steps or 0
         subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
         self._series = [_Series(sub, stepper, times, self.max_steps) for sub in subs]
@@ -93,7 +97,7 @@ class Saver:
 class _Series:
     """The rows of one `SubSaveAt`: t0, then its times and steps in order, then t1, then padding."""
 
-    def __init__(self, sub: SubSaveAt, stepper: Stepper, times: Times, max_steps: int):
+    def __init__(self, sub: SubSaveAt, stepper: Stepper, times: Times, max_steps: int) -> None:
         self.sub, self.times, self.max_steps = sub, times, max_steps
         self.direction = stepper.equation.direction
         self.observe = _observer(sub, stepper)
@@ -116,16 +120,13 @@ class _Series:
         if self.sub.t1:
             rows = self._with_last(rows, ending)
         assert rows is not None
-        return jnp.where(np.arange(len(rows.ts)) < rows.count, directed(self.direction, rows.ts), np.inf), rows.ys
+        return jnp.where(rows.in_use, directed(self.direction, rows.ts), np.inf), rows.ys
 
     def _single(self, t: Array, y: Packed) -> Rows:
         return Rows(t[None], jax.tree.map(lambda x: x[None], self.observe(t, y)), 1)
 
     def _merged(self, at_times: Rows, at_steps: Rows) -> Rows:
-        keys = [
-            jnp.where(np.arange(len(rows.ts)) < rows.count, jnp.minimum(rows.ts, self.times.t1), np.inf)
-            for rows in (at_times, at_steps)
-        ]
+        keys = [jnp.where(rows.in_use, jnp.minimum(rows.ts, self.times.t1), np.inf) for rows in (at_times, at_steps)]
         order = jnp.argsort(jnp.concatenate(keys), stable=True)
         ts, ys, count = _joined([at_times, at_steps])
         return Rows(ts[order], jax.tree.map(lambda x: x[order], ys), count)

@@ -1,8 +1,9 @@
 """Compiling a small loop as one CPU kernel.
 
-XLA:CPU dispatches a loop body operation by operation, which swamps a small system. An experimental attribute
-makes it emit the whole loop as one native function, but is a compile error for operations that need the
-runtime. So a loop gets it only if every operation in it is on a list and small. `ODESOLVE_CPU_KERNEL=0` turns it off.
+XLA:CPU dispatches a loop body operation by operation, which swamps a small system. From JAX 0.12 it fuses such
+loops by itself. Before that, an experimental attribute makes it do so, but is a compile error for operations that
+need the runtime. So a loop gets it only if every operation in it is on a list, and small.
+`ODESOLVE_CPU_KERNEL=0` or `=1` overrides the choice by version.
 """
 
 import math
@@ -22,58 +23,49 @@ from .._core.jaxprs import apply_equation, interpret, walk
 from .._core.trees import is_traced, pick, put
 from .._core.types import Leaves
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt ceil clamp
-    complex concatenate conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
-    integer_pow iota is_finite le log log1p logistic lt max min mul ne neg nextafter not or pad pow real rem reshape
-    rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt
-    square squeeze stack sub tan tanh tile transpose unstack xor lgamma digamma one_minus_square
-"""
-_FREE = """
-    closed_call cond custom_jvp_call custom_vjp_call jit name pvary remat2 scan stop_gradient while
-    odesolve_materialise optimization_barrier dynamic_slice dynamic_update_slice gather
-"""
-_REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
-
-MAX_ARRAY_SIZE = 4096
-_MAX_REDUCED_LENGTH = 32
-
-
-def _size(variables: Sequence[Any]) -> int:
-    return max((v.aval.size for v in variables), default=0)
-
-
-def _is_small(equation: JaxprEqn) -> bool:
-    return _size(equation.outvars) <= MAX_ARRAY_SIZE
+_COMPUTING = frozenset(
+    """
+    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt
+    ceil clamp complex concatenate conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt imag integer_pow iota is_finite le le_to lgamma log log1p logistic lt lt_to max min mul ne neg
+    nextafter not one_minus_square or pad pow real reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
+    rem reshape rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice
+    split sqrt square squeeze stack sub tan tanh tile transpose unstack xor
+    """.split()  # noqa: SIM905
+)
+# These cost nothing themselves, or touch one row of a buffer of any size.
+_FREE = frozenset(
+    """
+    closed_call cond custom_jvp_call custom_vjp_call dynamic_slice dynamic_update_slice gather jit name
+    odesolve_materialise optimization_barrier pvary remat2 scan stop_gradient while
+    """.split()  # noqa: SIM905
+)
+# From 4,096 elements XLA hands reductions to a library, which a kernel cannot call.
+_MAX_SIZE = 4000
+# A kernel's loops are vectorised poorly, so it gains only while most operations are tiny.
+_MAX_MEAN_SIZE = 128
 
 
-def _is_short_reduction(equation: JaxprEqn) -> bool:
-    shape = equation.invars[0].aval.shape  # type: ignore[attr-defined]
-    return _size(equation.invars) <= MAX_ARRAY_SIZE and all(
-        shape[i] <= _MAX_REDUCED_LENGTH for i in equation.params["axes"]
-    )
+def _size(equation: JaxprEqn) -> int:
+    return max(variable.aval.size for variable in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
 
 
 def _is_matrix_vector(equation: JaxprEqn) -> bool:
     contracted, batch = equation.params["dimension_numbers"]
-    free = [
-        math.prod(n for axis, n in enumerate(v.aval.shape) if axis not in (*contracted[i], *batch[i]))  # type: ignore[attr-defined]
-        for i, v in enumerate(equation.invars)
-    ]
-    return _size([*equation.invars, *equation.outvars]) <= MAX_ARRAY_SIZE and (min(free) == 1 or not contracted[0])
-
-
-_RULES: dict[str, Callable[[JaxprEqn], bool]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _is_small),
-    **dict.fromkeys(_FREE.split(), lambda _: True),
-    **dict.fromkeys(_REDUCTIONS.split(), _is_short_reduction),
-    "dot_general": _is_matrix_vector,
-}
+    shapes = [variable.aval.shape for variable in equation.invars]  # type: ignore[attr-defined]
+    free = [math.prod(np.delete(shape, [*contracted[i], *batch[i]]).tolist()) for i, shape in enumerate(shapes)]
+    return min(free) == 1 or not contracted[0]
 
 
 def fits_one_kernel(loop: JaxprEqn) -> bool:
-    rules = ((_RULES.get(equation.primitive.name), equation) for equation in walk([loop]))
-    return all(rule is not None and not equation.effects and rule(equation) for rule, equation in rules)
+    sizes = []
+    for equation in walk([loop]):
+        name = equation.primitive.name
+        if name in _COMPUTING or (name == "dot_general" and _is_matrix_vector(equation)):
+            sizes.append(_size(equation))
+        elif name not in _FREE:
+            return False
+    return not loop.effects and max(sizes, default=0) <= _MAX_SIZE and sum(sizes) <= _MAX_MEAN_SIZE * len(sizes)
 
 
 def _touching(operands: Leaves) -> Any:
@@ -109,9 +101,14 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     return apply_equation(equation, operands)
 
 
+def wants_kernels(axis_context: Any) -> bool:
+    """Never if XLA will partition the program over devices, as it may then put collectives in the loop."""
+    mesh = getattr(axis_context, "mesh", None)
+    partitioned = axis_context.num_devices > 1 if mesh is None else set(mesh.axis_names) != axis_context.manual_axes
+    return not partitioned and os.environ.get("ODESOLVE_CPU_KERNEL", str(int(jax.__version_info__ < (0, 12)))) != "0"
+
+
 def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:
     """`fn(*operands)`, with each of its outermost loops in one kernel if it fits."""
-    if os.environ.get("ODESOLVE_CPU_KERNEL", "1" if jax.__version_info__ < (0, 12) else "0") == "0":
-        return fn(*operands)
     closed = jax.make_jaxpr(fn)(*operands)
     return interpret(closed.jaxpr, [*closed.consts, *operands], _apply)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._core.types import Leaves, Mask, Scalar
+from .gather import everyones
 
 
 class Out(enum.Enum):
@@ -33,7 +34,6 @@ class Level:
     name: Hashable
     coupled: bool  # Whether the program communicates over this axis.
     spmd_name: Any
-    mesh_axis: Any
     mapped: Mask
     outputs: tuple[Out, ...]
 
@@ -55,7 +55,7 @@ class Members:
         """Whether `flag` is set for any member."""
         for level in self.levels:
             if level.coupled or not coupled_only:
-                flag = jnp.any(lax.all_gather(flag, level.name))
+                flag = jnp.any(everyones(flag, level))
         return flag
 
     def lift(self, fn: Callable[..., Sequence[Leaves]]) -> Callable[..., Sequence[Leaves]]:

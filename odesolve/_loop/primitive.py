@@ -15,7 +15,7 @@ from .._core.avals import stacked
 from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
 from .._core.types import Leaves, Mask
-from .kernel import with_kernels
+from .kernel import wants_kernels, with_kernels
 from .members import Level, Members, Out
 from .program import Program
 
@@ -76,7 +76,7 @@ def _out_avals(op: Op, levels: tuple[Level, ...]) -> Leaves:
     avals = op.out_avals
     for level in levels:
         avals = [
-            stacked(aval, level.size, level.mesh_axis) if how is Out.MAPPED else aval
+            stacked(aval, level.size) if how is Out.MAPPED else aval
             for aval, how in zip(avals, level.outputs, strict=True)
         ]
     return avals
@@ -94,8 +94,11 @@ def _evaluate(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> 
     return pick(outputs, keep)
 
 
-def _evaluate_on_cpu(*operands: Any, **params: Any) -> Leaves:
-    return with_kernels(functools.partial(_evaluate, **params), *operands)
+def _lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+    evaluate = functools.partial(_evaluate, **params)
+    if wants_kernels(context.module_context.axis_context):
+        evaluate = functools.partial(with_kernels, evaluate)
+    return mlir.lower_fun(evaluate)(context, *operands)
 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, Leaves]:
@@ -120,13 +123,13 @@ def _batch(
 
     op, kinds = op.batched(mapped, Members(levels).size * axis.size)
     name = axis.name if coupled else f"odesolve_members_{len(levels)}"
-    levels = (*levels, Level(axis.size, name, coupled, axis.spmd_name, axis.explicit_mesh_axis, mapped, kinds))
+    front = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
+    levels = (*levels, Level(axis.size, name, coupled, axis.spmd_name, mapped, kinds))
     require_memory(
         nbytes(_out_avals(op, levels)),
         f"The outputs and checkpoints of a batch of {Members(levels).size:,} loops",
         "Use smaller batches, save less, or lower `max_steps`.",
     )
-    front = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
     outputs = loop_p.bind(*front, op=op, levels=levels, keep=keep)
     return outputs, [0 if how is Out.MAPPED else None for how in pick(list(kinds), keep)]
 
@@ -207,7 +210,7 @@ def _transpose(cotangents: Leaves, *operands: Any, op: Op, levels: tuple[Level, 
 loop_p.def_impl(_evaluate)
 loop_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(loop_p, mlir.lower_fun(_evaluate))
-mlir.register_lowering(loop_p, mlir.lower_fun(_evaluate_on_cpu), platform="cpu")
+mlir.register_lowering(loop_p, _lower_on_cpu, platform="cpu")
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._core.avals import avals_of, zeros_of
 from .._core.trees import pick, read_row, select, zeros_like
 from .._core.types import Leaves, PyTree, Scalar
 from .activity import restricted
+from .gather import everyones, mine
 from .members import Level
 
 Pullback = Callable[[Leaves, Scalar], Leaves]
@@ -53,11 +55,11 @@ def linearise(
 def _linearise_pooled(
     fn: Callable[..., PyTree], args: tuple[PyTree, ...], masks: tuple[PyTree, PyTree], live: Scalar, pool: Pool
 ) -> tuple[PyTree, Pullback]:
-    name = pool.level.name
+    level = pool.level
     leaves, structure = jax.tree.flatten(args)
     shared = jax.tree.leaves(pool.shared)
     shared += [False] * (len(leaves) - len(shared))
-    lives = lax.all_gather(live, name)
+    lives = everyones(live, level)
 
     def where_live(x: Any, otherwise: Any) -> Any:
         return jax.vmap(lax.select, (0, 0, None))(lives, x, otherwise)
@@ -65,23 +67,18 @@ def _linearise_pooled(
     def gather(x: Any) -> Any:
         # The sum over members leaves no place to select. So a member that is not live borrows the values
         # of one that is, and its zero cotangent then adds exactly zero.
-        everyone = lax.all_gather(x, name)
+        everyone = everyones(x, level)
         return where_live(everyone, read_row(everyone, jnp.argmax(lives)))
-
-    def mine(tree: PyTree) -> PyTree:
-        return read_row(tree, lax.axis_index(name))
 
     def for_everyone(*leaves: Any) -> PyTree:
         in_axes = [None if flag else 0 for flag in shared]
-        return jax.vmap(lambda *xs: fn(*structure.unflatten(xs)), in_axes, axis_size=pool.level.size)(*leaves)
+        return jax.vmap(lambda *xs: fn(*structure.unflatten(xs)), in_axes, axis_size=level.size)(*leaves)
 
     gathered = tuple(x if flag else gather(x) for x, flag in zip(leaves, shared, strict=True))
     output, pull = linearise(for_everyone, gathered, masks, lives.any, None)
 
     def pull_pooled(cotangents: Leaves, _: Scalar) -> Leaves:
-        gradients = pull(
-            [where_live(lax.all_gather(x, name), jnp.zeros(x.shape, x.dtype)) for x in cotangents], lives.any()
-        )
-        return [x if flag else mine(x) for x, flag in zip(gradients, pick(shared, masks[0]), strict=True)]
+        gradients = pull([where_live(everyones(x, level), zeros_of(avals_of(x))) for x in cotangents], lives.any())
+        return [x if flag else mine(x, level) for x, flag in zip(gradients, pick(shared, masks[0]), strict=True)]
 
-    return mine(output), pull_pooled
+    return jax.tree.map(lambda x: mine(x, level), output), pull_pooled

@@ -64,7 +64,7 @@ def _while_loop(cond: Any, body: Any, init: PyTree, max_steps: int | None, check
 
     def keep_going(arrays: Leaves, count: Scalar) -> Scalar:
         flag = cond(skeleton.fill(arrays))
-        if not is_numeric(flag) or jnp.shape(flag) != () or jnp.result_type(flag) != bool:
+        if not is_numeric(flag) or jnp.shape(flag) != () or jnp.result_type(flag) != np.bool_:
             raise InputError(f"`cond` must return a boolean scalar, but it returned {show(flag)}.")
         return flag & (count < max_steps) if bounded else flag
 

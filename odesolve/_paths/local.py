@@ -83,7 +83,7 @@ class ThirdOrderHermitePolynomialInterpolation(_AbstractPolynomialInterpolation)
     t1: Scalar
     coeffs: PyTree
 
-    def __init__(self, *, t0: Scalar, t1: Scalar, y0: PyTree, y1: PyTree, k0: PyTree, k1: PyTree):
+    def __init__(self, *, t0: Scalar, t1: Scalar, y0: PyTree, y1: PyTree, k0: PyTree, k1: PyTree) -> None:
         self.t0, self.t1 = t0, t1
         self.coeffs = jax.tree.map(lambda *xs: jnp.stack(_hermite(*map(as_inexact, xs))[::-1]), y0, y1, k0, k1)
 
@@ -105,7 +105,7 @@ class FourthOrderPolynomialInterpolation(_AbstractPolynomialInterpolation):
     coeffs: PyTree
     c_mid: eqx.AbstractVar[np.ndarray]
 
-    def __init__(self, *, t0: Scalar, t1: Scalar, y0: PyTree, y1: PyTree, k: PyTree):
+    def __init__(self, *, t0: Scalar, t1: Scalar, y0: PyTree, y1: PyTree, k: PyTree) -> None:
         def quartic(y0: Array, y1: Array, k: Array) -> Array:
             cubic = _hermite(as_inexact(y0), y1, k[0], k[-1])
             middle = y0 + jnp.tensordot(cast(self.c_mid, k.dtype), k, 1, precision="highest")

@@ -19,7 +19,7 @@ _METHOD = load_explicit("euler")
 
 
 class _EulerStepper(ExplicitStepper):
-    def __init__(self, equation: Equation):
+    def __init__(self, equation: Equation) -> None:
         super().__init__(equation, _METHOD.tableau, _METHOD.dense, lambda *_: 0)
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:

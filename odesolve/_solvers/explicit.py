@@ -70,7 +70,7 @@ class ExplicitStepper(Stepper):
         dense: DenseWeights | Callable[..., Any],
         norm: ErrorNorm,
         b_error_low: np.ndarray | None = None,
-    ):
+    ) -> None:
         self.equation, self.tableau, self.dense, self.norm, self.b_error_low = (
             equation,
             tableau,

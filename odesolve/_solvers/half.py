@@ -59,7 +59,7 @@ class _HalvesOf(eqx.Module):
 class _HalfStepper(Stepper):
     """Its stages are those of the first half, the state between the halves, and those of the second."""
 
-    def __init__(self, inner: Stepper):
+    def __init__(self, inner: Stepper) -> None:
         self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
 
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:

@@ -101,7 +101,7 @@ class Stepper(abc.ABC):
 class ProtocolStepper(Stepper):
     """Steps through any solver's `init` and `step`. Its whole state is memory."""
 
-    def __init__(self, solver: Any, equation: Equation):
+    def __init__(self, solver: Any, equation: Equation) -> None:
         self.solver, self.equation = solver, equation
 
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:

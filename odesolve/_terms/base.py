@@ -87,7 +87,7 @@ class MultiTerm(AbstractTerm, Generic[Terms]):
 
     terms: tuple[AbstractTerm, ...]
 
-    def __init__(self, *terms: AbstractTerm):
+    def __init__(self, *terms: AbstractTerm) -> None:
         if not terms:
             raise InputError("`MultiTerm` needs at least one term.")
         for i, term in enumerate(terms):

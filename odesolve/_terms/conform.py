@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.trees import cast, is_array, is_numeric
+from .._core.trees import broadcasts_to, cast, is_array, is_numeric
 from .._core.types import PyTree
 
 
@@ -57,8 +57,7 @@ def _conform_leaf(part: Any, leaf: Any, source: str, name: str) -> Array:
         hint = " Is a `return` missing?" if part is None else ""
         raise InputError(f"{source} must return an array for `{name}`, but it returned {show(part)}.{hint}")
     part, shape, dtype = jnp.asarray(part), jnp.shape(leaf), jnp.result_type(leaf)
-    trailing = zip(part.shape[::-1], shape[::-1], strict=False)
-    if part.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in trailing):
+    if not broadcasts_to(part.shape, shape):
         raise InputError(
             f"{source} returned shape {part.shape} for `{name}`, which has shape {shape}. Return one derivative for "
             "each component of the state."

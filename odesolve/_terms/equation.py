@@ -24,7 +24,7 @@ Slope = Callable[[Scalar, Packed], Packed]
 class Equation:
     """Its `terms` and `args` are what a user's solver or controller is given."""
 
-    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree):
+    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree) -> None:
         self.tally = Tally()
         self.terms = direct(terms, direction, self.tally)
         self.args = args

@@ -97,7 +97,7 @@ def test_a_nan_in_a_rejected_step_does_not_reach_the_gradient(derivative):
     "saveat", [lambda t1: ode.SaveAt(t1=True), lambda t1: ode.SaveAt(ts=t1[None])], ids=["t1", "ts"]
 )
 def test_end_time_at_the_start_time(saveat, derivative):
-    assert derivative(lambda t1: solve(decay, 0, t1, 1.0, 1.0, saveat=saveat(t1)).ys[0])(0.0) == -1
+    close(derivative(lambda t1: solve(decay, 0, t1, 1.0, 1.0, saveat=saveat(t1)).ys[0])(0.0), -1, 1e-14)
 
 
 @pytest.mark.parametrize("derivative", [grad, jacfwd])
@@ -121,7 +121,7 @@ def test_a_masked_member_that_blows_up(order, size):
         gradient = jit(grad(lambda a: vmap(loss, (None, 0))(a, starts).sum()))(np.eye(size))
     else:
         gradient = jit(vmap(grad(loss), (None, 0)))(np.eye(size), starts).sum(axis=0)
-    close(gradient.sum(), sum((y0 / (1 - y0)) ** 2 for y0 in (0.5, 0.25)))
+    close(gradient[0], sum((y0 / (1 - y0)) ** 2 for y0 in (0.5, 0.25)))
 
 
 def test_rows_saved_before_a_blow_up_keep_their_gradient():

@@ -114,7 +114,7 @@ def test_strict_promotion(controller, dtype):
 
 def test_without_jit():
     def value(k):
-        return solve(decay, 0, 1, 1.0, k, controller=ode.PIDController(1e-4, 1e-4), saveat=ode.SaveAt(ts=[0.5])).ys[0]
+        return solve(decay, 0, 1, 1.0, k, controller=ode.PIDController(1e-6, 1e-6), saveat=ode.SaveAt(ts=[0.5])).ys[0]
 
     with jax.disable_jit():
         close(jax.value_and_grad(value)(1.0), np.exp(-0.5) * np.array([1, -0.5]), 1e-4)
@@ -159,13 +159,21 @@ def test_inside_shard_map(passed, check_vma):
     close((value, gradient), (np.exp(-rates).sum(), -(rates * np.exp(-rates)).sum()))
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-def test_sharded_batch(axis_type):
-    mesh = jax.make_mesh((2,), ("members",), (getattr(jax.sharding.AxisType, axis_type),))
-    rates = jax.device_put(np.array([0.1, 0.2, 5.0, 9.0]), NamedSharding(mesh, P("members")))
+def sharded_rates(axis_type):
+    mesh = jax.make_mesh((2,), ("members",), (axis_type,))
+    return mesh, jax.device_put(np.array([0.1, 0.2, 5.0, 9.0]), NamedSharding(mesh, P("members")))
+
+
+def test_sharded_batch():
+    _, rates = sharded_rates(jax.sharding.AxisType.Auto)
+    close(jax.jit(jax.vmap(lambda rate: solve(decay, 0, 1, 1.0, rate).ys[0]))(rates), np.exp(-np.asarray(rates)))
+
+
+def test_explicitly_sharded_state():
+    mesh, rates = sharded_rates(jax.sharding.AxisType.Explicit)
     with jax.set_mesh(mesh):
-        ys = jax.jit(jax.vmap(lambda rate: solve(decay, 0, 1, 1.0, rate).ys[0]))(rates)
-    close(ys, np.exp(-np.asarray(rates)))
+        gradient = jax.jit(jax.grad(lambda rates: solve(decay, 0, 1, jnp.ones_like(rates), rates).ys.sum()))(rates)
+    close(gradient, -np.exp(-np.asarray(rates)))
 
 
 def test_a_solution_can_be_pickled():

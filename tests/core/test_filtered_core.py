@@ -36,7 +36,8 @@ def test_no_tracer_leaks():
 
         with jax.checking_leaks():
             sol = diffeqsolve(ODETerm(lambda t, y, args: -y), Dopri5(), t0=0, t1=3, dt0=0.1, y0=1,
-                              saveat=SaveAt(ts=[0., 1., 2., 3.]), stepsize_controller=PIDController(rtol=1e-5, atol=1e-5))
+                              saveat=SaveAt(ts=[0., 1., 2., 3.]),
+                              stepsize_controller=PIDController(rtol=1e-5, atol=1e-5))
             print(np.abs(sol.ys - np.exp(-sol.ts)).max() < 1e-5)
             for shape in ((2,), (3, 1)):
                 print(np.allclose(jax.jit(jax.grad(solve))(jnp.ones(shape)), 0, atol=1e-4))

@@ -45,7 +45,8 @@ def test_a_repeated_call_does_not_recompile(transform, fn):
     first = transform(fn)(jnp.array(1.5))
     assert len(COMPILATIONS) > before
     with no_compilation():
-        assert np.all(transform(fn)(jnp.array(1.25)) != first)
+        second = transform(fn)(jnp.array(1.25))
+    assert np.all(second != first)
 
 
 class Model:
