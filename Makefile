@@ -16,10 +16,10 @@ demo: $(READY)
 	$(BIN)/python examples/lynx_hare.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-core: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not once"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once"
 
 lint: $(READY)
 	$(BIN)/ruff check .

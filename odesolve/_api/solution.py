@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._core.errors import InputError
-from .._core.results import RESULTS, SUCCESS, code_of, result_of
+from .._core.results import SUCCESS, code_of, result_of, text_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._paths.dense import DenseInterpolation
@@ -20,7 +20,7 @@ _STIFF = (
 def describe(code: Scalar, t: Scalar, looks_stiff: Scalar) -> str:
     if code == SUCCESS:
         return f"The solve reached t = {t!s}."
-    return f"{_STIFF if looks_stiff else RESULTS[result_of(np.asarray(code))]} The solve stopped at t = {t!s}."
+    return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))} The solve stopped at t = {t!s}."
 
 
 class Solution(AbstractPath):
@@ -59,7 +59,7 @@ class Solution(AbstractPath):
     @property
     def message(self) -> Any:
         """Why the solve ended and at what time, in words; nested lists of them for a batch. Not under `jit`."""
-        details = (code_of(self.result), self.t_reached, self.looks_stiff)
+        details: tuple[Any, ...] = (code_of(self.result), self.t_reached, self.looks_stiff)
         if is_traced(*details):
             raise InputError("`message` needs known values. Read it outside `jit`, or test `result` inside.")
         code, t, stiff = np.broadcast_arrays(*details)

@@ -92,15 +92,15 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
         self.jump_ts = _sorted_times("jump_ts", jump_ts)
         self.store_rejected_steps = optional_count("store_rejected_steps", store_rejected_steps, 1)
 
-    @property
-    def rtol(self) -> PyTree:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def rtol(self) -> PyTree:
         return self.controller.rtol
 
-    @property
-    def atol(self) -> PyTree:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def atol(self) -> PyTree:
         return self.controller.atol
 
-    @property
+    @property  # type: ignore[misc]
     def norm(self) -> Norm:  # type: ignore[override]
         return self.controller.norm
 

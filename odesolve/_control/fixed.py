@@ -37,7 +37,7 @@ class _AbstractFixedSteps(AbstractStepSizeController):
 
 
 class _Grid(NamedTuple):
-    index: Array  # Of the step's end.
+    step: Array  # Counting from 1.
     last: Array
     t0: Array
     t1: Array
@@ -45,8 +45,8 @@ class _Grid(NamedTuple):
 
     @property
     def end(self) -> Array:
-        index = cast(self.index, self.dt.dtype)
-        return jnp.where(index >= self.last, self.t1, self.t0 + index * self.dt)
+        step = cast(self.step, self.dt.dtype)
+        return jnp.where(step >= self.last, self.t1, self.t0 + step * self.dt)
 
 
 class ConstantStepSize(_AbstractFixedSteps):
@@ -100,7 +100,7 @@ class ConstantStepSize(_AbstractFixedSteps):
         error_order: Scalar | None,
         controller_state: _Grid,
     ) -> Adapted:
-        grid = controller_state._replace(index=controller_state.index + 1)
+        grid = controller_state._replace(step=controller_state.step + 1)
         return True, t1, grid.end, False, grid, RESULTS.successful
 
     def _end_source(self, t0: Scalar, start: Scalar, end: Scalar, dt0: Scalar, index: Scalar) -> Scalar:

@@ -73,7 +73,7 @@ class Pacer:
         terms, args, t0, t1, dt0, y0, passed = stop_gradient(
             (equation.terms, equation.args, times.t0, times.t1, times.dt0, list(y0), passed)
         )
-        calls = []
+        calls: list[None] = []
 
         def counted(terms: PyTree, t: Scalar, y: PyTree, args: PyTree) -> PyTree:
             calls.append(None)

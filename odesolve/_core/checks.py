@@ -30,7 +30,7 @@ def optional_count(name: str, value: Any, minimum: int) -> int | None:
     number = value.item() if is_array(value) and not is_traced(value) and value.shape == () else value
     if isinstance(number, float) and number.is_integer():
         number = int(number)
-    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < minimum:  # type: ignore[operator]
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < minimum:
         traced = " It sets the size of buffers, so it cannot be a traced value." if is_traced(value) else ""
         raise InputError(f"`{name}` must be None or an integer of at least {minimum}, but got {show(value)}.{traced}")
     return int(number)

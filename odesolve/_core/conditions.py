@@ -10,7 +10,7 @@ from jax import lax
 
 from .checks import show
 from .errors import InputError
-from .results import RESULTS, SUCCESS, first_failure
+from .results import SUCCESS, first_failure, text_of
 from .trees import is_numeric, is_traced
 from .types import Scalar
 
@@ -37,7 +37,7 @@ def enforce(conditions: Iterable[Condition]) -> Scalar:
         with np.errstate(all="ignore"):
             if not holds(np, **{name: np.asarray(value) for name, value in values.items()}):
                 came = ", ".join(f"{name} = {show(value)}" for name, value in values.items())
-                raise InputError(f"{RESULTS[result]} Got {came}.")
+                raise InputError(f"{text_of(result)} Got {came}.")
     return code
 
 

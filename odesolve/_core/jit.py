@@ -37,7 +37,7 @@ def split_arrays(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> 
     return pick(leaves, mask), Skeleton(structure, static)
 
 
-def _token(leaf: Any, watched: list[Any]) -> Hashable:
+def _token(leaf: Any, watched: list[Any]) -> Any:
     """Stand in for a static leaf in a cache key. Objects that go by identity are added to `watched`."""
     kind = type(leaf)
     if leaf is None or kind in _PLAIN:

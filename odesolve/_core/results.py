@@ -14,7 +14,7 @@ with warnings.catch_warnings():
     # Equinox warns when a subclass rewords an inherited message, as this one does for three.
     warnings.filterwarnings("ignore", "Enumeration has duplicate incompatible values")
 
-    class RESULTS(optx.RESULTS):  # type: ignore[misc]
+    class RESULTS(optx.RESULTS):
         """The outcome of a solve: compare with `==`, and read its text with `RESULTS[result]`.
 
         `Solution.message` adds the time at which the solve stopped.
@@ -62,6 +62,10 @@ SUCCESS = code_of(RESULTS.successful)
 
 def result_of(code: Scalar) -> Any:
     return _RESULT_STRUCTURE.unflatten([code])
+
+
+def text_of(result: Any) -> str:
+    return RESULTS[result]  # type: ignore[misc]
 
 
 def first_failure(code: Scalar, failed: Scalar, result: Any) -> Array:

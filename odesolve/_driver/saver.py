@@ -140,7 +140,7 @@ class _Series:
             wanted = (ending.accepted_steps % every != 0) | ((ending.accepted_steps == 0) & (not self.sub.t0))
         if not every or self.max_steps % every or not self.max_steps:
             blank = jax.tree.map(lambda x: jnp.full_like(x, padding(x)), last[:2])
-            rows = _joined([rows, Rows(*blank, 0)])
+            rows = _joined([rows, Rows(blank[0], blank[1], 0)])
         ts, ys = write_if(wanted, rows[:2], rows.count, jax.tree.map(lambda x: x[0], last[:2]))
         return Rows(ts, ys, rows.count + cast(wanted, jnp.int32))
 

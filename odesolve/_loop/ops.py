@@ -239,7 +239,7 @@ class Derivative(Op):
         def along(fn: Callable[[PyTree], Leaves], mask: Mask, vector: Leaves) -> Callable[[PyTree], Leaves]:
             return lambda x: jax.jvp(lambda active: fn(put(x, mask, active)), (pick(x, mask),), (vector,))[1]
 
-        fn = loop
+        fn: Callable[[PyTree], Leaves] = loop
         for i in range(1, len(self.slots)):
             if i != self.hole:
                 fn = along(fn, self.slots[i], vectors[i])

@@ -38,11 +38,11 @@ class DenseInterpolation(AbstractPath):
     y0_if_trivial: PyTree
 
     @property
-    def t0(self) -> Scalar:  # type: ignore[override]
+    def t0(self) -> Scalar:
         return directed(self.direction, self.ts[0])
 
     @property
-    def t1(self) -> Scalar:  # type: ignore[override]
+    def t1(self) -> Scalar:
         return directed(self.direction, self.ts[self.ts_size - 1])
 
     def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True) -> PyTree:

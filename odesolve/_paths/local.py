@@ -37,6 +37,9 @@ def horner(coefficients: Sequence[Any], x: Array) -> Array:
 class AbstractFractionInterpolation(AbstractLocalInterpolation):
     """An interpolant that is a function of θ = (t − t0) / (t1 − t0)."""
 
+    t0: eqx.AbstractVar[Scalar]
+    t1: eqx.AbstractVar[Scalar]
+
     @abc.abstractmethod
     def at_fraction(self, theta: Array) -> PyTree: ...
 

@@ -1,7 +1,7 @@
 """The base class of everything that is a function of time."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,8 +15,9 @@ Value = TypeVar("Value")
 class AbstractPath(eqx.Module, Generic[Value]):
     """A function of time on `[t0, t1]`. Subclass it and define `evaluate`."""
 
-    t0: eqx.AbstractVar[Scalar]
-    t1: eqx.AbstractVar[Scalar]
+    if not TYPE_CHECKING:  # A subclass may define them as properties, which a type checker would take for fields.
+        t0: eqx.AbstractVar[Scalar]
+        t1: eqx.AbstractVar[Scalar]
 
     @abc.abstractmethod
     def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True) -> Value:

@@ -140,7 +140,7 @@ class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
         require_instance("solver", self.solver, AbstractSolver, "Euler()")
 
     @property
-    def term_structure(self) -> PyTree:  # type: ignore[override]
+    def term_structure(self) -> PyTree:
         return self.solver.term_structure
 
     @property

@@ -16,13 +16,13 @@ from .stepper import Interval
 from .tableau import ButcherTableau, DenseWeights
 
 
-def _weighted_sum(weights: Sequence[Any], arrays: Sequence[Array]) -> Array:
+def _weighted_sum(weights: np.ndarray, arrays: Sequence[Array]) -> Array:
     """Unrolled, with zeros skipped while tracing: one fused expression and no stage buffer."""
     terms = [x if w == 1 else lax.mul(np.array(w, x.dtype), x) for w, x in zip(weights, arrays, strict=False) if w != 0]
     return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(arrays[0])
 
 
-def combine(h: Scalar, weights: Sequence[Any], stages: Sequence[Packed]) -> Packed:
+def combine(h: Scalar, weights: np.ndarray, stages: Sequence[Packed]) -> Packed:
     """h Σ wᵢ kᵢ."""
     return [lax.mul(cast(h, parts[0].dtype), _weighted_sum(weights, parts)) for parts in zip(*stages, strict=True)]
 
@@ -57,7 +57,7 @@ def rolled_stages(
     weights = np.array([np.pad(row, (0, total - len(row))) for row in a])
     times = jnp.stack([node_time(step, node) for node in c])
 
-    def next_stage(carry: tuple[Packed, Packed], row: tuple[Array, Array, Array]) -> tuple[Any, None]:
+    def next_stage(carry: Any, row: Any) -> tuple[Any, None]:
         (buffers, _), (index, t, weights) = carry, row
         sums = [sum(scale(weights[i], buffer[i]) for i in range(total - 1)) for buffer in buffers]
         y = add(y0, [scale(h, x) for x in sums])  # type: ignore[arg-type]

@@ -142,7 +142,8 @@ class ProtocolStepper(Stepper):
         return self.attempt(step, y0, memory, None).taken
 
     def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
-        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, *interpolant, t)
+        y0, info = interpolant
+        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, y0, info, t)
 
     def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         return stages

@@ -8,6 +8,7 @@ from jax import lax
 
 from odesolve import while_loop
 
+pytestmark = pytest.mark.optimised
 ORDER = np.array([2, 0, 0, 3])
 
 

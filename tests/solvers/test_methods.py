@@ -10,6 +10,7 @@ from benchmarks.published import PROBLEMS, correct_digits
 from odesolve._solvers import explicit
 from tests.common import METHODS, close, name_of, solve
 
+pytestmark = pytest.mark.optimised
 every_method = pytest.mark.parametrize(("solver", "order", "dense_order"), METHODS, ids=name_of)
 CONSTANT = ode.ConstantStepSize()
 
