@@ -1,4 +1,4 @@
-"""Programs made from programs: one that carries tangents along, and one that follows a log."""
+"""Programs made from programs: to carry tangents along, to skip a run, or to follow a log."""
 
 import dataclasses
 from collections.abc import Callable
@@ -76,6 +76,18 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
     )
+
+
+def only_if(program: Program, operands: Operands, wanted: Scalar) -> tuple[Program, Operands]:
+    """The program that takes no step unless `wanted`, with its operands."""
+    gated = operands._replace(fixed=(operands.fixed, wanted))
+    replaced = dataclasses.replace(
+        program,
+        cond=lambda fixed, *carry: fixed[1] & program.cond(fixed[0], *carry),
+        decide=lambda fixed, *carry: program.decide(fixed[0], *carry),
+        avals=avals_of(gated),
+    )
+    return replaced, gated
 
 
 def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Program, Operands]:

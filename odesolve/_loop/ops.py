@@ -20,7 +20,7 @@ from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
-from .derived import follow_log, tangent_program, with_tangents
+from .derived import follow_log, only_if, tangent_program, with_tangents
 from .forward import record, run
 from .members import Members, Out
 from .primitive import Op
@@ -152,7 +152,7 @@ class Record(Op):
     def evaluate(self, members: Members, operands: Leaves) -> Leaves:
         if self.dropped:
             tape = zeros_of(tape_avals(self.program, self.plan))
-            return self.primal().evaluate(members, operands) + jax.tree.leaves(tape)
+            return self.primal().evaluate(members, operands) + jax.tree.leaves(tape._replace(count=tape.count + 1))
         return jax.tree.leaves(record(self.program, self.plan, members, _unflatten(self.program.avals, operands)))
 
     def linearised(self, primals: Leaves, mask: Mask, tangents: Leaves) -> tuple[Leaves, Leaves]:
@@ -212,14 +212,17 @@ class Derivative(Op):
         program, loop_operands = self.program, _unflatten(self.program.avals, operands)
         tape = _unflatten(tape_avals(program, self.plan), operands[self.num_loop_operands :])
         vectors = [[operands[i] for i in places] for places in self._places]
+        if self.stale:
+            # Under a batched `cond`, a member that took the other branch brings zeros, on which a loop may never end.
+            program, loop_operands = only_if(program, loop_operands, tape.count > 0)
         if len(self.slots) == 2 and self.hole == 1:
-            return self._sweep(members, loop_operands, tape, vectors[0])
+            return self._sweep(program, members, loop_operands, tape, vectors[0])
         if self.plan.log is not None and not self.stale:
             program, loop_operands = follow_log(program, loop_operands, tape)
         return self._differentiate_again(program, loop_operands, vectors)
 
-    def _sweep(self, members: Members, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
-        program, plan = self.program, self.plan
+    def _sweep(self, program: Program, members: Members, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
+        plan = self.plan
         if self.stale:
             plan = make_plan(program, members.size)
             _, tape = record(program, plan, members, operands)

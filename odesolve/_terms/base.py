@@ -62,7 +62,13 @@ class ODETerm(AbstractTerm):
         require_function("vector_field", self.vector_field, "t", "y", "args")
 
     def vf(self, t: Scalar, y: PyTree, args: PyTree) -> PyTree:
-        return conform(self.vector_field(t, y, args), y, "The vector field")
+        try:
+            value = self.vector_field(t, y, args)
+        except TypeError as error:
+            if type(y) in (list, tuple):
+                error.add_note(f"`y` is a {type(y).__name__}, as `y0` is. To get an array, pass `jnp.array(y0)`.")
+            raise
+        return conform(value, y, "The vector field")
 
     def contr(self, t0: Scalar, t1: Scalar, **kwargs: Any) -> Scalar:
         return t1 - t0

@@ -90,6 +90,11 @@ def test_bad_input(change, words, throw):
         ode.diffeqsolve(**GOOD | change(), throw=throw)
 
 
+def test_a_list_state_used_as_an_array():
+    with pytest.raises(TypeError, match=r"jnp\.array\(y0\)"):
+        ode.diffeqsolve(**GOOD | {"terms": ODETerm(lambda t, y, args: -y), "y0": [1.0, 2.0]})
+
+
 def test_a_batch_too_large_for_memory():
     def steps(y0):
         return ode.diffeqsolve(**GOOD | {"y0": y0}, saveat=SaveAt(steps=True), max_steps=10**7).ys
