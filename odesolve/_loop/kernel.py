@@ -43,7 +43,7 @@ _FREE = frozenset(
 # From 4,096 elements XLA hands reductions to a library, which a kernel cannot call.
 _MAX_SIZE = 4000
 # A kernel's loops are vectorised poorly, so it gains only while most operations are tiny.
-_MAX_MEAN_SIZE = 128
+_MAX_TYPICAL_SIZE = 128
 
 
 def _size(equation: JaxprEqn) -> int:
@@ -58,14 +58,14 @@ def _is_matrix_vector(equation: JaxprEqn) -> bool:
 
 
 def fits_one_kernel(loop: JaxprEqn) -> bool:
-    sizes = []
+    sizes = [0]
     for equation in walk([loop]):
         name = equation.primitive.name
         if name in _COMPUTING or (name == "dot_general" and _is_matrix_vector(equation)):
             sizes.append(_size(equation))
         elif name not in _FREE:
             return False
-    return not loop.effects and max(sizes, default=0) <= _MAX_SIZE and sum(sizes) <= _MAX_MEAN_SIZE * len(sizes)
+    return not loop.effects and max(sizes) <= _MAX_SIZE and bool(np.quantile(sizes, 0.75) <= _MAX_TYPICAL_SIZE)
 
 
 def _touching(operands: Leaves) -> Any:

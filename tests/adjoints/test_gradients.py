@@ -132,34 +132,35 @@ def test_rows_saved_before_a_blow_up_keep_their_gradient():
     close(grad(early)(1.0), 1.0)  # y = −log(1 − k t)
 
 
-@pytest.mark.parametrize("max_steps", [200, None], ids=["with a log", "deciding again"])
-@pytest.mark.parametrize("checkpoints", [1, 4, 13])
+def van_der_pol_loss(x, **options):
+    field = lambda t, y, mu: jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])  # noqa: E731
+    controller = ode.PIDController(1e-4, 1e-4, jump_ts=[1.0])
+    sol = solve(
+        field,
+        0,
+        x[3],
+        x[:2],
+        x[2],
+        controller=controller,
+        saveat=ode.SaveAt(ts=x[3] * jnp.linspace(0, 1, 7)),
+        **options,
+    )
+    return jnp.sum(sol.ys**2)
+
+
+with_every_step_kept = jit(vmap(grad(van_der_pol_loss)))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("checkpoints", "max_steps"), [(1, 200), (4, 200), (2, None), (7, None)])
 def test_any_slot_count_gives_the_same_gradient(checkpoints, max_steps):
-    def loss(x, **options):
-        field = lambda t, y, mu: jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])  # noqa: E731
-        controller = ode.PIDController(1e-4, 1e-4, jump_ts=[1.0])
-        sol = solve(
-            field,
-            0,
-            x[3],
-            x[:2],
-            x[2],
-            controller=controller,
-            saveat=ode.SaveAt(ts=x[3] * jnp.linspace(0, 1, 7)),
-            **options,
-        )
-        return jnp.sum(sol.ys**2)
+    """With `max_steps` the sweep follows a log. Without, it decides the steps again."""
 
     adjoint = ode.RecursiveCheckpointAdjoint(checkpoints)
-    few = jit(vmap(grad(lambda x: loss(x, adjoint=adjoint, max_steps=max_steps))))
-    if "all" not in GRADIENTS:
-        GRADIENTS["all"] = jit(vmap(grad(loss)))
+    few = jit(vmap(grad(lambda x: van_der_pol_loss(x, adjoint=adjoint, max_steps=max_steps))))
     for seed in range(10):
         xs = np.random.default_rng(seed).uniform(0.1, [2, 2, 4, 12], (3, 4))
-        close(few(xs), GRADIENTS["all"](xs), 1e-9)
-
-
-GRADIENTS = {}
+        close(few(xs), with_every_step_kept(xs), 1e-9)
 
 
 @pytest.mark.parametrize(

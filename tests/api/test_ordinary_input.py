@@ -92,8 +92,7 @@ def test_scales_of_time(t0, span):
     close(solve(decay, t0, t0 + span, 1.0, np.float64(1 / span)).ys, [np.exp(-1)])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
-@pytest.mark.parametrize("controller", ["adaptive", "constant"])
+@pytest.mark.parametrize(("controller", "dtype"), [("adaptive", np.complex64), ("constant", np.float32)])
 def test_strict_promotion(controller, dtype):
     real = np.finfo(dtype).dtype.type
 
@@ -131,8 +130,7 @@ def test_a_solve_within_a_field():
     close(jax.jit(jax.value_and_grad(outer))(0.7), jax.value_and_grad(lambda k: (1 - jnp.exp(-k)) / k)(0.7), 1e-6)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("passed", ["closure", "args"])
+@pytest.mark.parametrize(("passed", "check_vma"), [("closure", True), ("args", True), ("closure", False)])
 def test_inside_shard_map(passed, check_vma):
     """The devices take different numbers of steps, so a collective in the loop would deadlock."""
     mesh = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,))

@@ -13,7 +13,7 @@ ORDER = np.array([2, 0, 0, 3])
 
 
 def matrix(x, rows):
-    return jnp.sin(jnp.arange(rows * len(x), dtype=x.dtype)).reshape(rows, -1) / len(x)
+    return np.sin(np.arange(rows * len(x))).reshape(rows, -1) / len(x)
 
 
 # Each body, the size of its state, and whether the plain loop should fit one kernel.

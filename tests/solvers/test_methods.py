@@ -10,7 +10,6 @@ from benchmarks.published import PROBLEMS, correct_digits
 from odesolve._solvers import explicit
 from tests.common import METHODS, close, name_of, solve
 
-pytestmark = pytest.mark.optimised
 every_method = pytest.mark.parametrize(("solver", "order", "dense_order"), METHODS, ids=name_of)
 CONSTANT = ode.ConstantStepSize()
 
@@ -53,6 +52,7 @@ def test_observed_order(solver, order, dense_order):
     assert solver.order(None) == order
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 @pytest.mark.parametrize("solver", [solver for solver, order, _ in METHODS if order >= 5], ids=name_of)
 def test_published_digits(solver, problem):
