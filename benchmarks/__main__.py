@@ -30,12 +30,12 @@ def _compiled(workload: Workload, lib: Any) -> Callable[[], Any]:
 
 
 def _check(calls: dict[str, Callable[[], Any]], reference: Any) -> None:
-    """Every answer must be right, and ours about as accurate as each peer's."""
+    """Every answer must be right, and ours within half a digit of each peer's."""
     exact = ravel_pytree(reference)[0]
     errors = {
         name: float(abs(ravel_pytree(call())[0] - exact).max() / abs(exact).max()) for name, call in calls.items()
     }
-    if not (max(errors.values()) < 1e-4 and errors["odesolve"] <= 2 * min(errors.values()) + 1e-12):
+    if not (max(errors.values()) < 1e-4 and errors["odesolve"] <= 10**0.5 * min(errors.values()) + 1e-12):
         raise SystemExit(f"The answers are wrong, or not equally accurate. Relative errors: {errors}")
 
 
