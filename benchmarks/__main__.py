@@ -95,10 +95,15 @@ def _decay(t: Any, y: Any, args: None) -> Any:
 
 
 def eager() -> Iterator[Row]:
-    """The solve is a few steps on one state, so its time is all overhead."""
-    y0 = jnp.ones(())
-    calls = {name: functools.partial(work.solve, lib, _decay, 0.1, y0, None, 1e-6) for name, lib in LIBRARIES.items()}
-    _check(dict(calls), np.exp([-0.1]))
+    """The solve is a few steps on one state, so its time is all overhead. Its arguments are built beforehand."""
+
+    def call(lib: Any) -> Callable[[], Any]:
+        arguments = lib.ODETerm(_decay), lib.Tsit5(), 0, 0.1, None, jnp.ones(())
+        controller = lib.PIDController(rtol=1e-6, atol=1e-6)
+        return lambda: lib.diffeqsolve(*arguments, stepsize_controller=controller).ys
+
+    calls = {name: call(lib) for name, lib in LIBRARIES.items()}
+    _check(calls, np.exp([-0.1]))
     yield VERSUS
     yield _versus("A repeated call outside `jit`", *race(calls).values(), 2)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from .._adjoints.discrete import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
@@ -9,6 +11,7 @@ from .._core.checks import require_instance, show
 from .._core.errors import InputError, raise_if
 from .._core.jit import cached_jit
 from .._core.results import SUCCESS, code_of, is_okay, result_of
+from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.integrate import Problem, Resume, integrate
 from .._driver.progress import NoProgressMeter
@@ -81,7 +84,7 @@ def diffeqsolve(
     resume = Resume(solver_state, controller_state, made_jump)
     given = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, resume, None, SUCCESS)
     solution, failed = _diffeqsolve(normalise(given), adjoint)
-    if not throw:
+    if not throw or not (is_traced(failed) or np.asarray(failed)):
         return solution
     return raise_if(failed, solution, describe, code_of(solution.result), solution.t_reached, solution.looks_stiff)
 

@@ -25,7 +25,8 @@ from .._terms.structure import check_terms
 def normalise(given: Problem) -> Problem:
     """Raise for what is wrong and known now. Traced values are checked at run time, through `refusal`."""
     _check_kinds(given)
-    subs = jax.tree.leaves(given.saveat.subs, is_leaf=is_sub)
+    subs = given.saveat.subs
+    subs = [subs] if is_sub(subs) else jax.tree.leaves(subs, is_leaf=is_sub)
     max_steps = optional_count("max_steps", given.max_steps, 0)
     if max_steps is None and (given.saveat.dense or any(sub.steps for sub in subs)):
         raise InputError(
@@ -74,14 +75,16 @@ def _as_state(y0: PyTree, dtype: np.dtype) -> PyTree:
     def as_array(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, bool | int | float | complex) and not is_array(leaf):
             return np.asarray(leaf, np.result_type(dtype, leaf))
-        if not is_array(leaf) or not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool):
+        if not is_array(leaf) or not (
+            getattr(leaf.dtype, "kind", "") in tuple("biufc") or jnp.issubdtype(leaf.dtype, jnp.number)
+        ):
             name = f"y0{jax.tree_util.keystr(path)}"
             raise InputError(
                 f"`{name}` must be a number or an array of numbers, but got {show(leaf)}. Pass anything else in `args`."
             )
         return leaf
 
-    return jax.tree.map_with_path(as_array, y0)
+    return as_array((), y0) if is_array(y0) else jax.tree.map_with_path(as_array, y0)
 
 
 def _points_at_t1(xp: Any, t0: Any, t1: Any, dt0: Any) -> Scalar:
@@ -105,4 +108,5 @@ def _conditions(problem: Problem, subs: list[SubSaveAt]) -> Iterable[Condition]:
     for sub in subs:
         if sub.ts is not None:
             yield Condition(RESULTS.invalid_ts, _sorted_within, {**ends, "ts": sub.ts})
-    yield from problem.controller._conditions(problem.t0, problem.t1, problem.y0)
+    # Through the class, as Equinox takes longer to bind a method than all these checks take.
+    yield from type(problem.controller)._conditions(problem.controller, problem.t0, problem.t1, problem.y0)

@@ -49,6 +49,26 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _check_options(options: dict[str, Any]) -> None:
+    tolerances = options["rtol"], options["atol"]
+    if not all(type(x) is float and x > 0 for x in tolerances):
+        for name in ("rtol", "atol"):
+            leaves = jax.tree.leaves(options[name])
+            if not leaves or not all(is_numeric(x) and np.isrealobj(x) for x in leaves):
+                raise InputError(f"`{name}` must hold real numbers, but got {show(options[name])}.")
+        if all(is_numeric(x) and not is_traced(x) and np.ndim(x) == 0 for x in tolerances):
+            enforce(tolerance_conditions(*tolerances, None))
+    require_function("norm", options["norm"], "error")
+    for name, (in_range, expected) in _RANGES.items():
+        if (value := options[name]) is not getattr(PIDController, name):
+            require_real_scalar(name, value)
+            if not (is_traced(value) or in_range(float(value))):
+                raise InputError(f"`{name}` must be {expected}, but got {show(value)}.")
+    dtmin, dtmax = options["dtmin"], options["dtmax"]
+    if dtmin is not None and dtmax is not None and not is_traced(dtmin, dtmax) and float(dtmin) > float(dtmax):
+        raise InputError(f"`dtmin` must not exceed `dtmax`, but they are {dtmin} and {dtmax}.")
+
+
 def _power(x: Array, exponent: Scalar) -> Array:
     """In single precision: a step size needs no more, and in a small system this is a tenth of a step's time."""
     exponent = exponent if isinstance(exponent, float) else cast(exponent, np.float32)
@@ -102,22 +122,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
     error_order: Scalar | None = None
 
     def __check_init__(self) -> None:
-        for name in ("rtol", "atol"):
-            leaves = jax.tree.leaves(getattr(self, name))
-            if not leaves or not all(type(x) is float or (is_numeric(x) and np.isrealobj(x)) for x in leaves):
-                raise InputError(f"`{name}` must hold real numbers, but got {show(getattr(self, name))}.")
-        if all(is_numeric(x) and not is_traced(x) and np.ndim(x) == 0 for x in (self.rtol, self.atol)):
-            enforce(tolerance_conditions(self.rtol, self.atol, None))
-        require_function("norm", self.norm, "error")
-        for name, (in_range, expected) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not getattr(PIDController, name):
-                require_real_scalar(name, value)
-                if not (is_traced(value) or in_range(float(value))):
-                    raise InputError(f"`{name}` must be {expected}, but got {show(value)}.")
-        limits = (self.dtmin, self.dtmax)
-        if all(x is not None for x in limits) and not is_traced(*limits) and float(self.dtmin) > float(self.dtmax):  # type: ignore[arg-type]
-            raise InputError(f"`dtmin` must not exceed `dtmax`, but they are {self.dtmin} and {self.dtmax}.")
+        _check_options(vars(self))
 
     def wrap(self, direction: Scalar) -> "PIDController":
         return self

@@ -13,8 +13,10 @@ from .types import PyTree
 
 def time_dtype(times: Iterable[Any]) -> np.dtype:
     """The widest floating dtype among `times`. Python numbers and integers adapt, and alone give JAX's default."""
-    floats = [t for t in times if t is not None and jnp.issubdtype(jnp.result_type(t), jnp.floating)]
-    return widest_dtype([*floats, float])
+    arrays = [t for t in times if t is not None and type(t) not in (int, float)]
+    if not arrays:
+        return jax.dtypes.canonicalize_dtype(np.float64)
+    return widest_dtype([*(t for t in arrays if jnp.issubdtype(jnp.result_type(t), jnp.floating)), float])
 
 
 def promote_state(y: PyTree, dtype: np.dtype) -> PyTree:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .trees import is_array, is_traced, pick
+from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
 _CACHE_SIZE = 512
@@ -32,9 +32,8 @@ class Skeleton:
 
 def split_arrays(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[Leaves, Skeleton]:
     leaves, structure = jax.tree.flatten(tree)
-    mask = [is_dynamic(x) for x in leaves]
-    static = tuple(None if flag else x for x, flag in zip(leaves, mask, strict=True))
-    return pick(leaves, mask), Skeleton(structure, static)
+    static = tuple([None if is_dynamic(x) else x for x in leaves])
+    return [x for x, kept in zip(leaves, static, strict=True) if kept is None], Skeleton(structure, static)
 
 
 def _token(leaf: Any, watched: list[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ from jax import Array, lax
 from .types import Leaves, PyTree, Scalar
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
+_NEVER_ARRAYS = frozenset({bool, int, float, str, types.FunctionType})  # A shortcut: `jax.Array` is slow to test for.
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, _ARRAY_TYPES)
+    return type(x) not in _NEVER_ARRAYS and isinstance(x, _ARRAY_TYPES)
 
 
 def is_numeric(x: Any) -> bool:
