@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from .._core.dtypes import time_dtype
 from .._core.trees import cast, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
+from .._terms.directed import undirect
 from .._terms.equation import Equation
 from .stepper import Interval
 
@@ -21,5 +22,6 @@ def bind_by_hand(
         return jnp.asarray(leaf) if keeps_dtype else cast(leaf, widest_dtype([leaf, dtype]))
 
     y0 = jax.tree.map(as_state, y0)
-    equation = Equation(terms, args, 1, y0)
+    terms, direction, tally = undirect(terms)
+    equation = Equation(terms, args, direction, y0, tally)
     return equation, Interval(cast(t0, dtype), cast(t1, dtype), made_jump), equation.layout.pack(y0)

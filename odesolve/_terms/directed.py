@@ -74,12 +74,30 @@ def direct(terms: PyTree, direction: Scalar, tally: Tally) -> PyTree:
     return jax.tree.map(wrap, terms, is_leaf=is_term)
 
 
-def is_ode(terms: PyTree) -> bool:
+def summands(terms: PyTree) -> list[AbstractTerm]:
+    """Every term in a pytree of them, with each `MultiTerm` opened."""
+    leaves = jax.tree.leaves(terms, is_leaf=is_term)
+    return [part for term in leaves for part in (summands(term.terms) if type(term) is MultiTerm else [term])]
+
+
+def undirect(terms: PyTree) -> tuple[PyTree, Scalar, Tally | None]:
+    """The inverse of `direct`, for the terms that a user's solver passes on to a built-in one."""
+    parts: list[Any] = summands(terms)
+    if not (parts and all(isinstance(part, DirectedTerm) for part in parts)):
+        return terms, 1, None
+
+    def unwrap(term: Any) -> AbstractTerm:
+        return MultiTerm(*map(unwrap, term.terms)) if type(term) is MultiTerm else term.term
+
+    return jax.tree.map(unwrap, terms, is_leaf=is_term), parts[0].direction, parts[0].tally
+
+
+def is_ode(terms: PyTree, *, in_any_time: bool = True) -> bool:
     """Whether every control is time and every product is a plain multiplication."""
 
     def check(term: AbstractTerm) -> bool:
         if isinstance(term, DirectedTerm):
-            return check(term.term)
+            return (in_any_time or is_forward(term.direction)) and check(term.term)
         if type(term) is MultiTerm:
             return all(map(check, term.terms))
         return isinstance(term, ODETerm) and keeps(term, ODETerm, "contr", "prod", "vf_prod")

@@ -14,9 +14,9 @@ from .._core.layout import Layout
 from .._core.materialise import materialise, materialise_products
 from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
-from .base import AbstractTerm, MultiTerm, is_term
+from .base import is_term
 from .conform import conform
-from .directed import Tally, direct, is_ode
+from .directed import Tally, direct, is_ode, summands
 
 Slope = Callable[[Scalar, Packed], Packed]
 
@@ -24,13 +24,13 @@ Slope = Callable[[Scalar, Packed], Packed]
 class Equation:
     """Its `terms` and `args` are what a user's solver or controller is given."""
 
-    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree) -> None:
-        self.tally = Tally()
+    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree, tally: Tally | None = None) -> None:
+        self.tally = tally or Tally()
         self.terms = direct(terms, direction, self.tally)
         self.args = args
         self.direction = direction
         self.layout = Layout.of(y0)
-        self.is_ode = is_ode(terms)
+        self.is_ode = is_ode(terms, in_any_time=False)
         self.has_field = self.is_ode and is_term(terms)
         self._constants: list[Any] = []  # What the field closes over.
         self.field_size = 0  # The number of operations in the field.
@@ -42,7 +42,7 @@ class Equation:
 
     def _field(self, t: Scalar, y: Packed) -> Packed:
         state = self.layout.unpack(y)
-        fields = [conform(term.vf(t, state, self.args), state, "The vector field") for term in _summands(self.terms)]
+        fields = [conform(term.vf(t, state, self.args), state, "The vector field") for term in summands(self.terms)]
         return [sum(parts[1:], parts[0]) for parts in zip(*map(self.layout.pack, fields), strict=True)]
 
     def trace_field(self, t: Array, y: Packed) -> None:
@@ -72,7 +72,3 @@ class Equation:
             return self.field, directed(self.direction, t1 - t0)
         control = self.terms.contr(t0, t1)
         return lambda t, y: self._increment(t, y, control), 1.0
-
-
-def _summands(term: AbstractTerm) -> list[AbstractTerm]:
-    return [summand for part in term.terms for summand in _summands(part)] if isinstance(term, MultiTerm) else [term]

@@ -164,3 +164,15 @@ def test_stepping_by_hand_in_a_scan_and_across_a_jump():
     (y, _), errors = jax.lax.scan(step, (y0, solver.init(term, 0, 0.1, y0, 1.0)), jnp.arange(10) / 10)
     close(y, np.exp(-2), 1e-6)
     assert 0 < abs(errors).max() < 1e-5
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_built_in_step_called_by_a_subclass_runs_backwards(traced):
+    class Passing(ode.Tsit5):
+        def step(self, *arguments):
+            return super().step(*arguments)
+
+    def final(t1):
+        return solve(lambda t, y, args: -t * y, 1.0, t1, 1.0, solver=Passing()).ys[0]
+
+    close((jax.jit(final) if traced else final)(0.0), np.exp(0.5))
