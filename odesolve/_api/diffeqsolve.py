@@ -10,7 +10,7 @@ from .._control.fixed import ConstantStepSize
 from .._core.checks import require_instance, show
 from .._core.errors import InputError, raise_if
 from .._core.jit import cached_jit
-from .._core.results import SUCCESS, code_of, is_okay, result_of
+from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.integrate import Problem, Resume, integrate
@@ -19,6 +19,9 @@ from .._driver.saveat import SaveAt
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
 from .solution import Solution, describe
+
+_FINAL_STATE = SaveAt(t1=True)
+_DEFAULT_ADJOINT = RecursiveCheckpointAdjoint()
 
 
 def diffeqsolve(
@@ -30,9 +33,9 @@ def diffeqsolve(
     y0: PyTree,
     args: PyTree = None,
     *,
-    saveat: SaveAt = SaveAt(t1=True),
+    saveat: SaveAt = _FINAL_STATE,
     stepsize_controller: AbstractStepSizeController = ConstantStepSize(),
-    adjoint: AbstractAdjoint = RecursiveCheckpointAdjoint(),
+    adjoint: AbstractAdjoint = _DEFAULT_ADJOINT,
     event: None = None,
     max_steps: int | None = 4096,
     throw: bool = True,
@@ -82,16 +85,21 @@ def diffeqsolve(
         if value is not None:
             raise InputError(f"`{name}` must be None, as events are not supported, but got {show(value)}.")
     resume = Resume(solver_state, controller_state, made_jump)
-    given = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, resume, None, SUCCESS)
-    solution, failed = _diffeqsolve(normalise(given), adjoint)
+    given = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, resume, None, None)
+    problem = normalise(given)
+    # The defaults go as `None`, which saves flattening and hashing them on every call.
+    solution, failed = _diffeqsolve(
+        problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
+        None if adjoint is _DEFAULT_ADJOINT else adjoint,
+    )
     if not throw or not (is_traced(failed) or np.asarray(failed)):
         return solution
     return raise_if(failed, solution, describe, code_of(solution.result), solution.t_reached, solution.looks_stiff)
 
 
 @cached_jit
-def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint) -> tuple[Solution, Any]:
-    outcome = adjoint._solve(integrate, problem)
+def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None) -> tuple[Solution, Any]:
+    outcome = (adjoint or _DEFAULT_ADJOINT)._solve(integrate, problem._replace(saveat=problem.saveat or _FINAL_STATE))
     attempts, accepted, evaluations, _ = outcome.counts
     stats = {
         "num_steps": attempts,

@@ -17,36 +17,46 @@ from .._core.results import RESULTS
 from .._core.trees import cast, is_array, is_numeric, is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.integrate import Problem
-from .._driver.saveat import SaveAt, SubSaveAt, is_sub
+from .._driver.saveat import SaveAt, is_sub
 from .._solvers.base import AbstractSolver
 from .._terms.structure import check_terms
 
 
 def normalise(given: Problem) -> Problem:
-    """Raise for what is wrong and known now. Traced values are checked at run time, through `refusal`."""
+    """Raise for what is wrong and known now. Traced values are checked at run time, through `refusal`.
+
+    This runs on every call outside `jit`. Reading a field of a module is slow, so it reads each one once.
+    """
     _check_kinds(given)
-    subs = given.saveat.subs
+    terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, _, _ = given
+    subs = saveat.subs
     subs = [subs] if is_sub(subs) else jax.tree.leaves(subs, is_leaf=is_sub)
-    max_steps = optional_count("max_steps", given.max_steps, 0)
-    if max_steps is None and (given.saveat.dense or any(sub.steps for sub in subs)):
+    max_steps = optional_count("max_steps", max_steps, 0)
+    if max_steps is None and (saveat.dense or any(sub.steps for sub in subs)):
         raise InputError(
             "`max_steps` must not be None with `SaveAt(steps=...)` or `dense=True`: it sizes their buffers."
         )
+    save_ts = [ts for sub in subs if (ts := sub.ts) is not None]
+    dtype = time_dtype([t0, t1, dt0, controller.ts if StepTo in type(controller).__mro__ else None, *save_ts])
+    t0, t1, dt0 = _as_time(t0, dtype), _as_time(t1, dtype), _as_time(dt0, dtype)
+    y0, direction = _as_state(y0, dtype), _direction(given, t0, t1)
+    if isinstance(resume.made_jump, bool):
+        resume = resume._replace(made_jump=np.bool_(resume.made_jump))
+    problem = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, direction, None)
+    refusal = enforce(_conditions(problem, save_ts))
+    return problem if refusal is None else problem._replace(refusal=refusal)
 
-    step_ts = given.controller.ts if isinstance(given.controller, StepTo) else None
-    dtype = time_dtype([given.t0, given.t1, given.dt0, step_ts, *(sub.ts for sub in subs)])
-    t0, t1, dt0 = (_as_time(t, dtype) for t in (given.t0, given.t1, given.dt0))
-    problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=_as_state(given.y0, dtype), max_steps=max_steps)
-    if not is_traced(t0, t1):
-        if t0 == t1 and float(given.t0) != float(given.t1):
-            raise InputError(
-                f"`t0` = {given.t0} and `t1` = {given.t1} are the same number in {dtype}. Shift the time towards zero, "
-                'or use float64: `jax.config.update("jax_enable_x64", True)`.'
-            )
-        problem = problem._replace(direction=1 if t0 < t1 else -1 if t0 > t1 else None)
-    made_jump = given.resume.made_jump
-    resume = given.resume._replace(made_jump=np.bool_(made_jump) if isinstance(made_jump, bool) else made_jump)
-    return problem._replace(resume=resume, refusal=enforce(_conditions(problem, subs)))
+
+def _direction(given: Problem, t0: Any, t1: Any) -> int | None:
+    if is_traced(t0, t1):
+        return None
+    start, end = float(t0), float(t1)
+    if start == end and float(given.t0) != float(given.t1):
+        raise InputError(
+            f"`t0` = {given.t0} and `t1` = {given.t1} are the same number in {t0.dtype}. Shift the time towards zero, "
+            'or use float64: `jax.config.update("jax_enable_x64", True)`.'
+        )
+    return 1 if start < end else -1 if start > end else None
 
 
 def _check_kinds(given: Problem) -> None:
@@ -91,6 +101,10 @@ def _points_at_t1(xp: Any, t0: Any, t1: Any, dt0: Any) -> Scalar:
     return xp.where(t0 < t1, dt0 > 0, xp.where(t0 > t1, dt0 < 0, True))
 
 
+def _plainly_points_at_t1(problem: Problem) -> bool:
+    return bool(problem.direction) and not is_traced(problem.dt0) and float(problem.dt0) * problem.direction > 0  # type: ignore[arg-type, operator]
+
+
 def _sorted_within(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
     slack = rounding_slack(xp, t0, t1, ts)
     sign = xp.where(t0 > t1, -1, 1).astype(t0.dtype)
@@ -99,14 +113,13 @@ def _sorted_within(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
     return xp.all(ts[1:] >= ts[:-1]) & ~(ts[0] < sign * t0 - slack) & ~(ts[-1] > sign * t1 + slack) & ~xp.isnan(ts[0])
 
 
-def _conditions(problem: Problem, subs: list[SubSaveAt]) -> Iterable[Condition]:
+def _conditions(problem: Problem, save_ts: list[Any]) -> Iterable[Condition]:
     ends = {"t0": problem.t0, "t1": problem.t1}
     if problem.max_steps is None:
         yield Condition(RESULTS.invalid_t1, lambda xp, t1: ~xp.isinf(t1), {"t1": problem.t1})
-    if problem.dt0 is not None:
+    if problem.dt0 is not None and not _plainly_points_at_t1(problem):
         yield Condition(RESULTS.invalid_dt0, _points_at_t1, {**ends, "dt0": problem.dt0})
-    for sub in subs:
-        if sub.ts is not None:
-            yield Condition(RESULTS.invalid_ts, _sorted_within, {**ends, "ts": sub.ts})
+    for ts in save_ts:
+        yield Condition(RESULTS.invalid_ts, _sorted_within, {**ends, "ts": ts})
     # Through the class, as Equinox takes longer to bind a method than all these checks take.
     yield from type(problem.controller)._conditions(problem.controller, problem.t0, problem.t1, problem.y0)

@@ -25,8 +25,8 @@ def show(value: Any) -> str:
 
 def optional_count(name: str, value: Any, minimum: int) -> int | None:
     """`value` as a Python integer that is known while tracing, or `None`."""
-    if value is None:
-        return None
+    if value is None or (type(value) is int and value >= minimum):
+        return value
     number = value.item() if is_array(value) and not is_traced(value) and value.shape == () else value
     if isinstance(number, float) and number.is_integer():
         number = int(number)
@@ -50,7 +50,7 @@ def require_function(name: str, value: Any, *parameters: str) -> None:
 
 
 def require_instance(name: str, value: Any, kind: type, example: str) -> None:
-    if isinstance(value, kind):
+    if kind in type(value).__mro__ or isinstance(value, kind):  # The first test is many times quicker.
         return
     if isinstance(value, type) and issubclass(value, kind):
         raise InputError(f"`{name}` must be an instance, but got {show(value)}. Write `{value.__name__}(...)`.")

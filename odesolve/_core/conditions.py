@@ -26,13 +26,14 @@ class Condition(NamedTuple):
     values: dict[str, Any]
 
 
-def enforce(conditions: Iterable[Condition]) -> Scalar:
-    """Raise for the first condition that is known to fail. Return a `RESULTS` code for the traced ones."""
-    code = SUCCESS
+def enforce(conditions: Iterable[Condition]) -> Scalar | None:
+    """Raise for the first condition that is known to fail. Return a `RESULTS` code if any are traced."""
+    code = None
     for result, holds, values in conditions:
         if is_traced(*values.values()):
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                code = first_failure(code, ~holds(jnp, **lax.stop_gradient(values)), result)
+                fails = ~holds(jnp, **lax.stop_gradient(values))
+                code = first_failure(SUCCESS if code is None else code, fails, result)
             continue
         with np.errstate(all="ignore"):
             if not holds(np, **{name: np.asarray(value) for name, value in values.items()}):

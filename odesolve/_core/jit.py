@@ -14,7 +14,7 @@ from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
 _CACHE_SIZE = 512
-_PLAIN = frozenset({bool, int, float, complex, str})
+_PLAIN = frozenset({bool, int, float, complex, str, type(None)})
 
 
 @jax.tree_util.register_static
@@ -39,8 +39,6 @@ def split_arrays(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> 
 def _token(leaf: Any, watched: list[Any]) -> Any:
     """Stand in for a static leaf in a cache key. Objects that go by identity are added to `watched`."""
     kind = type(leaf)
-    if leaf is None or kind in _PLAIN:
-        return kind, leaf
     if kind is types.MethodType:
         return _token(leaf.__func__, watched), _token(leaf.__self__, watched)
     if kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
@@ -92,7 +90,10 @@ def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def call(*args: PyTree) -> PyTree:
         arrays, skeleton = split_arrays(args)
         watched: list[Any] = []
-        key = (skeleton.structure, *[_token(x, watched) for x in skeleton.leaves])
+        key = (
+            skeleton.structure,
+            *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in skeleton.leaves],
+        )
         try:
             entry = cache.get(key)
         except TypeError:

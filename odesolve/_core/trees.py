@@ -26,7 +26,10 @@ def is_numeric(x: Any) -> bool:
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in values)
+    for x in values:  # noqa: SIM110
+        if isinstance(x, jax.core.Tracer):
+            return True
+    return False
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ from .._core.avals import in_shard_map, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.dtypes import promote_state
-from .._core.results import RESULTS, first_failure
+from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import all_finite, cast
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import run_loop
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
     max_steps: int | None
     resume: Resume
     direction: int | None  # 1 or -1 if it is known that t0 < t1 or t0 > t1.
-    refusal: Scalar  # The `RESULTS` code of the checks that had to wait for run time.
+    refusal: Scalar | None  # The `RESULTS` code of the checks that had to wait for run time, if any did.
 
 
 class Outcome(NamedTuple):
@@ -115,7 +115,8 @@ def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control
     jumped = None
     if driver.pacer.may_jump or resume.made_jump is not None:
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool)
-    code = first_failure(problem.refusal, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
+    code = SUCCESS if problem.refusal is None else problem.refusal
+    code = first_failure(code, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
     code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)

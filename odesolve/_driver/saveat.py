@@ -54,7 +54,7 @@ class SubSaveAt(eqx.Module):
 
 
 def is_sub(x: Any) -> bool:
-    return isinstance(x, SubSaveAt)
+    return SubSaveAt in type(x).__mro__
 
 
 class SaveAt(eqx.Module):

@@ -13,7 +13,7 @@ from .base import AbstractTerm, MultiTerm, is_term
 
 def check_terms(terms: PyTree, structure: PyTree, solver: str) -> None:
     """`structure` is a solver's `term_structure`: a pytree of term classes."""
-    if isinstance(structure, type) and isinstance(terms, structure):
+    if structure in type(terms).__mro__:
         return
     if callable(terms) and not isinstance(terms, type | AbstractTerm):
         raise InputError(f"`terms` must be a term, but got the function {show(terms)}. Write `ODETerm(vector_field)`.")
