@@ -21,13 +21,13 @@ from ._paths.local import (
 from ._paths.path import AbstractPath
 from ._solvers.base import (
     AbstractAdaptiveSolver,
+    AbstractImplicitSolver,
     AbstractItoSolver,
     AbstractSolver,
     AbstractStratonovichSolver,
     AbstractWrappedSolver,
 )
 from ._solvers.euler import Euler
-from ._solvers.explicit import AbstractERK, AbstractRungeKutta
 from ._solvers.explicit_methods import (
     DOP853,
     SSPRK33,
@@ -42,28 +42,58 @@ from ._solvers.explicit_methods import (
     Vern9,
 )
 from ._solvers.half import HalfSolver
-from ._solvers.tableau import ButcherTableau
+from ._solvers.root_finder import VeryChord, with_stepsize_controller_tols
+from ._solvers.runge_kutta import (
+    AbstractDIRK,
+    AbstractERK,
+    AbstractESDIRK,
+    AbstractRungeKutta,
+    AbstractSDIRK,
+    CalculateJacobian,
+)
+from ._solvers.stiff.diagonal_methods import (
+    TRBDF2,
+    ImplicitEuler,
+    KenCarp3,
+    KenCarp4,
+    KenCarp5,
+    Kvaerno3,
+    Kvaerno4,
+    Kvaerno5,
+    Sil3,
+)
+from ._solvers.stiff.methods import BDF, Radau5, Rodas4, Rodas4P, Rodas5P, Rosenbrock23
+from ._solvers.stiff.switch import AutoSwitch
+from ._solvers.tableau import ButcherTableau, MultiButcherTableau
 from ._terms.base import AbstractTerm, MultiTerm, ODETerm
 
 __all__ = [
+    "BDF",
     "DOP853",
     "RESULTS",
     "SSPRK33",
+    "TRBDF2",
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
     "AbstractAdjoint",
+    "AbstractDIRK",
     "AbstractERK",
+    "AbstractESDIRK",
+    "AbstractImplicitSolver",
     "AbstractItoSolver",
     "AbstractLocalInterpolation",
     "AbstractPath",
     "AbstractRungeKutta",
+    "AbstractSDIRK",
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractStratonovichSolver",
     "AbstractTerm",
     "AbstractWrappedSolver",
+    "AutoSwitch",
     "Bosh3",
     "ButcherTableau",
+    "CalculateJacobian",
     "ClipStepSizeController",
     "ConstantStepSize",
     "DenseInterpolation",
@@ -75,15 +105,29 @@ __all__ = [
     "FourthOrderPolynomialInterpolation",
     "HalfSolver",
     "Heun",
+    "ImplicitEuler",
+    "KenCarp3",
+    "KenCarp4",
+    "KenCarp5",
+    "Kvaerno3",
+    "Kvaerno4",
+    "Kvaerno5",
     "LocalLinearInterpolation",
     "Midpoint",
+    "MultiButcherTableau",
     "MultiTerm",
     "NoProgressMeter",
     "ODETerm",
     "PIDController",
+    "Radau5",
     "Ralston",
     "RecursiveCheckpointAdjoint",
+    "Rodas4",
+    "Rodas4P",
+    "Rodas5P",
+    "Rosenbrock23",
     "SaveAt",
+    "Sil3",
     "Solution",
     "StepTo",
     "SubSaveAt",
@@ -91,8 +135,10 @@ __all__ = [
     "Tsit5",
     "Vern7",
     "Vern9",
+    "VeryChord",
     "diffeqsolve",
     "is_okay",
     "is_successful",
     "while_loop",
+    "with_stepsize_controller_tols",
 ]

@@ -100,12 +100,13 @@ def diffeqsolve(
 @cached_jit
 def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None) -> tuple[Solution, Any]:
     outcome = (adjoint or _DEFAULT_ADJOINT)._solve(integrate, problem._replace(saveat=problem.saveat or _FINAL_STATE))
-    attempts, accepted, evaluations, _ = outcome.counts
+    attempts, accepted, evaluations, _, solver_counts = outcome.counts
     stats = {
         "num_steps": attempts,
         "num_accepted_steps": accepted,
         "num_rejected_steps": attempts - accepted,
         "num_vf_evals": evaluations,
+        **solver_counts,
         "max_steps": problem.max_steps,
     }
     result = result_of(outcome.code)

@@ -15,9 +15,10 @@ from .._core.norms import rms_norm
 from .._core.results import RESULTS, code_of, first_failure
 from .._core.trees import all_finite, cast, is_numeric, select, stop_gradient, widest_dtype, with_tangent_of, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
+from .._solvers.stepper import Accuracy, Advice
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
-from .tolerance import error_size
+from .tolerance import error_size, packed
 
 Rate = Callable[[Scalar, Packed], Packed]
 
@@ -54,9 +55,9 @@ class Pacer:
         self.may_jump = self.controller._may_jump()
         self.is_adaptive = isinstance(controller, AbstractAdaptiveStepSizeController)
         frozen = stop_gradient(self.controller)
-        packed = frozen._on_packed(equation.layout, stop_gradient(y0))
-        self._takes_packed = packed is not None
-        self._judge: Any = frozen if packed is None else packed
+        on_packed = frozen._on_packed(equation.layout, stop_gradient(y0))
+        self._takes_packed = on_packed is not None
+        self._judge: Any = frozen if on_packed is None else on_packed
 
     def _view(self, x: Packed | None) -> PyTree:
         return x if self._takes_packed or x is None else self.equation.layout.unpack(x)
@@ -66,6 +67,14 @@ class Pacer:
             return rms_norm(error)
         judge = self._judge
         return error_size(judge.rtol, judge.atol, judge.norm, *map(self._view, (error, y0, y1)))
+
+    def accuracy(self, interpolates: bool) -> Accuracy:
+        def tolerances() -> tuple[PyTree, PyTree]:
+            controller, layout = stop_gradient(self.controller), self.equation.layout
+            y0 = layout.unpack(self.equation.y0)
+            return packed("rtol", controller.rtol, layout, y0), packed("atol", controller.atol, layout, y0)
+
+        return Accuracy(self.error_norm, tolerances if self.is_adaptive else None, interpolates)
 
     def start(self, y0: Packed, rate: Rate, func: Callable[..., PyTree], passed: PyTree) -> tuple[Array, Leaves, int]:
         """The end of the first step, the controller's state, and how often it evaluated the field."""
@@ -96,15 +105,19 @@ class Pacer:
         if self._takes_packed or not state:
             return state
         t0, t1 = self.times.t0, self.times.t1
-        later = jax.eval_shape(lambda: self._adapt(t0, t1, y0, y0, zeros_like(y0), state)[4])
+        later = jax.eval_shape(lambda: self._adapt(t0, t1, y0, y0, zeros_like(y0), state, None)[4])
         return [cast(x, widest_dtype([x, new.dtype])) for x, new in zip(state, later, strict=True)]
 
     def public_state(self, state: Leaves) -> PyTree:
         return self._skeleton.fill(state)
 
-    def _adapt(self, t0: Array, t1: Array, y0: Packed, y1: Packed, error: Packed | None, state: Leaves) -> Any:
+    def _adapt(
+        self, t0: Array, t1: Array, y0: Packed, y1: Packed, error: Packed | None, state: Leaves, advice: Advice | None
+    ) -> Any:
+        # Only the built-in controllers, which are those that take packed states, understand advice.
+        order = self.error_order if advice is None else advice if self._takes_packed else advice.order
         *verdict, new, result = self._judge.adapt_step_size(
-            t0, t1, *map(self._view, (y0, y1)), self.equation.args, self._view(error), self.error_order,
+            t0, t1, *map(self._view, (y0, y1)), self.equation.args, self._view(error), order,
             self.public_state(state),
         )  # fmt: skip
         arrays, skeleton = split_arrays(new, is_numeric)
@@ -115,15 +128,17 @@ class Pacer:
             )
         return *verdict, arrays, code_of(result)
 
-    def judge(self, t0: Array, t1: Array, y0: Packed, y1: Packed, error: Packed | None, state: Leaves) -> Verdict:
+    def judge(
+        self, t0: Array, t1: Array, y0: Packed, y1: Packed, error: Packed | None, state: Leaves, advice: Advice | None
+    ) -> Verdict:
         """A trial that overflowed can have a small estimate, so the controller is shown a non-finite one."""
         if self.controller._rejects_nan() and error is not None:
             error = [x + (y - y) for x, y in zip(error, y1, strict=True)]
-            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state)
+            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state, advice)
         else:
             finite = all_finite(y1)
             error = error and [jnp.where(finite & ~jnp.isnan(x), x, np.array(np.inf, x.dtype)) for x in error]
-            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state)
+            accepted, start, end, jumped, new, code = self._adapt(t0, t1, y0, y1, error, state, advice)
             accepted, code = accepted & finite, first_failure(code, accepted & ~finite, RESULTS.nonfinite)
         start, end = (cast(t, t0.dtype) for t in (start, end))
         start = jnp.minimum(start, self.times.t1) if self.may_jump else start

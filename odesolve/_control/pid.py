@@ -19,6 +19,7 @@ from .._core.overrides import keeps, replace_fields
 from .._core.results import RESULTS
 from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
+from .._solvers.stepper import Advice
 from .._terms.directed import is_ode
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, Adapted
 from .clip import ClipStepSizeController
@@ -91,7 +92,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         dtmin: The shortest step.
         dtmax: The longest step.
         force_dtmin: Whether to accept steps of `dtmin` whatever their error, rather than fail.
-        factormin: The smallest factor by which a rejected step shrinks. An accepted step never does.
+        factormin: The smallest factor by which a step shrinks. Only stiff solvers shrink after an accepted step.
         factormax: The largest factor by which a step grows.
         safety: A margin on the step size that the error suggests.
         error_order: Overrides the order of the solver's error estimate.
@@ -127,7 +128,8 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
     def wrap(self, direction: Scalar) -> "PIDController":
         return self
 
-    def _order(self, error_order: Scalar | None) -> Scalar:
+    def _order(self, error_order: Scalar | Advice | None) -> Scalar:
+        error_order = error_order.order if isinstance(error_order, Advice) else error_order
         order = error_order if self.error_order is None else self.error_order
         if order is None:
             raise InputError("The solver has no `order`. Define it, or pass `PIDController(..., error_order=...)`.")
@@ -174,16 +176,20 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
 
         return lambda x: error_size(self.rtol, self.atol, self.norm, jax.tree.map(where_scaled, x, y0, atols), y0, y0)
 
-    def _factor(self, error: Array, history: tuple[Array, Array], order: Scalar, keep: Array) -> Array:
+    def _factor(self, error: Array, history: tuple[Array, Array], advice: Scalar | Advice, keep: Array) -> Array:
         def typed(x: Scalar) -> Scalar:
             return x if isinstance(x, int | float) else cast(x, error.dtype)
 
-        p, i, d, order, safety = map(typed, (self.pcoeff, self.icoeff, self.dcoeff, order, self.safety))
+        p, i, d, order, safety = map(typed, (self.pcoeff, self.icoeff, self.dcoeff, self._order(advice), self.safety))
         factor = safety * _power(error, -(p + i + d) / order)
         for inverse_error, exponent in zip(history, (-(p + 2 * d) / order, d / order), strict=True):
             if not (isinstance(exponent, float) and exponent == 0):
                 factor *= _power(jnp.clip(inverse_error, 1e-20, 1e20), exponent)
-        grown = jnp.clip(factor, 1, typed(self.factormax))
+        if isinstance(advice, Advice):
+            filters = not all(isinstance(gain, int | float) and gain == 0 for gain in (p, d))
+            change = np.inf if filters else _power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
+            factor = typed(advice.revise(factor, keep, change))
+        grown = jnp.clip(factor, typed(self.factormin) if isinstance(advice, Advice) else 1, typed(self.factormax))
         shrunk = jnp.clip(factor, typed(self.factormin), safety)
         # A NaN or infinite error says nothing of how much shorter the step must be.
         return jnp.where(keep, grown, jnp.where(error < np.inf, shrunk, jnp.maximum(typed(self.factormin), 0.01)))
@@ -211,7 +217,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
             raise InputError(f"`norm` must return a scalar, but it returned {show(error)}.")
         error = stop_gradient(cast(error, dtype))
         keep = error < 1
-        factor = self._factor(error, controller_state, self._order(error_order), keep)
+        factor = self._factor(error, controller_state, error_order, keep)
         dt, result = stop_gradient((t1 - t0) * factor), RESULTS.successful
         if self.dtmin is not None and self.force_dtmin:
             keep |= t1 <= t0 + cast(self.dtmin, dtype)

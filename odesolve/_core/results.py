@@ -11,7 +11,7 @@ from jax import Array
 from .types import Scalar
 
 with warnings.catch_warnings():
-    # Equinox warns when a subclass rewords an inherited message, as this one does for three.
+    # Equinox warns when a subclass rewords an inherited message, as this one does for four.
     warnings.filterwarnings("ignore", "Enumeration has duplicate incompatible values")
 
     class RESULTS(optx.RESULTS):
@@ -47,6 +47,23 @@ with warnings.catch_warnings():
         invalid_ts = "`saveat.ts` must lie between `t0` and `t1`, be sorted from `t0` towards `t1`, and hold no NaN."
         invalid_tolerances = "`rtol` and `atol` must not be negative or NaN, and no component may have both zero."
         invalid_step_ts = "`StepTo(ts=...)` must start at `t0`, end at `t1`, and be strictly monotonic between them."
+        nonlinear_divergence = (
+            "Newton's iteration did not converge in a step that could not be rejected. Use shorter steps, or "
+            "`PIDController`."
+        )
+        inconsistent_constraints = (
+            "No state was found that satisfies the algebraic equations of the singular `mass_matrix`. Start the "
+            "algebraic components of `y0` nearer to a solution, and check that the DAE has index 1: the algebraic "
+            "equations must determine those components."
+        )
+        invalid_jacobian = (
+            "`jacobian` or `time_derivative` does not match the vector field, and a Rosenbrock method needs them "
+            "exact. Correct it, leave it out, or use `Radau5` or `BDF`, which can do with an approximation."
+        )
+        invalid_sparsity = (
+            "The Jacobian or `mass_matrix` has a nonzero entry outside `jacobian_sparsity`. Complete the pattern: "
+            "row i lists the components that equation i reads."
+        )
 
 
 def code_of(result: Any) -> Scalar:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._control.pacer import Pacer, Times
+from .._control.pacer import Pacer, Times, Verdict
+from .._core.avals import vary, varying_axes
 from .._core.results import RESULTS, SUCCESS, code_of, first_failure
-from .._core.trees import cast, select, with_tangent_of
+from .._core.trees import branch, cast, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Loop
 from .._loop.program import Decision, Step
@@ -33,6 +34,7 @@ class Counts(NamedTuple):
     accepted: Scalar
     evaluations: Scalar
     near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
+    stepper: dict[str, Scalar]  # Its `counters`.
 
 
 class Control(NamedTuple):
@@ -55,10 +57,22 @@ class Choice(NamedTuple):
     after_jump: Scalar | None
     index: Scalar
     dense_stages: Scalar | None
+    stepper: PyTree
 
 
 def _interval(t0: Array, t1: Array, after_jump: Scalar | None) -> Interval:
     return Interval(t0, t1, False if after_jump is None else after_jump)
+
+
+def _outcome(verdict: Verdict, trial: Trial, restart_code: Scalar | None) -> tuple[Scalar, Scalar]:
+    """The solve's code, and whether the step is kept. A failed step ends the solve only if it is not to be retried."""
+    code, accepted = verdict.code, verdict.accepted
+    if trial.code is not None:
+        fatal = (trial.code != SUCCESS) & (accepted | (code == code_of(RESULTS.nonfinite)))
+        code, accepted = jnp.where(fatal, trial.code, code), accepted & ~fatal
+    if restart_code is not None:
+        code, accepted = jnp.where(restart_code == SUCCESS, code, restart_code), accepted & (restart_code == SUCCESS)
+    return code, accepted
 
 
 @dataclass(frozen=True)
@@ -84,27 +98,22 @@ class Driver:
         return running & (control.code == SUCCESS)
 
     def decide(self, point: Point, control: Control) -> Step:
-        step, empty = _interval(point.t, control.t_end, control.jumped), self.times.empty
+        step, empty, counts = _interval(point.t, control.t_end, control.jumped), self.times.empty, control.counts
+        point, restart_code = self._restarted(point, control.jumped)
         trial = self.stepper.attempt(step, point.y, point.memory, control.cache)
         taken = trial.taken._replace(y1=select(empty, point.y, trial.taken.y1))
-        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, trial.error, control.controller)
-        accepted, code = verdict.accepted, verdict.code
-        if trial.code is not None:
-            code, accepted = jnp.where(trial.code == SUCCESS, code, trial.code), accepted & (trial.code == SUCCESS)
-        code, accepted = select(empty, (jnp.asarray(SUCCESS), jnp.array(True)), (code, accepted))
+        advice = self.stepper.advice(trial, control.cache)
+        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, trial.error, control.controller, advice)
+        code, accepted = select(empty, (jnp.asarray(SUCCESS), jnp.array(True)), _outcome(verdict, trial, restart_code))
 
         t_next = verdict.start if self.pacer.may_jump else step.t1
         is_step = select(empty, jnp.array(False), accepted)
-        count = control.counts.accepted + cast(is_step, int)
+        count = counts.accepted + cast(is_step, int)
         spans = self.saver.spans(control.cursors, Progress(accepted, is_step, count, t_next, t_next >= self.times.t1))
         dense_stages = self.saver.needs_dense_stages(spans)
-        evaluations = control.counts.evaluations + trial.evaluations
-        if dense_stages is not None:
-            evaluations += self.stepper.dense_evaluations * cast(dense_stages, int)
 
-        choice = Choice(
-            step.t1, t_next if self.pacer.may_jump else None, control.jumped, control.counts.accepted, dense_stages
-        )
+        next_start = t_next if self.pacer.may_jump else None
+        choice = Choice(step.t1, next_start, control.jumped, counts.accepted, dense_stages, trial.choice)
         reached, feeds = self._arrive(point, taken, step.t1, t_next, dense_stages)
         following = Control(
             verdict.end,
@@ -112,10 +121,30 @@ class Driver:
             self.stepper.commit(trial, accepted, control.cache),
             verdict.state,
             tuple(span.stop for span in spans),
-            Counts(control.counts.attempts + 1, count, evaluations, self._stiffness_votes(trial, control.counts)),
+            self._counted(counts._replace(accepted=count), trial, dense_stages),
             code,
         )
         return Step(select(accepted, reached, point), following, Decision(choice, accepted, spans), feeds)
+
+    def _restarted(self, point: Point, jumped: Scalar | None) -> tuple[Point, Scalar | None]:
+        """At a jump in the field, the algebraic components of a DAE jump too."""
+        if jumped is None or not self.stepper.is_constrained:
+            return point, None
+        axes, unchanged = varying_axes(point), (list(point.y), jnp.asarray(SUCCESS))
+        y, code = branch(
+            jumped, lambda: vary(self.stepper.consistent(point.t, point.y), axes), lambda: vary(unchanged, axes)
+        )
+        return point._replace(y=y), code
+
+    def _counted(self, counts: Counts, trial: Trial, dense_stages: Scalar | None) -> Counts:
+        evaluations = counts.evaluations + cast(trial.evaluations, int)
+        if dense_stages is not None:
+            evaluations += self.stepper.dense_evaluations * cast(dense_stages, int)
+        own = {
+            name: counts.stepper[name] + cast(x, int)
+            for name, x in zip(self.stepper.counters, trial.counts, strict=True)
+        }
+        return Counts(counts.attempts + 1, counts.accepted, evaluations, self._stiffness_votes(trial, counts), own)
 
     def _stiffness_votes(self, trial: Trial, counts: Counts) -> Scalar:
         test, votes = self.stepper.near_stability_limit(trial), counts.near_stability_limit
@@ -129,7 +158,8 @@ class Driver:
     def replay(self, point: Point, choice: Choice) -> tuple[Point, tuple[PyTree, ...]]:
         t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
         t_next = t_end if choice.t_next is None else with_tangent_of(t_end, choice.t_next)
-        taken = self.stepper.replay(_interval(point.t, t_end, choice.after_jump), point.y, point.memory)
+        point, _ = self._restarted(point, choice.after_jump)
+        taken = self.stepper.replay(_interval(point.t, t_end, choice.after_jump), point.y, point.memory, choice.stepper)
         return self._arrive(point, taken, t_end, t_next, choice.dense_stages)
 
     def _arrive(

@@ -19,12 +19,12 @@ from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import run_loop
 from .._loop.program import Limits
 from .._paths.dense import DenseInterpolation
-from .._solvers.base import AbstractSolver
-from .._solvers.stepper import Interval
+from .._solvers.base import AbstractSolver, require_mass_support
+from .._solvers.stepper import Interval, Stepper
 from .._terms.equation import Equation
 from .driver import Control, Counts, Driver, Point
 from .recorders import first_cursor
-from .saveat import SaveAt, is_sub
+from .saveat import SaveAt, interpolates, is_sub
 from .saver import Ending, Saver
 
 
@@ -72,8 +72,8 @@ def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
     if in_shard_map():
         problem = _varying_alike(problem)
-    driver, y0 = _assemble(problem)
-    point, control = _start(problem, driver, y0)
+    driver, y0, code = _assemble(problem)
+    point, control = _start(problem, driver, y0, code)
     bound = None if driver.max_steps is None else max(driver.max_steps, 1)
     point, rows, control = run_loop(
         driver.loop, point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps)
@@ -92,21 +92,35 @@ def _varying_alike(problem: Problem) -> Problem:
     return vary(problem, varying_axes((problem, constants)))
 
 
-def _assemble(problem: Problem) -> tuple[Driver, Packed]:
+def _assemble(problem: Problem) -> tuple[Driver, Packed, Scalar]:
+    """The driver, the state to start from, and a `RESULTS` code that says whether it can."""
+    require_mass_support(problem.solver, problem.terms)
     direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
     t0, t1, dt0 = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
     times = Times(t0, t1, dt0, may_be_empty=problem.direction is None)  # type: ignore[arg-type]
-    equation = Equation(problem.terms, problem.args, direction, problem.y0)
-    y0 = equation.layout.pack(problem.y0)
-    equation.trace_field(times.t0, y0)
+    equation = Equation(problem.terms, problem.args, direction, times.t0, problem.y0)
+    equation.trace_field()
     pacer = Pacer(problem.controller, equation, times, problem.y0, problem.solver.error_order(equation.terms))
-    stepper = problem.solver._stepper(equation, pacer.error_norm)
+    stepper = problem.solver._stepper(equation, pacer.accuracy(interpolates(problem.saveat)))
+    y0, code = _checked_start(problem, stepper, times)
     saver = Saver(problem.saveat, stepper, times, y0, problem.max_steps)
     countable = problem.max_steps is not None and problem.max_steps <= jnp.iinfo(jnp.result_type(int)).max
-    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None), y0
+    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None), y0, code
 
 
-def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control]:
+def _checked_start(problem: Problem, stepper: Stepper, times: Times) -> tuple[Packed, Scalar]:
+    y0, code = stepper.equation.y0, SUCCESS if problem.refusal is None else problem.refusal
+    code = first_failure(code, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
+    code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
+    if (inspected := stepper.inspect(times.t0, y0)) is not None:
+        code = jnp.where(code == SUCCESS, inspected, code)
+    if stepper.is_constrained:
+        y0, corrected = stepper.consistent(times.t0, y0)
+        code = jnp.where(code == SUCCESS, corrected, code)
+    return y0, code
+
+
+def _start(problem: Problem, driver: Driver, y0: Packed, code: Scalar) -> tuple[Point, Control]:
     times, resume = driver.times, problem.resume
     t_end, controller, probes = driver.pacer.start(
         y0, driver.stepper.rate, problem.solver.func, resume.controller_state
@@ -115,14 +129,10 @@ def _start(problem: Problem, driver: Driver, y0: Packed) -> tuple[Point, Control
     jumped = None
     if driver.pacer.may_jump or resume.made_jump is not None:
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool)
-    code = SUCCESS if problem.refusal is None else problem.refusal
-    code = first_failure(code, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
-    code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)
-    return Point(times.t0, list(y0), memory), Control(
-        t_end, jumped, cache, controller, cursors, Counts(0, 0, probes + evaluations, 0), code
-    )
+    counts = Counts(0, 0, probes + evaluations, 0, dict.fromkeys(driver.stepper.counters, 0))
+    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, counts, code)
 
 
 def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:

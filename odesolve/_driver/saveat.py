@@ -113,3 +113,8 @@ class SaveAt(eqx.Module):
         self.solver_state = _flag("solver_state", solver_state)
         self.controller_state = _flag("controller_state", controller_state)
         self.made_jump = _flag("made_jump", made_jump)
+
+
+def interpolates(saveat: SaveAt) -> bool:
+    """Whether anything is saved from between the ends of the steps."""
+    return saveat.dense or any(sub.ts is not None for sub in jax.tree.leaves(saveat.subs, is_leaf=is_sub))

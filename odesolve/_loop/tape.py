@@ -62,7 +62,9 @@ def make_plan(program: Program, members: int = 1) -> Plan:
         slots = max(fit, math.isqrt(2 * (bound or ASSUMED_STEPS)) + 1)
     if bound is not None and slots >= bound:
         return Plan(bound, complete=True, log=bound)
-    logged = bound and (limits.rows_follow_steps or bound * decision_bytes <= max(LOG_BYTES, slots * state_bytes))
+    # Without a log, each checkpoint also holds the control, which can be as large as a Jacobian.
+    unlogged_bytes = slots * (state_bytes + members * nbytes(program.avals.control))
+    logged = bound and (limits.rows_follow_steps or bound * decision_bytes <= max(LOG_BYTES, unlogged_bytes))
     return Plan(slots | 1, complete=False, log=bound if logged else None)
 
 

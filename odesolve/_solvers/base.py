@@ -6,11 +6,16 @@ from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
+import optimistix as optx
 
+from .._core.errors import InputError
 from .._core.types import PyTree, Scalar
 from .._paths.local import AbstractLocalInterpolation
+from .._terms.base import is_term, ode_terms
+from .._terms.directed import is_ode
 from .._terms.equation import Equation
-from .stepper import ErrorNorm, ProtocolStepper, Stepper
+from .root_finder import with_tolerances
+from .stepper import Accuracy, ProtocolStepper, Stepper
 
 SolverState = TypeVar("SolverState")
 
@@ -68,13 +73,23 @@ class AbstractSolver(eqx.Module, Generic[SolverState]):
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         """The vector field, from which a controller can choose the first step."""
 
-    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
+    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
         """How the driver steps. A built-in solver goes round `step`, unless a subclass has overridden it."""
-        return ProtocolStepper(self, equation)
+        return ProtocolStepper(with_tolerances(self, accuracy, equation), equation)
+
+    def _takes_mass_matrix(self) -> bool:
+        return False
 
 
 class AbstractAdaptiveSolver(AbstractSolver[SolverState]):
     """A solver whose `step` gives an error estimate."""
+
+
+class AbstractImplicitSolver(AbstractSolver[SolverState]):
+    """A solver that solves equations in each step, with an Optimistix `root_finder` and up to `root_find_max_steps`."""
+
+    root_finder: eqx.AbstractVar[optx.AbstractRootFinder]
+    root_find_max_steps: eqx.AbstractVar[int]
 
 
 class AbstractItoSolver(AbstractSolver[SolverState]):
@@ -89,3 +104,15 @@ class AbstractWrappedSolver(AbstractSolver[SolverState]):
     """A solver that is built on another, `solver`."""
 
     solver: eqx.AbstractVar[AbstractSolver]
+
+
+def require_mass_support(solver: AbstractSolver, terms: PyTree) -> None:
+    if all(term.mass_matrix is None for term in ode_terms(terms)):
+        return
+    if not solver._takes_mass_matrix():
+        raise InputError(
+            f"`{type(solver).__name__}` cannot take a `mass_matrix`. "
+            "Use `Rodas4`, `Rodas4P`, `Rodas5P`, `Radau5` or `BDF`."
+        )
+    if not (is_term(terms) and is_ode(terms)):
+        raise InputError("A `mass_matrix` must be on an `ODETerm` that stands alone or in a `MultiTerm` of `ODETerm`s.")

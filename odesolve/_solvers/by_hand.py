@@ -8,13 +8,15 @@ from .._core.trees import cast, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.directed import undirect
 from .._terms.equation import Equation
+from .base import AbstractSolver, require_mass_support
 from .stepper import Interval
 
 
 def bind_by_hand(
-    terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, made_jump: Scalar
+    solver: AbstractSolver, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, made_jump: Scalar
 ) -> tuple[Equation, Interval, Packed]:
     """The state keeps its dtype if that is inexact, so that it can be a loop's carry."""
+    require_mass_support(solver, terms)
     dtype = time_dtype([t0, t1])
 
     def as_state(leaf: Scalar) -> jax.Array:
@@ -23,5 +25,5 @@ def bind_by_hand(
 
     y0 = jax.tree.map(as_state, y0)
     terms, direction, tally = undirect(terms)
-    equation = Equation(terms, args, direction, y0, tally)
-    return equation, Interval(cast(t0, dtype), cast(t1, dtype), made_jump), equation.layout.pack(y0)
+    equation = Equation(terms, args, direction, cast(t0, dtype), y0, tally)
+    return equation, Interval(equation.t0, cast(t1, dtype), made_jump), equation.y0

@@ -12,7 +12,7 @@ from .._terms.equation import Equation
 from .base import AbstractItoSolver
 from .by_hand import bind_by_hand
 from .explicit import ExplicitStepper
-from .stepper import ErrorNorm, Interval, Stepper
+from .stepper import Accuracy, Interval, Stepper
 from .tableau import load_explicit
 
 _METHOD = load_explicit("euler")
@@ -47,15 +47,15 @@ class Euler(AbstractItoSolver):
     def step(
         self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: None, made_jump: Scalar
     ) -> tuple[PyTree, None, dict[str, PyTree], None, Any]:
-        equation, step, y = bind_by_hand(terms, t0, t1, y0, args, made_jump)
+        equation, step, y = bind_by_hand(self, terms, t0, t1, y0, args, made_jump)
         stepper = _EulerStepper(equation)
-        info = stepper.dense_info(step, y, stepper.replay(step, y, None).y1, None)
+        info = stepper.dense_info(step, y, stepper.replay(step, y, None, None).y1, None)
         return info["y1"], None, info, None, RESULTS.successful
 
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return terms.vf(t0, y0, args)
 
-    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
+    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
         if keeps(self, Euler, "init", "step", "interpolation_cls"):
             return _EulerStepper(equation)
-        return super()._stepper(equation, norm)
+        return super()._stepper(equation, accuracy)

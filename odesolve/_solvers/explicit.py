@@ -1,7 +1,7 @@
-"""Explicit Runge–Kutta methods: the stepper, its dense output, and the public base class."""
+"""Explicit Runge–Kutta methods: the stepper and its dense output."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,17 +10,11 @@ import numpy as np
 from jax import Array
 
 from .._core.direction import directed
-from .._core.errors import InputError
-from .._core.norms import rms_norm
-from .._core.overrides import keeps
 from .._core.results import RESULTS
-from .._core.trees import branch, cast, scale, zeros_like
+from .._core.trees import branch, cast, scale
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import AbstractFractionInterpolation, fraction
-from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
-from .base import AbstractAdaptiveSolver
-from .by_hand import bind_by_hand
 from .stages import (
     add,
     combine,
@@ -108,7 +102,7 @@ class ExplicitStepper(Stepper):
     def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
         return super().commit(trial._replace(cache=trial.cache[1]), accepted, trial.cache[0]) if self.fsal else None
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         return self._take(step, y0, None)[0]
 
     def _error(self, h: Scalar, y0: Packed, taken: Taken) -> Packed | None:
@@ -166,79 +160,16 @@ class ExplicitStepper(Stepper):
         return (jnp.array(False), self.equation.layout.unpack(self.equation.field(t, y))) if self.fsal else None
 
 
-class AbstractRungeKutta(AbstractAdaptiveSolver):
-    """A method that is given by a `tableau`.
-
-    `scan_kind` is accepted for compatibility and has no effect: every method works with every adjoint.
-    """
-
-    scan_kind: Literal["lax", "checkpointed", "bounded"] | None = None
-    tableau: eqx.AbstractClassVar[ButcherTableau]
-    term_structure: ClassVar[PyTree] = AbstractTerm
-
-    def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
-        return terms.vf(t0, y0, args)
-
-
-class AbstractERK(AbstractRungeKutta):
-    """An explicit Runge–Kutta method. A subclass sets `tableau` and `interpolation_cls`, and defines `order`.
-
-    `interpolation_cls` receives `y0`, `y1` and `k`, the stacked stages times the step's length.
-
-    Example:
-        >>> import odesolve
-        >>> class RK4(odesolve.AbstractERK):
-        ...     tableau = odesolve.ButcherTableau(
-        ...         c=[1 / 2, 1 / 2, 1],
-        ...         b_sol=[1 / 6, 1 / 3, 1 / 3, 1 / 6],
-        ...         b_error=None,
-        ...         a_lower=([1 / 2], [0, 1 / 2], [0, 0, 1]),
-        ...     )
-        ...     interpolation_cls = odesolve.ThirdOrderHermitePolynomialInterpolation.from_k
-        ...
-        ...     def order(self, terms):
-        ...         return 4
-        >>> term = odesolve.ODETerm(lambda t, y, args: y)
-        >>> round(float(odesolve.diffeqsolve(term, RK4(), 0, 1, 0.05, 1.0).ys[0]), 4)
-        2.7183
-    """
-
-    _b_error_low: ClassVar[np.ndarray | None] = None
-
-    def __check_init__(self) -> None:
-        if not isinstance(self.tableau, ButcherTableau) or self.tableau.implicit:
-            raise InputError(f"`{type(self).__name__}.tableau` must be a `ButcherTableau` without `a_diagonal`.")
-
-    def _explicit_stepper(self, equation: Equation, norm: ErrorNorm) -> ExplicitStepper:
-        dense: Any = self.interpolation_cls
-        if isinstance(dense, type) and issubclass(dense, RungeKuttaInterpolation) and "weights" in vars(dense):
-            dense = dense.weights
-        return ExplicitStepper(equation, self.tableau, dense, norm, self._b_error_low)
-
-    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
-        if keeps(self, AbstractERK, "init", "step"):
-            return self._explicit_stepper(equation, norm)
-        return super()._stepper(equation, norm)
-
-    def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> PyTree:
-        """`(True, placeholder)` if the next step can reuse this one's last stage, and otherwise `None`."""
-        equation, _, y = bind_by_hand(terms, t0, t1, y0, args, False)
-        reuses = self.tableau.fsal and equation.has_field
-        return (jnp.array(True), zeros_like(equation.layout.unpack(y))) if reuses else None
-
-    def step(
-        self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Scalar
-    ) -> tuple[PyTree, PyTree | None, dict[str, PyTree], PyTree, Any]:
-        equation, step, y = bind_by_hand(terms, t0, t1, y0, args, made_jump)
-        stepper = self._explicit_stepper(equation, lambda error, *_: rms_norm(error))
-        layout, cache = equation.layout, None
-        if stepper.fsal:
-            is_first, slope = solver_state
-            step = step._replace(after_jump=jnp.logical_or(is_first, made_jump))
-            cache = [cast(x, like.dtype) for x, like in zip(layout.pack(slope), y, strict=True)]
-        trial = stepper.attempt(step, y, None, cache)
-        y1, _, stages = trial.taken
-        info = stepper.dense_info(step, y, y1, stepper.densify(step, y, stages))
-        state = (jnp.array(False), layout.unpack(stages[-1])) if stepper.fsal else None
-        error = None if trial.error is None else layout.unpack(trial.error)
-        return layout.unpack(y1), error, info, state, RESULTS.successful
+def explicit_step(stepper: ExplicitStepper, step: Interval, y: Packed, solver_state: PyTree) -> tuple[Any, ...]:
+    """The public `step`."""
+    layout, cache = stepper.equation.layout, None
+    if stepper.fsal:
+        is_first, slope = solver_state
+        step = step._replace(after_jump=jnp.logical_or(is_first, step.after_jump))
+        cache = [cast(x, like.dtype) for x, like in zip(layout.pack(slope), y, strict=True)]
+    trial = stepper.attempt(step, y, None, cache)
+    y1, _, stages = trial.taken
+    info = stepper.dense_info(step, y, y1, stepper.densify(step, y, stages))
+    state = (jnp.array(False), layout.unpack(stages[-1])) if stepper.fsal else None
+    error = None if trial.error is None else layout.unpack(trial.error)
+    return layout.unpack(y1), error, info, state, RESULTS.successful

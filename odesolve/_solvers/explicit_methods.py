@@ -7,7 +7,8 @@ import equinox as eqx
 
 from .._core.types import PyTree
 from .base import AbstractStratonovichSolver
-from .explicit import AbstractERK, RungeKuttaInterpolation
+from .explicit import RungeKuttaInterpolation
+from .runge_kutta import AbstractERK
 from .tableau import ButcherTableau, DenseWeights, ExplicitMethod, load_explicit
 
 

@@ -17,7 +17,7 @@ from .._paths.local import AbstractLocalInterpolation
 from .._paths.path import increment
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver, AbstractSolver, AbstractWrappedSolver
-from .stepper import ErrorNorm, Interval, Stepper, Taken, Trial
+from .stepper import Accuracy, Interval, Stepper, Taken, Trial
 
 
 def _middle(t0: Scalar, t1: Scalar) -> Scalar:
@@ -61,6 +61,13 @@ class _HalfStepper(Stepper):
 
     def __init__(self, inner: Stepper) -> None:
         self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
+        self.counters, self.is_constrained = inner.counters, inner.is_constrained
+
+    def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
+        return self.inner.consistent(t, y)
+
+    def inspect(self, t: Scalar, y: Packed) -> Scalar | None:
+        return self.inner.inspect(t, y)
 
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
         return self.inner.start(first, y0, solver_state)
@@ -77,6 +84,8 @@ class _HalfStepper(Stepper):
             (self.inner.commit(second, True, between), self.inner.commit(first, False, cache), whole),
             sum(trial.evaluations for trial in trials),
             None if whole.code is None else _first_failure(*(trial.code for trial in trials)),
+            (first.choice, second.choice),
+            tuple(map(sum, zip(*(trial.counts for trial in trials), strict=True))),
         )
 
     def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
@@ -88,10 +97,10 @@ class _HalfStepper(Stepper):
     def _joined(self, first: Taken, second: Taken) -> Taken:
         return second._replace(stages=(first.stages, first.y1, second.stages))
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         early, late = _halves(step)
-        first = self.inner.replay(early, y0, memory)
-        return self._joined(first, self.inner.replay(late, first.y1, first.memory))
+        first = self.inner.replay(early, y0, memory, choice[0])
+        return self._joined(first, self.inner.replay(late, first.y1, first.memory, choice[1]))
 
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         (early, late), (first, y, second) = _halves(step), stages
@@ -177,7 +186,10 @@ class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return self.solver.func(terms, t0, y0, args)
 
-    def _stepper(self, equation: Equation, norm: ErrorNorm) -> Stepper:
+    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
         if keeps(self, HalfSolver, "init", "step", "interpolation_cls"):
-            return _HalfStepper(self.solver._stepper(equation, norm))
-        return super()._stepper(equation, norm)
+            return _HalfStepper(self.solver._stepper(equation, accuracy))
+        return super()._stepper(equation, accuracy)
+
+    def _takes_mass_matrix(self) -> bool:
+        return self.solver._takes_mass_matrix()

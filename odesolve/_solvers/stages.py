@@ -113,7 +113,7 @@ def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]
     of_states = sum(
         w * np.pad(row, (0, len(weights) - len(row))) for w, row in zip(weights[1:], tableau.a_lower, strict=True)
     )
-    limits = 0.6 * _real_stability_bound(tableau) * np.asarray(of_states)
+    limits = 0.6 * real_stability_bound(tableau) * np.asarray(of_states)
     margins = [
         jnp.sum(abs(_weighted_sum(weights, k)) ** 2 - abs(_weighted_sum(limits, k)) ** 2)
         for k in zip(*stages, strict=True)
@@ -121,7 +121,7 @@ def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]
     return sum(cast(margin, margins[0].dtype) for margin in margins) > 0
 
 
-def _real_stability_bound(tableau: ButcherTableau) -> float:
+def real_stability_bound(tableau: ButcherTableau) -> float:
     """The length of the negative real axis that the stability region covers, to within 0.01."""
     z = -np.arange(1, 2001) / 100
     stages = [np.ones_like(z)]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from .._core.direction import directed
 from .._core.errors import InputError
 from .._core.jit import split_arrays
-from .._core.results import code_of
+from .._core.norms import rms_norm
+from .._core.results import SUCCESS, code_of
 from .._core.trees import cast, is_numeric, select, stop_gradient, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.conform import conform
@@ -18,6 +19,23 @@ from .._terms.equation import Equation
 
 ErrorNorm = Callable[[Packed, Packed, Packed], Scalar]
 """`(error, y0, y1)` to the size of the error, where 1 is the tolerance."""
+
+
+class Accuracy(NamedTuple):
+    """What a solve asks of its steps."""
+
+    norm: ErrorNorm = lambda error, *_: rms_norm(error)
+    # `rtol` and `atol`, each a number or a packed state. `None` if no step can be rejected.
+    tolerances: Callable[[], tuple[PyTree, PyTree]] | None = None
+    interpolates: bool = False  # Whether dense output is used.
+
+
+class Advice(NamedTuple):
+    """How a method would size its next step. `PIDController` takes it in place of an error order."""
+
+    order: Scalar
+    # (the controller's factor, whether the step is kept, the last step's factor over this one's) to a better factor.
+    revise: Callable[[Scalar, Scalar, Scalar], Scalar]
 
 
 class Interval(NamedTuple):
@@ -41,7 +59,9 @@ class Trial(NamedTuple):
     error: Packed | None
     cache: PyTree  # For `commit`.
     evaluations: Scalar
-    code: Scalar | None = None  # A `RESULTS` code, if the step can fail.
+    code: Scalar | None = None  # A `RESULTS` code, if the step can fail. It ends the solve unless the step is rejected.
+    choice: PyTree = None  # For `replay`: what was decided or found by iteration.
+    counts: tuple[Scalar, ...] = ()  # One for each of the stepper's `counters`.
 
 
 class Stepper(abc.ABC):
@@ -54,6 +74,16 @@ class Stepper(abc.ABC):
 
     equation: Equation
     dense_evaluations = 0  # Of the field, in `densify`.
+    counters: tuple[str, ...] = ()  # Its own entries in `stats`.
+    is_constrained = False  # Whether `consistent` can change a state.
+
+    def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
+        """The state from which a DAE can start at `t`, differentiably, and a `RESULTS` code."""
+        return y, SUCCESS
+
+    def inspect(self, t: Scalar, y: Packed) -> Scalar | None:
+        """A `RESULTS` code for what the user said about the equation, if there is anything to check."""
+        return None
 
     @abc.abstractmethod
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
@@ -66,8 +96,11 @@ class Stepper(abc.ABC):
         """The cache for the next attempt."""
         return select(accepted, trial.cache, cache)
 
+    def advice(self, trial: Trial, cache: PyTree) -> Advice | None:
+        return None
+
     @abc.abstractmethod
-    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         """An accepted step again, in the form that is differentiated."""
 
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
@@ -138,7 +171,7 @@ class ProtocolStepper(Stepper):
         new = [cast(x, old.dtype) for x, old in zip(new, memory, strict=True)]
         return Trial(Taken(y1, new, info), error, None, evaluations, code)
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         return self.attempt(step, y0, memory, None).taken
 
     def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.checks import show
 from .._core.errors import InputError
 
 
@@ -48,6 +49,8 @@ class ButcherTableau:
             if getattr(self, name) is not None:
                 assign(name, np.asarray(getattr(self, name), float))
         assign("a_lower", tuple(np.asarray(row, float) for row in self.a_lower))
+        if self.a_predictor is not None:
+            assign("a_predictor", tuple(np.asarray(row, float) for row in self.a_predictor))
         assign("num_stages", self.b_sol.size)
         assign("implicit", self.a_diagonal is not None)
         self._check_shapes()
@@ -66,9 +69,9 @@ class ButcherTableau:
             value = getattr(self, name)
             if value is not None and value.shape != (length,):
                 raise InputError(f"`{name}` must have shape ({length},) for {s} stages, but it has {value.shape}.")
-        shapes = [row.shape for row in self.a_lower]
-        if shapes != [(i,) for i in range(1, s)]:
-            raise InputError(f"`a_lower` must have rows of lengths 1 to {s - 1}, but their shapes are {shapes}.")
+        for name, rows in (("a_lower", self.a_lower), ("a_predictor", self.a_predictor)):
+            if rows is not None and (shapes := [row.shape for row in rows]) != [(i,) for i in range(1, s)]:
+                raise InputError(f"`{name}` must have rows of lengths 1 to {s - 1}, but their shapes are {shapes}.")
 
     def _check_sums(self) -> None:
         row_sums = np.array([row.sum() for row in self.a_lower]) + self._diagonal[1:]
@@ -101,21 +104,41 @@ class ExplicitMethod:
     dense: DenseWeights
 
 
-def _numbers(values: Any) -> Any:
+class MultiButcherTableau:
+    """An additive method: a tableau for each term of a `MultiTerm`. At most one of them is implicit."""
+
+    def __init__(self, *tableaus: ButcherTableau) -> None:
+        if not tableaus or not all(isinstance(tableau, ButcherTableau) for tableau in tableaus):
+            raise InputError(f"`MultiButcherTableau` takes one or more `ButcherTableau`s, but got {show(tableaus)}.")
+        if len({tableau.num_stages for tableau in tableaus}) > 1 or sum(tableau.implicit for tableau in tableaus) > 1:
+            raise InputError(
+                "The tableaus of a `MultiButcherTableau` must have as many stages, and one at most be implicit."
+            )
+        self.tableaus = tableaus
+
+
+def numbers(values: Any) -> Any:
     if values is None:
         return None
     return np.vectorize(lambda x: float(Fraction(x)), otypes=[float])(np.array(values, dtype=object))
 
 
+def read_method(name: str) -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath("tableaus", f"{name}.json").read_text("utf-8"))
+
+
+def below_diagonal(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    return tuple(matrix[i, :i] for i in range(1, len(matrix)))
+
+
 def load_explicit(name: str) -> ExplicitMethod:
-    data = json.loads(resources.files(__package__).joinpath("tableaus", f"{name}.json").read_text("utf-8"))
-    a, dense = _numbers(data["A"]), data["dense"]
-    rows = tuple(a[i, :i] for i in range(1, len(a)))
-    extra_rows = tuple(_numbers(row)[: len(a) + i] for i, row in enumerate(dense["extra_A"]))
+    data = read_method(name)
+    a, dense = numbers(data["A"]), data["dense"]
+    extra_rows = tuple(numbers(row)[: len(a) + i] for i, row in enumerate(dense["extra_A"]))
     return ExplicitMethod(
         data["order"],
         data["embedded_order"],
-        ButcherTableau(_numbers(data["c"])[1:], _numbers(data["b"]), _numbers(data["b_error"]), rows),
-        _numbers(data["b_error_low"]),
-        DenseWeights(dense["order"], _numbers(dense["b"]), _numbers(dense["extra_c"]), extra_rows),
+        ButcherTableau(numbers(data["c"])[1:], numbers(data["b"]), numbers(data["b_error"]), below_diagonal(a)),
+        numbers(data["b_error_low"]),
+        DenseWeights(dense["order"], numbers(dense["b"]), numbers(dense["extra_c"]), extra_rows),
     )

@@ -14,6 +14,7 @@ from .._core.errors import InputError
 from .._core.trees import scale
 from .._core.types import PyTree, Scalar
 from .conform import conform
+from .options import as_mass_matrix, as_sparsity, check_derivatives
 
 Field = TypeVar("Field")
 Control = TypeVar("Control")
@@ -49,6 +50,18 @@ class ODETerm(AbstractTerm):
 
     `vector_field` returns a pytree like `y`. Its leaves may be lists or numbers that broadcast to those of `y`.
 
+    The other arguments are for stiff solvers. Rows and columns count the components of `y` in the order of
+    `jax.flatten_util.ravel_pytree`.
+
+    Args:
+        vector_field: f(t, y, args).
+        mass_matrix: A constant M, or its diagonal, for M dy/dt = f. It may be singular, for a DAE of index 1.
+        jacobian: How to get ∂f/∂y: "forward", "reverse", "finite_difference", or a function of `(t, y, args)` that
+            returns the matrix. By default, the first of the three that the field allows.
+        time_derivative: A function of `(t, y, args)` for ∂f/∂t, which Rosenbrock methods use.
+        jacobian_sparsity: An array or SciPy sparse matrix that is nonzero wherever ∂f/∂y or M can be, or "auto" to
+            detect it. `jacobian` may then return just these entries, row by row.
+
     Example:
         >>> import odesolve
         >>> decay = odesolve.ODETerm(lambda t, y, rate: -rate * y)
@@ -57,9 +70,14 @@ class ODETerm(AbstractTerm):
     """
 
     vector_field: Callable[[Scalar, PyTree, PyTree], PyTree]
+    mass_matrix: Any = eqx.field(default=None, kw_only=True, converter=as_mass_matrix)
+    jacobian: Callable[[Scalar, PyTree, PyTree], PyTree] | str | None = eqx.field(default=None, kw_only=True)
+    time_derivative: Callable[[Scalar, PyTree, PyTree], PyTree] | None = eqx.field(default=None, kw_only=True)
+    jacobian_sparsity: Any = eqx.field(default=None, kw_only=True, converter=as_sparsity, static=True)
 
     def __check_init__(self) -> None:
         require_function("vector_field", self.vector_field, "t", "y", "args")
+        check_derivatives(self.jacobian, self.time_derivative)
 
     def vf(self, t: Scalar, y: PyTree, args: PyTree) -> PyTree:
         try:
@@ -118,3 +136,8 @@ class MultiTerm(AbstractTerm, Generic[Terms]):
 
 def is_term(x: Any) -> bool:
     return isinstance(x, AbstractTerm)
+
+
+def ode_terms(terms: PyTree) -> list[ODETerm]:
+    """Every `ODETerm`, however it is wrapped."""
+    return [x for x in jax.tree.leaves(terms, is_leaf=lambda x: isinstance(x, ODETerm)) if isinstance(x, ODETerm)]

@@ -16,7 +16,7 @@ from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .base import is_term
 from .conform import conform
-from .directed import Tally, direct, is_ode, summands
+from .directed import Tally, direct, is_ode, summands, undirect
 
 Slope = Callable[[Scalar, Packed], Packed]
 
@@ -24,19 +24,22 @@ Slope = Callable[[Scalar, Packed], Packed]
 class Equation:
     """Its `terms` and `args` are what a user's solver or controller is given."""
 
-    def __init__(self, terms: PyTree, args: PyTree, direction: Scalar, y0: PyTree, tally: Tally | None = None) -> None:
+    def __init__(
+        self, terms: PyTree, args: PyTree, direction: Scalar, t0: Array, y0: PyTree, tally: Tally | None = None
+    ) -> None:
         self.tally = tally or Tally()
         self.terms = direct(terms, direction, self.tally)
         self.args = args
         self.direction = direction
         self.layout = Layout.of(y0)
+        self.t0, self.y0 = t0, self.layout.pack(y0)
         self.is_ode = is_ode(terms, in_any_time=False)
         self.has_field = self.is_ode and is_term(terms)
         self._constants: list[Any] = []  # What the field closes over.
         self.field_size = 0  # The number of operations in the field.
         self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
 
-    def _increment(self, t: Scalar, y: Packed, control: PyTree) -> Packed:
+    def increment(self, t: Scalar, y: Packed, control: PyTree) -> Packed:
         state = self.layout.unpack(y)
         return self.layout.pack(conform(self.terms.vf_prod(t, state, self.args, control), state, "A term's product"))
 
@@ -45,11 +48,20 @@ class Equation:
         fields = [conform(term.vf(t, state, self.args), state, "The vector field") for term in summands(self.terms)]
         return [sum(parts[1:], parts[0]) for parts in zip(*map(self.layout.pack, fields), strict=True)]
 
-    def trace_field(self, t: Array, y: Packed) -> None:
+    def summand(self, index: int) -> "Equation":
+        """The equation of one of the terms of a `MultiTerm`."""
+        part = Equation(
+            undirect(self.terms.terms[index])[0], self.args, self.direction, self.t0, self.layout.unpack(self.y0),
+            None if index else self.tally,
+        )  # fmt: skip
+        part.trace_field()
+        return part
+
+    def trace_field(self) -> None:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        converted, self._constants = closure_convert(self._field, t, y)
+        converted, self._constants = closure_convert(self._field, self.t0, self.y0)
         self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
@@ -71,4 +83,4 @@ class Equation:
         if self.has_field:
             return self.field, directed(self.direction, t1 - t0)
         control = self.terms.contr(t0, t1)
-        return lambda t, y: self._increment(t, y, control), 1.0
+        return lambda t, y: self.increment(t, y, control), 1.0

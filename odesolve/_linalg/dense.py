@@ -1,0 +1,106 @@
+"""Direct solvers for dense matrices."""
+
+import abc
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.flow import count
+from .._core.trees import cast, read_row, write_row
+from .._core.types import PyTree, Scalar
+
+# Up to this size, elimination in plain array operations beats LAPACK, whose call keeps a loop from being one kernel.
+LARGEST_SMALL = 40
+
+
+class DirectSolver(abc.ABC):
+    """Factorise once and solve many times. A singular matrix gives solutions that are not finite."""
+
+    @abc.abstractmethod
+    def factor(self, entries: Array) -> PyTree: ...
+
+    @abc.abstractmethod
+    def solve(self, factors: PyTree, b: Array, transposed: bool) -> Array: ...
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision, which accelerators do not give by default."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def magnitude(x: Array) -> Array:
+    """Within a factor of √2 of `abs`, which is slow for complex numbers."""
+    return abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else abs(x)
+
+
+def _row_scales(matrix: Array) -> Array:
+    """Pivots are compared after scaling, as rates and the rows of constraints can be many orders apart."""
+    return 1 / jnp.max(magnitude(matrix), axis=1)
+
+
+def _gauss_jordan(matrix: Array) -> Array:
+    """In place, with scaled partial pivoting. Rows stay where they are until the end, so it needs no scatter."""
+    n = len(matrix)
+    index = np.arange(n, dtype=np.int32)
+
+    def eliminate(k: Scalar, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        work, scales, pivot_rows, pivot_columns = carry
+        column = lax.dynamic_index_in_dim(work, k, 1, keepdims=False, allow_negative_indices=False)
+        p = lax.argmax(magnitude(column) * scales, 0, np.int32)
+        row = jnp.where(index == k, 1, read_row(work, p)) * (1 / read_row(column, p))
+        is_pivot = index == p
+        others = jnp.where((index == k)[None], 0, work) - column[:, None] * row[None]
+        work = jnp.where(is_pivot[:, None], row[None], others)
+        return work, jnp.where(is_pivot, 0, scales), write_row(pivot_rows, k, p), jnp.where(is_pivot, k, pivot_columns)
+
+    work, _, rows, columns = count(n, eliminate, (matrix, _row_scales(matrix), index, index))
+    return work.at[rows].get(mode="promise_in_bounds").at[:, columns].get(mode="promise_in_bounds")
+
+
+def invert(matrix: Array) -> Array:
+    if len(matrix) <= 1:
+        return 1 / matrix
+    if len(matrix) <= LARGEST_SMALL:
+        return _gauss_jordan(matrix)
+    scales = cast(_row_scales(matrix), matrix.dtype)
+    return jnp.linalg.solve(scales[:, None] * matrix, jnp.diag(scales))
+
+
+@dataclass(frozen=True)
+class Inverse(DirectSolver):
+    """For small matrices: each solve is then one product."""
+
+    def factor(self, entries: Array) -> Array:
+        return invert(entries)
+
+    def solve(self, factors: Array, b: Array, transposed: bool) -> Array:
+        return product(b, factors) if transposed else product(factors, b)
+
+
+@dataclass(frozen=True)
+class LU(DirectSolver):
+    """LAPACK's, or the accelerator's."""
+
+    def factor(self, entries: Array) -> PyTree:
+        scales = cast(_row_scales(entries), entries.dtype)
+        lu, _, order = lax.linalg.lu(scales[:, None] * entries)
+        # Stored transposed, it has the column-major layout that LAPACK reads, and no solve copies it.
+        return lu.T, order, scales
+
+    def solve(self, factors: PyTree, b: Array, transposed: bool) -> Array:
+        lu, order, scales = factors[0].T, *factors[1:]
+
+        def triangular(x: Array, lower: bool) -> Array:
+            return lax.linalg.triangular_solve(
+                lu, x[:, None], left_side=True, lower=lower, unit_diagonal=lower, transpose_a=transposed
+            )[:, 0]
+
+        if transposed:
+            return scales * jnp.zeros_like(b).at[order].set(triangular(triangular(b, False), True))
+        return triangular(triangular((scales * b)[order], True), False)
+
+
+def dense_solver(size: int) -> DirectSolver:
+    return Inverse() if size <= LARGEST_SMALL else LU()

@@ -1,0 +1,218 @@
+"""Finding a Jacobian's sparsity from a jaxpr, by following which inputs each element can depend on.
+
+This is the propagation of index sets: Griewank and Walther, Evaluating Derivatives (2008), chapter 7. The pattern
+holds at every point, and errs on the dense side.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .._core.errors import InputError
+from .._core.jaxprs import apply_equation, interpret
+from .._core.trees import is_traced
+from .pattern import Pattern, sparse
+
+_MOST_ENTRIES = 10**8
+_ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor imag integer_pow lgamma log
+    log1p logistic max min name neg odesolve_materialise one_minus_square pow pvary real reduce_precision rem reshard
+    round rsqrt select_n sharding_constraint sign sin sinh sqrt square stop_gradient sub tan tanh
+    """.split()  # noqa: SIM905
+)
+# These only move elements. The number is how many leading operands are data rather than indices.
+_MOVING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "gather": 1} | dict.fromkeys(
+    "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack".split()  # noqa: SIM905
+)
+
+
+@dataclass
+class _Array:
+    shape: tuple[int, ...]
+    inputs: Any  # A sparse boolean matrix with a row for each element, or `None` if it depends on no input.
+    value: Callable[[], Any] | None  # If it can be computed while tracing.
+
+    @property
+    def index(self) -> np.ndarray:
+        return np.arange(int(np.prod(self.shape))).reshape(self.shape)
+
+    @property
+    def nonzero(self) -> np.ndarray:
+        return np.ones(self.shape, bool) if self.value is None else np.asarray(self.value()) != 0
+
+
+def _known(x: Any) -> _Array:
+    if isinstance(x, _Array):
+        return x
+    if is_traced(x) or isinstance(x, jax.core.AbstractValue):
+        return _Array(x.shape, None, None)
+    return _Array(np.shape(x), None, lambda: x)
+
+
+def _linked(size: int, targets: Any, sources: Any, x: _Array, keep: Any = True) -> Any:
+    """The inputs of `size` elements, each of which reads some elements of `x`. A negative index means none."""
+    if x.inputs is None:
+        return None
+    targets, sources, keep = np.broadcast_arrays(targets, sources, keep)
+    keep = keep & (targets >= 0) & (sources >= 0)
+    links = (np.ones(keep.sum(), bool), (targets[keep], sources[keep]))
+    return sparse().csr_array(links, shape=(size, x.inputs.shape[0])) @ x.inputs
+
+
+def _union(parts: Sequence[Any]) -> Any:
+    parts = [part for part in parts if part is not None]
+    return sum(parts[1:], parts[0]) if parts else None
+
+
+def _elementwise(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    return _union([_linked(out.index.size, out.index, x.index, x) for x in operands])
+
+
+def _multiplied(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    pairs = [(x, other) for x, other in (operands, operands[::-1]) if x.inputs is not None]
+    return _union([_linked(out.index.size, out.index, x.index, x, other.nonzero) for x, other in pairs])
+
+
+def _reduced(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    (x,) = operands
+    return _linked(out.index.size, np.expand_dims(out.index, tuple(equation.params["axes"])), x.index, x)
+
+
+def _contracted(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    contracted, batch = equation.params["dimension_numbers"]
+
+    def arranged(side: int, x: np.ndarray) -> np.ndarray:
+        """With axes for the batch, the free dimensions and the contracted ones."""
+        free = [i for i in range(x.ndim) if i not in (*contracted[side], *batch[side])]
+        groups = batch[side], free, contracted[side]
+        sizes = [int(np.prod([x.shape[i] for i in group])) for group in groups]
+        return x.transpose([i for group in groups for i in group]).reshape(sizes)
+
+    left, right = (arranged(side, x.index) for side, x in enumerate(operands))
+    targets, parts = out.index.reshape(len(left), left.shape[1], right.shape[1]), []
+    for side, (x, other) in enumerate((operands, operands[::-1])):
+        if x.inputs is not None:
+            b, free, k = np.nonzero(arranged(1 - side, other.nonzero))
+            _require_room(len(b) * (left, right)[side].shape[1], equation)
+            reached = targets[b, free, :] if side else targets[b, :, free]
+            parts.append(_linked(out.index.size, reached, (left, right)[side][b, :, k], x))
+    return _union(parts)
+
+
+def _convolved(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    """Each entry of the kernel, applied alone, moves elements."""
+    x, kernel = operands
+    if kernel.inputs is not None or x.index.size >= 2**24:
+        return _mixed(equation, operands, out)
+    params = equation.params | {"preferred_element_type": None, "precision": (lax.Precision.HIGHEST,) * 2}
+
+    def sources(entry: int) -> np.ndarray:
+        moved = equation.primitive.bind(np.float32(x.index + 1), np.float32(kernel.index == entry), **params)
+        return np.rint(np.asarray(moved)).astype(int) - 1
+
+    return _union([_linked(out.index.size, out.index, sources(i), x) for i in np.flatnonzero(kernel.nonzero)])
+
+
+def _scattered(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    base, indices, updates = operands
+    if indices.value is None or out.index.size >= 2**24:
+        return _mixed(equation, operands, out)
+    where, numbers, mode = indices.value(), equation.params["dimension_numbers"], equation.params["mode"]
+    add = jax.linear_transpose(
+        lambda x: lax.scatter_add(jnp.zeros(out.shape, np.float32), where, x, numbers, mode=mode),
+        jax.ShapeDtypeStruct(updates.shape, np.float32),
+    )
+    targets = np.asarray(add(np.float32(out.index + 1))[0]).astype(int) - 1
+    kept = ~np.isin(out.index, targets) if equation.primitive.name == "scatter" else True
+    size = out.index.size
+    return _union([_linked(size, out.index, base.index, base, kept), _linked(size, targets, updates.index, updates)])
+
+
+def _mixed(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    """For any other operation: every element may depend on all that went in."""
+    everything = _union([_linked(1, 0, x.index, x) for x in operands])
+    _require_room(out.index.size * everything.nnz, equation)
+    return everything[np.zeros(out.index.size, int)]
+
+
+def _require_room(entries: int, equation: JaxprEqn) -> None:
+    if entries > _MOST_ENTRIES:
+        raise InputError(
+            f'`jacobian_sparsity="auto"` finds no sparsity in the field\'s `{equation.primitive.name}` operation. It '
+            "cannot see the zeros of a matrix, or the values of indices, that are traced or in `args`. Close over "
+            "them as NumPy arrays, or pass the pattern itself."
+        )
+
+
+def _moved(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> list[Any]:
+    """Apply the operation to the numbers of the elements."""
+    data = operands[: _MOVING[equation.primitive.name]]
+    if any(x.value is None for x in operands[len(data) :]):
+        return [_mixed(equation, operands, out) for out in outs]
+    ends = np.cumsum([0, *(x.index.size for x in data)])
+    numbered = [np.asarray(x.index + start + 1, np.int32) for x, start in zip(data, ends, strict=False)]
+    if "fill_value" in equation.params:
+        equation = equation.replace(params=equation.params | {"fill_value": 0})
+    results = apply_equation(equation, [*numbered, *(x.value() for x in operands[len(data) :])])  # type: ignore[misc]
+
+    def inputs(out: _Array, numbers: np.ndarray) -> Any:
+        spans = zip(data, ends, ends[1:], strict=False)
+        return _union([_linked(out.index.size, out.index, numbers - a, x, numbers < b) for x, a, b in spans])
+
+    return [inputs(out, np.asarray(result) - 1) for out, result in zip(outs, results, strict=True)]
+
+
+_RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"), _reduced),
+    **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scattered),
+    "mul": _multiplied,
+    "dot_general": _contracted,
+    "conv_general_dilated": _convolved,
+}
+
+
+def _called(jaxpr: Any, operands: Sequence[Any]) -> list[_Array]:
+    return list(
+        map(_known, interpret(getattr(jaxpr, "jaxpr", jaxpr), [*getattr(jaxpr, "consts", ()), *operands], _follow))
+    )
+
+
+def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
+    name, params, operands = equation.primitive.name, equation.params, list(map(_known, given))
+    if name in ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"):
+        return _called(params.get("jaxpr") or params["call_jaxpr"], operands)
+    outs = [_Array(variable.aval.shape, None, None) for variable in equation.outvars]  # type: ignore[attr-defined]
+    if all(x.value is not None for x in operands) and not equation.effects:
+        results = functools.cache(lambda: apply_equation(equation, [x.value() for x in operands]))  # type: ignore[misc]
+        return [_Array(out.shape, None, lambda i=i: results()[i]) for i, out in enumerate(outs)]  # type: ignore[misc]
+    if all(x.inputs is None for x in operands):
+        return outs
+    if name == "cond":
+        branches = [_called(branch, operands[1:]) for branch in params["branches"]]
+        found = [_union([x.inputs for x in options]) for options in zip(*branches, strict=True)]
+    elif name in _MOVING:
+        found = _moved(equation, operands, outs)
+    else:
+        inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]  # type: ignore[attr-defined]
+        found = [
+            _RULES.get(name, _mixed)(equation, operands, x) if ok else None for x, ok in zip(outs, inexact, strict=True)
+        ]
+    return [_Array(out.shape, inputs, None) for out, inputs in zip(outs, found, strict=True)]
+
+
+def detect_pattern(jaxpr: Jaxpr, others: Sequence[Any], size: int) -> Pattern:
+    """The pattern of a jaxpr's one output in its last input. Any of the `others` may be traced or abstract."""
+    unknown = _Array((size,), sparse().csr_array(sparse().identity(size, bool)), None)
+    with jax.core.eval_context():
+        (out,) = _called(jaxpr, [*others, unknown])
+    return Pattern(sparse().csr_array((size, size)) if out.inputs is None else out.inputs)

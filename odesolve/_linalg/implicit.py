@@ -1,0 +1,42 @@
+"""Derivatives of solutions, from the equations that they solve and never from the iterations that found them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from .._core.avals import avals_of, zeros_of
+from .._core.trees import pick, put
+from .._core.types import PyTree
+
+Residual = Callable[[Array, PyTree], Array]
+Solve = Callable[[Array, PyTree, Array], Array]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def root_of(residual: Residual, solve: Solve, root: Array, params: PyTree) -> Array:
+    """`root`, with the derivatives of any order that `residual(root, params) = 0` implies.
+
+    `solve(root, params, b)` applies the inverse of ∂residual/∂root, differentiably. Both functions are traced only if a
+    derivative is taken, so they must close over no tracer.
+    """
+    return root
+
+
+def _root_jvp(residual: Residual, solve: Solve, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    root, params = root_of(residual, solve, *primals), primals[1]
+    perturbed = jax.tree.map(lambda x: not isinstance(x, SymbolicZero), tangents[1])
+    if not any(jax.tree.leaves(perturbed)):
+        return root, zeros_of(avals_of(root))
+    _, change = jax.jvp(
+        lambda active: residual(root, put(params, perturbed, active)),
+        (pick(params, perturbed),),
+        (pick(tangents[1], perturbed),),
+    )
+    return root, solve(root, params, -change)
+
+
+root_of.defjvp(_root_jvp, symbolic_zeros=True)

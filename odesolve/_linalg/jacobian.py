@@ -1,0 +1,83 @@
+"""Jacobians of a function of one real vector: dense, coloured, or applied to a vector."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.types import Scalar
+from .pattern import Pattern
+
+Mode = Literal["forward", "reverse", "finite_difference"]
+Function = Callable[[Array], Array]
+
+
+def slope_at_zero(along: Callable[[Scalar], Array], at_zero: Array) -> Array:
+    """The derivative of `along` from its values at 0, 1 and 2.
+
+    It is of second order, which Rosenbrock methods need, and one-sided, so that it stays within a function's domain.
+    """
+    return 2 * (along(1) - at_zero) - 0.5 * (along(2) - at_zero)
+
+
+def increments(y: Array, typical: Scalar, eps: float) -> Array:
+    """For finite differences: away from zero, and exact in floating point."""
+    size = eps ** (1 / 3) * jnp.maximum(abs(y), typical)
+    return lax.stop_gradient(lax.optimization_barrier(y + jnp.where(y < 0, -size, size)) - y)
+
+
+def finite_or_zero(x: Array) -> Array:
+    """A derivative can be infinite where the function is fine, as that of √y is at 0. Error control covers a zero."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _compressed(mode: Mode, f: Function, y: Array, colours: np.ndarray | None, steps: Array) -> Array:
+    """A row for each colour: the sum of its columns of J (times `steps`, for differences), or in reverse of its rows."""
+    index = lax.iota(np.int32, len(y)) if colours is None else colours
+    labels = lax.iota(np.int32, len(y) if colours is None else int(colours.max()) + 1)
+
+    def seed(label: Scalar) -> Array:
+        return jnp.where(index == label, jnp.ones_like(y), 0)
+
+    if mode == "forward":
+        return jax.vmap(lambda label: jax.jvp(f, (y,), (seed(label),))[1])(labels)
+    if mode == "reverse":
+        pull = jax.vjp(f, y)[1]
+        return jax.vmap(lambda label: pull(seed(label))[0])(labels)
+    value = f(y)
+    return lax.map(lambda label: slope_at_zero(lambda k: f(y + k * steps * seed(label)), value), labels)
+
+
+def dense_jacobian(mode: Mode, f: Function, y: Array, steps: Array) -> Array:
+    rows = _compressed(mode, f, y, None, steps)
+    return rows if mode == "reverse" else rows.T if mode == "forward" else rows.T / steps[None]
+
+
+def colours_for(mode: Mode, pattern: Pattern) -> np.ndarray:
+    return pattern.row_colours if mode == "reverse" else pattern.column_colours
+
+
+def sparse_jacobian(mode: Mode, f: Function, y: Array, steps: Array, pattern: Pattern) -> Array:
+    """The entries of `pattern`, from one derivative for each colour."""
+    colours = colours_for(mode, pattern)
+    summed, kept = (pattern.rows, pattern.columns) if mode == "reverse" else (pattern.columns, pattern.rows)
+    entries = _compressed(mode, f, y, colours, steps).ravel()[colours[summed].astype(np.int64) * len(y) + kept]
+    return entries / steps[pattern.columns] if mode == "finite_difference" else entries
+
+
+def sparse_times(pattern: Pattern, entries: Array, v: Array) -> Array:
+    return jax.ops.segment_sum(entries * v[pattern.columns], pattern.rows, pattern.size, indices_are_sorted=True)
+
+
+def jacobian_times(mode: Mode, f: Function, y: Array, steps: Array, v: Array) -> Array:
+    """J v, without J."""
+    if mode == "forward":
+        return jax.jvp(f, (y,), (v,))[1]
+    if mode == "reverse":
+        return jax.linear_transpose(jax.vjp(f, y)[1], y)((v,))[0]
+    reach = jnp.max(abs(v / steps))
+    reach = jnp.where(reach == 0, 1, reach)
+    return reach * slope_at_zero(lambda k: f(y + k / reach * v), f(y))

@@ -1,0 +1,137 @@
+"""Newton's iteration with a Jacobian and factors that are kept for as long as they serve.
+
+It stops on its estimated rate of convergence: Hairer and Wanner, Solving ODEs II (1996), section IV.8.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.flow import repeat, when
+from .._core.trees import cast, select
+from .._core.types import PyTree, Scalar
+
+_MOST_PERSISTENT_ITERATIONS = 60
+
+
+class Work(NamedTuple):
+    jacobians: Scalar = np.int32(0)
+    factorisations: Scalar = np.int32(0)
+    iterations: Scalar = np.int32(0)
+
+
+class Reuse(NamedTuple):
+    """What one solve leaves for the next."""
+
+    jacobian: PyTree
+    factors: PyTree
+    tau: Scalar  # The factors are those of M − τJ.
+    rate: Scalar  # Of the last iteration that measured one; 1 if there is none.
+    wear: Scalar  # The Jacobian is renewed when this reaches 1.
+
+
+class Equations(NamedTuple):
+    jacobian: Callable[[Array], PyTree]  # At an iterate.
+    factor: Callable[[PyTree], PyTree]  # From a Jacobian, for `tau`.
+    correction: Callable[[PyTree, Array], Array]  # From factors and an iterate.
+    size: Callable[[Array, Array], Scalar]  # Of a correction to an iterate, where 1 is the error tolerance.
+    tau: Scalar
+
+
+@dataclass(frozen=True)
+class Policy:
+    """When to stop, and when to renew.
+
+    Attributes:
+        tolerance: The error that may remain, as a fraction of the error tolerance.
+        iterations: The most that one Jacobian gets.
+        slack: The relative change of τ that old factors may bridge.
+        usual: The iterations that a solve takes with a new Jacobian.
+        price: What a new Jacobian costs, in iterations. It is bought once as many have been wasted.
+        persistent: Whether to renew the Jacobian again and again, since a failure cannot shrink the step.
+    """
+
+    tolerance: Scalar
+    iterations: int
+    slack: float
+    usual: int
+    price: float
+    persistent: bool
+
+
+class _Iteration(NamedTuple):
+    z: Array
+    reuse: Reuse
+    work: Work
+    k: Scalar  # Iterations since the start, or since the Jacobian was renewed.
+    total: Scalar
+    last_size: Scalar
+    renewed: Scalar  # Whether the Jacobian comes from this solve.
+    converged: Scalar
+    running: Scalar
+
+
+def refresh(equations: Equations, slack: float, z: Array, reuse: Reuse, work: Work) -> tuple[Reuse, Work]:
+    """Renew the Jacobian if it is worn, and the factors if the Jacobian is new or τ has moved too far."""
+    worn, tau = reuse.wear >= 1, equations.tau
+
+    def refactor(old: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        jacobian = when(worn, lambda _: equations.jacobian(z), old[0])
+        return jacobian, equations.factor(jacobian)
+
+    due = worn | ~(abs(tau - reuse.tau) <= slack * reuse.tau)
+    new = Reuse(
+        *when(due, refactor, (reuse.jacobian, reuse.factors)),
+        jnp.where(due, tau, reuse.tau),
+        jnp.where(worn, 1, reuse.rate),
+        jnp.where(worn, 0, reuse.wear),
+    )
+    return new, Work(work.jacobians + cast(worn, np.int32), work.factorisations + cast(due, np.int32), work.iterations)
+
+
+def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, state: _Iteration) -> _Iteration:
+    renewed = state.renewed | (state.reuse.wear >= 1)
+    reuse, work = refresh(equations, policy.slack, state.z, state.reuse, state.work)
+    # Factors for another τ give corrections that are right if not stiff, and too large by τ / τ_old if stiff.
+    drift = jnp.where(reuse.tau > 0, (reuse.tau - equations.tau) / (reuse.tau + equations.tau), 0)
+    correction = (1 + drift) * equations.correction(reuse.factors, state.z)
+    size = cast(equations.size(correction, state.z), drift.dtype)
+
+    measured = state.k > 0
+    rate = jnp.where(measured, size / state.last_size, jnp.maximum(reuse.rate, abs(drift)))
+    remaining = size * jnp.where(measured | (rate < 0.5), rate / (1 - rate), 1)
+    tolerance = jnp.maximum(policy.tolerance, floor)
+    # With a new Jacobian, corrections this small that do not shrink are rounding noise.
+    converged = ((remaining <= tolerance) & (~measured | (rate < 1))) | (size <= floor)
+    converged |= renewed & (size <= 0.1 * tolerance)
+    left = cast(policy.iterations - 1 - state.k, np.float32)
+    hoped = remaining * cast(cast(rate, np.float32) ** left, rate.dtype)
+    on_course = rate < 0.25 if policy.persistent else (rate < 0.9) & (hoped <= tolerance)
+    stuck = ~converged & ((measured & ~on_course) | ~(size < np.inf))
+
+    retry = stuck & (~renewed | (measured & policy.persistent))
+    z = select(retry, select(renewed, state.z, guess), state.z + correction)
+    reuse = reuse._replace(rate=jnp.where(measured, rate, reuse.rate), wear=jnp.where(stuck, 1, reuse.wear))
+    running = ~converged & (retry | ~stuck) & (state.total < _MOST_PERSISTENT_ITERATIONS)
+    k, work = jnp.where(retry, 0, state.k + 1), work._replace(iterations=work.iterations + 1)
+    return _Iteration(z, reuse, work, k, state.total + 1, size, renewed, converged, running)
+
+
+def newton(
+    equations: Equations, policy: Policy, guess: Array, floor: Scalar, reuse: Reuse, work: Work, wanted: Scalar = True
+) -> tuple[Array, Scalar, Reuse, Work]:
+    """The root, whether it converged, and `reuse` and `work` brought up to date. `floor` is the size of rounding.
+
+    If an old Jacobian fails, it starts again with a new one. Unless `wanted`, it fails at once.
+    """
+    zero, no = jnp.int32(0), jnp.array(False)
+    # Each solve trusts the old rate less, so that it is measured again before long.
+    reuse = reuse._replace(rate=jnp.minimum(2 * reuse.rate + 0.002, 1))
+    start = _Iteration(guess, reuse, work, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
+    end = repeat(lambda state: state.running, lambda state: _iterate(equations, policy, guess, floor, state), start)
+    wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.wear.dtype)
+    return end.z, end.converged, end.reuse._replace(wear=end.reuse.wear + wasted / policy.price), end.work

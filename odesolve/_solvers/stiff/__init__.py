@@ -1,0 +1,1 @@
+"""Methods for stiff equations and DAEs. They all step a `System`."""

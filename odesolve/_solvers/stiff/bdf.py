@@ -1,0 +1,170 @@
+"""Backward differentiation in the NDF form of Shampine and Reichelt, SIAM J. Sci. Comput. 18 (1997), orders 1 to 5."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.polynomial import Polynomial
+
+from ..._core.errors import InputError
+from ..._core.trees import branch, cast, read_row, select, stop_gradient
+from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.newton import Work, newton
+from ..._paths.local import horner
+from ..._terms.equation import Equation
+from ..._terms.linearise import LinearAlgebra
+from ..stepper import Accuracy, Advice, Interval, Taken, Trial
+from ..tableau import numbers, read_method
+from .iterating import IteratingStepper, Stage
+from .stepper import Cache, mix
+
+_HIGHEST = 5
+_ORDERS = np.arange(1, _HIGHEST + 1, dtype=np.int32)
+_GAMMA, _ALPHA, _ERROR = (numbers(read_method("ndf")[key]) for key in ("gamma", "alpha", "error_constant"))
+
+
+def _monomials(shift: float) -> np.ndarray:
+    """Column j has the coefficients of x, x², … in s (s + 1) ⋯ (s + j) / (j + 1)!, where s = x + shift."""
+    basis = (Polynomial.fromroots(-shift - np.arange(j)) / math.factorial(j) for j in _ORDERS)
+    return np.array([np.pad(p.coef[1:], (0, _HIGHEST - p.degree())) for p in basis]).T
+
+
+# Scaling the spacing by ρ scales the coefficient of sᵐ by ρᵐ. Entry m − 1 is that part of the map between differences.
+_RESPACING = np.einsum("im,mj->mij", np.linalg.inv(_monomials(0)), _monomials(0))
+# The error that a step aims for at one order lower, the same and one higher: Hindmarsh et al., ACM TOMS 31 (2005).
+_AIMS = np.array([1 / 6, 1 / 6, 1 / 10])
+
+
+class History(NamedTuple):
+    differences: Array  # ∇y to ∇⁵y. The one beyond `order` is the last correction, and the rest are zero.
+    spacing: Array
+    order: Scalar
+    age: Scalar  # Steps since the order or the step size was changed.
+
+
+class _Choice(NamedTuple):
+    correction: Array
+    order: Scalar
+    next_order: Scalar
+    next_age: Scalar
+
+
+class _State(NamedTuple):
+    """A history, with the point that it leads up to."""
+
+    t: Array
+    y: Array
+    history: History
+
+
+class BDFStepper(IteratingStepper):
+    """Its memory is a `History`, and its stages are the differences at the step's end. It carries its step factor."""
+
+    dense_weights = _monomials(-1)
+
+    def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
+        super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
+        self.require_ode(solver)
+        self.max_order = solver.max_order
+
+    def _first_history(self, step: Interval, y: Array) -> History:
+        h = stop_gradient(self.length(step))
+        spacing = jnp.where(h > 0, h, 1)
+        differences = jnp.where(_ORDERS[:, None] == 1, (spacing * self.slope(step.t0, y))[None], 0)
+        return History(differences, spacing, jnp.int32(1), jnp.int32(0))
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        """A history is taken up only if it leads to this very point."""
+        y = self.flat.ravel(y0)
+        history = self._first_history(first, y)
+        if solver_state is not None:
+            if not isinstance(solver_state, _State) or solver_state.y.shape != y.shape:
+                raise InputError("`solver_state` must come from a `BDF` solve of a state of the same size.")
+            fits = (
+                (solver_state.t == first.t0)
+                & jnp.all(solver_state.y == y)
+                & (solver_state.history.order <= self.max_order)
+            )
+            history = select(fits, History(*map(cast, solver_state.history, (x.dtype for x in history))), history)
+        return history, self.first_cache(first.t0, y, jnp.ones((), y.dtype)), 1
+
+    def solver_state(self, t: Scalar, y: Packed, memory: History) -> _State:
+        return _State(t, self.flat.ravel(y), memory)
+
+    def _restarted(self, step: Interval, y: Array, history: History) -> History:
+        return branch(step.after_jump, lambda: self._first_history(step, y), lambda: history)
+
+    def _predicted(self, step: Interval, y: Array, history: History, order: Scalar) -> tuple[Array, Stage]:
+        """The differences at this step's spacing, and the equation for the correction."""
+        h = self.length(step)
+        ratio, alpha = h / history.spacing, read_row(cast(_ALPHA, y.dtype), order - 1)
+        respacing = jnp.where(_ORDERS[None] <= order, ratio * horner(list(cast(_RESPACING, y.dtype)), ratio), 0)
+        differences = mix(jnp.where(np.triu(np.ones((_HIGHEST, _HIGHEST), bool)), respacing, 0), history.differences)
+        base, offset = y + mix(np.ones(_HIGHEST), differences), mix(_GAMMA, differences) / alpha
+        return differences, Stage(self.system, step.t1, base, offset, h / alpha, 1.0)
+
+    def _taken(self, step: Interval, differences: Array, stage: Stage, choice: _Choice) -> Taken:
+        sums = mix(np.triu(np.ones((_HIGHEST, _HIGHEST))), differences) + choice.correction[None]
+        kept, used = (jnp.where(_ORDERS[:, None] <= top, sums, 0) for top in (choice.order + 1, choice.order))
+        history = History(kept, self.length(step), choice.next_order, choice.next_age)
+        return Taken(self.flat.unravel(stage.state(choice.correction)), history, used)
+
+    def attempt(self, step: Interval, y0: Packed, memory: History, cache: Cache) -> Trial:
+        y, cache = self.flat.ravel(y0), self.resumed(step, cache)
+        history = self._restarted(step, y, memory)
+        # Repeated failures mean that the history no longer describes the solution.
+        order = jnp.maximum(history.order - jnp.maximum(cache.failures - 1, 0), 1)
+        differences, stage = self._predicted(step, y, history, order)
+        constant = read_row(cast(_ERROR, y.dtype), order - 1)
+        guess = jnp.zeros_like(y) if self.is_adaptive else y - stage.base
+        correction, converged, reuse, work = newton(
+            self.equations(stage, y), self.policy(_KAPPA, 4, 1, 1), guess, self.rounding(y), cache.reuse, Work()
+        )
+        age = jnp.where(cache.failures > 0, 0, history.age) + 1
+        factor, next_order, next_age = self._plan(y, stage, history._replace(age=age), differences, correction, order)
+        choice = _Choice(correction, order, next_order, next_age)
+        cache = Cache(reuse, self.length(step), cache.failures, factor)
+        evaluations = work.iterations + cast(step.after_jump, np.int32)
+        trial = self.trial(
+            self._taken(step, differences, stage, choice), constant * correction, cache, evaluations, work
+        )
+        return self.concluded(trial, converged, choice)
+
+    def _plan(
+        self, y0: Array, stage: Stage, history: History, differences: Array, correction: Array, order: Scalar
+    ) -> tuple[Scalar, Scalar, Scalar]:
+        """The step factor, the order and the age for the next step. Changes wait until the history has settled."""
+        ratio = cast(stage.h * read_row(cast(_ALPHA, y0.dtype), order - 1) / history.spacing, np.float32)
+        earlier = cast(ratio ** cast(order + 1, np.float32), y0.dtype) * read_row(history.differences, order)
+        estimates = read_row(differences, order - 1) + correction, correction, correction - earlier
+        orders = order + np.arange(-1, 2, dtype=np.int32)
+        sizes = jnp.stack([self.size(x, y0, stage.state(correction)) for x in estimates])
+        constants = jnp.asarray(np.pad(_ERROR, 1, mode="edge"), np.float32)[orders]
+        factors = (constants * cast(sizes, np.float32) / _AIMS.astype(np.float32)) ** (
+            -1 / cast(orders + 1, np.float32)
+        )
+        allowed = (orders >= 1) & (orders <= self.max_order)
+        if not self.is_adaptive:  # The step stays as it is, so only the size of the error counts.
+            factors = 1 / (constants * cast(sizes, np.float32))
+        lower, same, higher = jnp.where(allowed, factors, 0)
+        best = jnp.maximum(same, jnp.maximum(lower, higher))
+        settled = history.age > order
+        changes = settled & ((best > _GROW) | (same < _SHRINK) | (not self.is_adaptive))
+        next_order = jnp.where(changes & (best > same), jnp.where(lower >= higher, order - 1, order + 1), order)
+        factor = jnp.where(changes, best, jnp.where(same < _SHRINK, same, 1))
+        return cast(factor, y0.dtype), next_order, jnp.where(changes, 0, history.age)
+
+    def advice(self, trial: Trial, cache: Cache) -> Advice:
+        return Advice(trial.choice.order + 1, lambda *_: trial.cache.carried)
+
+    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Taken:
+        y = self.flat.ravel(y0)
+        differences, stage = self._predicted(step, y, self._restarted(step, y, memory), choice.order)
+        return self._taken(
+            step, differences, stage, choice._replace(correction=stage.differentiable(choice.correction))
+        )
+
+
+_KAPPA, _GROW, _SHRINK = 0.2, 1.2, 0.87

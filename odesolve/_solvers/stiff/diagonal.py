@@ -1,0 +1,235 @@
+"""Diagonally implicit Runge–Kutta methods, alone or as the implicit part of an additive method."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import optimistix as optx
+from jax import Array
+
+from ..._core.errors import InputError
+from ..._core.flow import fold, when
+from ..._core.trees import cast, read_row, scale, stop_gradient, with_tangent_of, write_row
+from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.newton import Reuse, Work, newton, refresh
+from ..._terms.base import MultiTerm
+from ..._terms.equation import Equation
+from ..._terms.linearise import LinearAlgebra, flat_field
+from ..root_finder import FromController, VeryChord, with_tolerances
+from ..stepper import Accuracy, Interval, Taken, Trial, evaluate_dense
+from ..tableau import ButcherTableau, MultiButcherTableau
+from .iterating import IteratingStepper, Stage
+from .stepper import Cache, mix, node_times
+
+Field = Callable[[Array, Array], Array]
+# (the stage's index, its equation, a guess, a state) to its root and the next state.
+SolveStage = Callable[[Scalar, Stage, Array, Any], tuple[Array, Any]]
+
+
+class _Progress(NamedTuple):
+    converged: Scalar
+    reuse: Reuse
+    work: Work
+
+
+def _square(rows: Sequence[np.ndarray]) -> np.ndarray:
+    size = len(rows) + 1
+    return np.array([np.pad(row, (0, size - len(row))) for row in (np.zeros(0), *rows)])
+
+
+def _algebra(solver: Any) -> LinearAlgebra:
+    """The solver's own `linear_solver`, or else one that its root finder was given."""
+    chosen = getattr(solver, "linear_solver", None)
+    inherited = getattr(getattr(solver, "root_finder", None), "linear_solver", None)
+    if chosen is None and not isinstance(inherited, lx.AutoLinearSolver):
+        chosen = inherited
+    return LinearAlgebra(chosen, getattr(solver, "preconditioner", None))
+
+
+class DiagonalStepper(IteratingStepper):
+    """Its stages are a stack of increments h·k for each tableau. It carries the last slope, if that can be reused."""
+
+    def __init__(
+        self, solver: Any, tableau: ButcherTableau | MultiButcherTableau, equation: Equation, accuracy: Accuracy
+    ) -> None:
+        self.solver, self.is_additive = solver, isinstance(tableau, MultiButcherTableau)
+        self.tableaus = tableau.tableaus if isinstance(tableau, MultiButcherTableau) else (tableau,)
+        if self.is_additive and not (
+            type(equation.terms) is MultiTerm and len(equation.terms.terms) == len(self.tableaus)
+        ):
+            raise InputError(f"`{type(solver).__name__}` needs a `MultiTerm` of {len(self.tableaus)} terms.")
+        self.parts = [equation.summand(i) for i in range(len(self.tableaus))] if self.is_additive else [equation]
+        self.implicit = next((i for i, part in enumerate(self.tableaus) if part.implicit), None)
+        if self.implicit is None or not hasattr(solver, "root_finder"):
+            raise InputError(
+                f"`{type(solver).__name__}` must have an implicit tableau and a `root_finder`, or one explicit tableau."
+            )
+        super().__init__(equation, accuracy, _algebra(solver), self.parts[self.implicit])
+        self.tableau = self.tableaus[self.implicit]
+        self._fields = [None if i == self.implicit else flat_field(x, self.flat)[0] for i, x in enumerate(self.parts)]
+        self.error_order = solver.error_order(equation.terms)
+        self.finder = solver.root_finder
+        self.reuses_slope = self.tableau.fsal and equation.has_field and not self.is_additive
+        self._first_is_explicit = self.tableau.a_diagonal[0] == 0  # type: ignore[index]
+
+    def newton_size(self, v: Array, y0: Array, y1: Array) -> Scalar:
+        """By the root finder's own tolerances, where it has any."""
+        if all(isinstance(getattr(self.finder, name), FromController) for name in ("rtol", "atol", "norm")):
+            return self.size(v, y0, y1)
+        finder = with_tolerances(self.finder, self.accuracy, self.equation)
+        scale = cast(finder.atol, v.dtype) + cast(finder.rtol, v.dtype) * jnp.maximum(abs(y0), abs(y1))
+        return finder.norm(self.flat.unravel_tree(jnp.where(v == 0, 0, v / scale)))
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        t, y = stop_gradient((first.t0, self.flat.ravel(y0)))
+        slope = self.system.frozen()(t, y) if self.reuses_slope else None
+        return None, self.first_cache(t, y, slope), int(self.reuses_slope)
+
+    def _fields_over(self, step: Interval) -> list[Any]:
+        """Each part's field. One that is not an ODE's gets the control's mean rate over the step."""
+        h = cast(self.length(step), step.t0.dtype)
+        end = jnp.where(step.t1 == step.t0, step.t0 + h, step.t1)
+
+        def field(part: Equation, function: Any) -> Field:
+            control = None
+            if not part.has_field:
+                control = jax.tree.map(lambda x: scale(1 / h, jnp.asarray(x)), part.terms.contr(step.t0, end))
+            return self.system.replace(control=control) if function is None else lambda t, y: function(control, t, y)
+
+        return list(map(field, self.parts, self._fields))
+
+    def increment(self, step: Interval, t: Scalar, y: Array) -> Array:
+        return self.length(step) * sum(field(t, y) for field in self._fields_over(step))
+
+    def _take(self, step: Interval, y0: Array, first: Array | None, solve: SolveStage, state: Any) -> tuple[Taken, Any]:
+        """`first` is the implicit tableau's first increment, if it is explicit."""
+        h, fields, own, size = self.length(step), self._fields_over(step), self.implicit, self.tableau.num_stages
+        times = [node_times(step, np.array([tableau.c1, *tableau.c])) for tableau in self.tableaus]
+
+        def written(stages: list[Array], i: Scalar, ts: list[Array], y: Array, k: Array) -> list[Array]:
+            increments = [k if part == own else h * fields[part](t, y) for part, t in enumerate(ts)]
+            return write_row(stages, i, increments)
+
+        def next_stage(carry: tuple[list[Array], Any], row: Any) -> tuple[list[Array], Any]:
+            (stages, state), (i, ts, weights, gamma, predictor) = carry, row
+            stage = Stage(fields[own], ts[own], y0 + sum(map(mix, weights, stages)), 0.0, h, gamma)  # type: ignore[index, arg-type]
+            # A step that cannot be rejected may be far too long for an extrapolation, so it starts from y0.
+            guess = (
+                mix(predictor, stages[own]) if self.is_adaptive else (y0 - stage.base) / jnp.where(gamma == 0, 1, gamma)
+            )  # type: ignore[index]
+            k, state = solve(i, stage, guess, state)
+            return written(stages, i, ts, stage.state(k), k), state
+
+        stages = [jnp.zeros((size, len(y0)), y0.dtype)] * len(fields)
+        if first is not None:
+            stages = written(stages, 0, [t[0] for t in times], y0, first)
+        predictor = np.eye(size, k=-1) if self.tableau.a_predictor is None else _square(self.tableau.a_predictor)
+        weights = [_square(tableau.a_lower) for tableau in self.tableaus], self.tableau.a_diagonal, predictor
+        rows = np.arange(size, dtype=np.int32), times, *jax.tree.map(lambda x: np.asarray(x, y0.dtype), weights)
+        stages, state = fold(next_stage, (stages, state), jax.tree.map(lambda x: x[first is not None :], rows))
+        y1 = y0 + sum(mix(tableau.b_sol, k) for tableau, k in zip(self.tableaus, stages, strict=True))
+        return Taken(self.flat.unravel(y1), None, stages), state
+
+    def _first_increment(self, step: Interval, y0: Array) -> Array | None:
+        if not self._first_is_explicit:
+            return None
+        t = node_times(step, np.array(self.tableau.c1))
+        return self.length(step) * self._fields_over(step)[self.implicit](t, y0)  # type: ignore[index]
+
+    def _solve_stage(self, y0: Array, floor: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
+        converged, reuse, work = progress
+        equations, steps = self.equations(stage, y0), self.solver.root_find_max_steps
+        if type(self.finder) is VeryChord:
+            policy = self.policy(self.finder.kappa, steps or 10, 2, 2 * self.tableau.num_stages)
+            root, converged, reuse, work = newton(equations, policy, guess, floor, reuse, work, converged)
+            return root, _Progress(converged, reuse, work)
+        finder = with_tolerances(self.finder, self.accuracy, self.equation)
+        # The unknown is the stage's state, to which the finder's relative tolerance applies.
+        gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
+        found = optx.root_find(
+            lambda y, _: gamma * stage.residual((y - stage.base) / gamma), finder, stage.base + gamma * guess,
+            max_steps=steps, throw=False,
+        )  # fmt: skip
+        root = (found.value - stage.base) / gamma
+        reuse, work = refresh(equations, 0.3, root, reuse, work)  # For the filter of the error.
+        work = work._replace(iterations=work.iterations + cast(found.stats["num_steps"], np.int32))
+        return root, _Progress(converged & (found.result == optx.RESULTS.successful), reuse, work)
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
+        y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, cache)
+        evaluations: Scalar = self.defect_evaluations
+        if self.reuses_slope:
+            first: Array | None = h * when(step.after_jump, lambda _: self.system(step.t0, y), cache.carried)
+            evaluations += cast(step.after_jump, np.int32)
+        else:
+            first, evaluations = self._first_increment(step, y), evaluations + int(self._first_is_explicit)
+        floor, start = self.rounding(y), _Progress(jnp.array(True), cache.reuse, Work())
+        taken, (converged, reuse, work) = self._take(
+            step, y, first, lambda _, *arguments: self._solve_stage(y, floor, *arguments), start
+        )
+        own = taken.stages[self.implicit]
+        cache = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
+        trial = self.trial(
+            taken, self._error(step, y0, taken.stages, reuse), cache, evaluations + work.iterations, work
+        )
+        return self.concluded(trial, converged, own)
+
+    def _error(self, step: Interval, y0: Packed, stages: list[Array], reuse: Reuse) -> Array | None:
+        if any(tableau.b_error is None for tableau in self.tableaus):
+            return None
+
+        def solve(v: Array) -> Array:
+            return self.system.solve(reuse.factors, v, self.effort(0.01))
+
+        error: Any = sum(mix(tableau.b_error, k) for tableau, k in zip(self.tableaus, stages, strict=True))
+        if _FILTER and not self.is_additive:
+            error = solve(error)
+        return self.with_dense_error(error, step, y0, stages, solve, reuse.tau / self.length(step))
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
+        y = self.flat.ravel(y0)
+        first = self._first_increment(step, y)
+        first = None if first is None else with_tangent_of(first, choice[0])
+        return self._take(step, y, first, lambda i, stage, *_: (stage.differentiable(read_row(choice, i)), None), None)[
+            0
+        ]
+
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        return y0, stages
+
+    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+        y0, stages = interpolant
+        change = sum(mix(tableau.b_sol, k) for tableau, k in zip(self.tableaus, stages, strict=True))
+        info = self.dense_info(step, y0, self.flat.unravel(self.flat.ravel(y0) + change), stages)
+        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, y0, info, t)
+
+    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        k, unpack = tuple(map(self.flat.unravel_rows, stages)), self.equation.layout.unpack
+        return {"y0": unpack(y0), "y1": unpack(y1), "k": k if self.is_additive else k[0]}
+
+    def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        if not self.reuses_slope:
+            return None
+        return jnp.array(False), self.equation.layout.unpack(self.equation.field(t, y))
+
+
+_FILTER = True
+
+
+class BackwardEulerStepper(DiagonalStepper):
+    """Its explicit first stage serves the error estimate alone, and its dense output needs no stages."""
+
+    def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
+        super().__init__(solver, _BACKWARD_EULER, equation, accuracy)
+
+    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        return {"y0": self.equation.layout.unpack(y0), "y1": self.equation.layout.unpack(y1)}
+
+    def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> None:
+        return None
+
+
+_BACKWARD_EULER = ButcherTableau(np.ones(1), np.array([0, 1]), np.array([-0.5, 0.5]), (np.zeros(1),), np.array([0, 1]))

@@ -1,0 +1,84 @@
+"""What the methods that solve nonlinear equations share."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._core.results import RESULTS, SUCCESS, code_of
+from ..._core.types import PyTree, Scalar
+from ..._linalg.implicit import root_of
+from ..._linalg.newton import Equations, Policy
+from ..._terms.system import System
+from ..stepper import Trial
+from .stepper import StiffStepper
+
+# Below this price, factorising again costs less than the iterations that old factors would add.
+_CHEAP = 8
+
+
+class Stage(NamedTuple):
+    """The equation M (z + offset) = h f(t, base + γz) for z."""
+
+    system: System
+    t: Array
+    base: Array
+    offset: Scalar
+    h: Array
+    gamma: Scalar
+
+    def state(self, z: Array) -> Array:
+        return self.base + self.gamma * z
+
+    def residual(self, z: Array) -> Array:
+        return self.system.mass_times(z + self.offset) - self.h * self.system(self.t, self.state(z))
+
+    def differentiable(self, root: Array) -> Array:
+        return root_of(_residual, _solve, root, self)
+
+
+def _residual(z: Array, stage: Stage) -> Array:
+    return stage.residual(z)
+
+
+def _solve(z: Array, stage: Stage, b: Array) -> Array:
+    return stage.system.solve_linearised(stage.t, stage.state(z), stage.gamma * stage.h, b)
+
+
+class IteratingStepper(StiffStepper):
+    @property
+    def lifetime(self) -> float:  # type: ignore[override]
+        price = self.system.traits.pencil.price
+        return 1 if price == 0 else 20 if price < _CHEAP else 50
+
+    def policy(self, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
+        """For a method with this many `solves` of linear systems in a typical step."""
+        price = self.system.traits.pencil.price
+        slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3
+        return Policy(tolerance, iterations, slack, usual, max(price, 1), persistent=not self.is_adaptive)
+
+    def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
+        return system.factor(jacobian, tau)
+
+    def equations(self, stage: Stage, y0: Array) -> Equations:
+        system, tau = stage.system, stage.gamma * stage.h
+        return Equations(
+            lambda z: system.jacobian(stage.t, stage.state(z)),
+            lambda jacobian: system.factor(jacobian, tau),
+            lambda factors, z: -system.solve(factors, stage.residual(z), self.effort(0.01)),
+            lambda correction, z: self.newton_size(correction, y0, stage.state(z + correction)),
+            tau,
+        )
+
+    def newton_size(self, v: Array, y0: Array, y1: Array) -> Scalar:
+        return self.size(v, y0, y1)
+
+    def rounding(self, y0: Array) -> Scalar:
+        return self.newton_size(4 * self.flat.eps * y0, y0, y0)
+
+    def concluded(self, trial: Trial, converged: Scalar, choice: PyTree) -> Trial:
+        """A step whose iteration failed has an infinite error, so a controller shortens it."""
+        error = trial.error and [jnp.where(converged, x, np.array(np.inf, x.dtype)) for x in trial.error]
+        code = jnp.where(converged, SUCCESS, code_of(RESULTS.nonlinear_divergence))
+        return trial._replace(error=error, code=code, choice=choice)

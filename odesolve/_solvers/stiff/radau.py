@@ -1,0 +1,166 @@
+"""Radau IIA of order 5: Hairer and Wanner, Solving ODEs II (1996), section IV.8."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._core.flow import when
+from ..._core.trees import cast, stop_gradient
+from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.implicit import root_of
+from ..._linalg.krylov import gmres
+from ..._linalg.newton import Equations, Reuse, Work, newton
+from ..._linalg.pencil import EXACT, Effort
+from ..._paths.local import horner
+from ..._terms.equation import Equation
+from ..._terms.linearise import LinearAlgebra
+from ..._terms.system import System
+from ..stepper import Accuracy, Interval, Taken, Trial
+from ..tableau import numbers, read_method
+from .iterating import IteratingStepper
+from .stepper import Cache, mix, node_times
+
+_DATA = read_method("radau5")
+_C, _A, _T, _T_INVERSE, _ERROR = (numbers(_DATA[key]) for key in ("c", "A", "T", "T_inv", "error_weights"))
+_DENSE = numbers(_DATA["dense"]["P"]).T[1:]
+# The eigenvalues of A⁻¹.
+_REAL = float(_DATA["eigenvalues"]["mu"])
+_COMPLEX = complex(_DATA["eigenvalues"]["alpha"], -_DATA["eigenvalues"]["beta"])
+
+
+class _Collocation(NamedTuple):
+    """The equations M Zᵢ = h Σ Aᵢⱼ f(tⱼ, y0 + Zⱼ)."""
+
+    system: System
+    times: Array
+    y0: Array
+    h: Array
+
+    def combined(self, z: Array, slopes: list[Array]) -> Array:
+        return jax.vmap(self.system.mass_times)(z) - self.h * mix(_A, jnp.stack(slopes))
+
+
+def _residual(z: Array, step: _Collocation) -> Array:
+    return step.combined(z, [step.system(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)])
+
+
+def _factors(system: System, jacobian: PyTree, tau: Array) -> PyTree:
+    ratio = _REAL / _COMPLEX
+    return system.factor(jacobian, tau), system.factor(jacobian, lax.complex(ratio.real * tau, ratio.imag * tau))
+
+
+def _decoupled(system: System, factors: PyTree, right: Array, effort: Effort, transposed: bool = False) -> Array:
+    """Solve the linearised equations as if all stages had one Jacobian: by a real and a complex solve."""
+    into, back, sign = (_T.T, _T_INVERSE.T, -1) if transposed else (_T_INVERSE, _T, 1)
+    first, second, third = mix(into, right)
+    pair = system.solve(factors[1], lax.complex(second, sign * third), effort, transposed)
+    return mix(back, jnp.stack([system.solve(factors[0], first, effort, transposed), pair.real, sign * pair.imag]))
+
+
+def _solve(z: Array, step: _Collocation, b: Array) -> Array:
+    """With each stage's own Jacobian, by a few iterations of GMRES that `_decoupled` preconditions."""
+    system = step.system.for_derivatives()
+    jacobians = [system.jacobian(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)]
+    frozen, middle, h = stop_gradient((system, jacobians[1], step.h))
+    factors = _factors(frozen, middle, h / _REAL)
+
+    def iterate(operator: Any, b: Array, transposed: bool) -> Array:
+        def preconditioned(x: Array) -> Array:
+            return _decoupled(frozen, factors, x, EXACT, transposed).ravel()
+
+        right = preconditioned(b)
+        tolerance = system.traits.eps**0.75 * jnp.sqrt(jnp.sum(right**2))
+        x = gmres(lambda v: preconditioned(operator(v.reshape(b.shape))), lambda v: v, right, tolerance, EXACT.cycles)
+        return x.reshape(b.shape)
+
+    return lax.custom_linear_solve(
+        lambda v: step.combined(v, list(map(system.times, jacobians, v))),
+        b,
+        lambda operator, b: iterate(operator, b, False),
+        lambda operator, b: iterate(operator, b, True),
+    )
+
+
+class RadauStepper(IteratingStepper):
+    """Its stages are the increments Z. It carries those of the last step, to extrapolate the next."""
+
+    dense_weights = _DENSE
+    error_order = 4
+
+    def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
+        super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
+        self.require_ode(solver)
+
+    def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
+        return _factors(system, jacobian, tau)
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        y = self.flat.ravel(y0)
+        return None, self.first_cache(first.t0, y, jnp.zeros((3, len(y)), y.dtype)), 0
+
+    def _collocation(self, step: Interval, y0: Packed) -> _Collocation:
+        return _Collocation(self.system, node_times(step, _C), self.flat.ravel(y0), self.length(step))
+
+    def _guess(self, h: Array, cache: Cache) -> Array:
+        if not self.is_adaptive:
+            return jnp.zeros_like(cache.carried)
+        theta = 1 + cast(_C, h.dtype)[:, None] * h / cache.length
+        extrapolated = theta * horner([row[None] for row in mix(_DENSE, cache.carried)], theta) - cache.carried[2:]
+        return jnp.where(cache.length > 0, extrapolated, 0)
+
+    def _equations(self, step: _Collocation) -> Equations:
+        system, y0, tau = step.system, step.y0, step.h / _REAL
+
+        def size(correction: Array, z: Array) -> Scalar:
+            return self.size(jnp.max(abs(correction), axis=0), y0, y0 + z[2] + correction[2])
+
+        return Equations(
+            lambda z: system.jacobian(step.times[1], y0 + z[1]),
+            lambda jacobian: _factors(system, jacobian, tau),
+            lambda factors, z: -_decoupled(system, factors, _residual(z, step), self.effort(0.01)),
+            size,
+            tau,
+        )
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
+        problem, cache = self._collocation(step, y0), self.resumed(step, cache)
+        # The estimate is of order 3 and the step of order 5, so the iteration must go further than the tolerance.
+        tolerance = jnp.clip(_KAPPA * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
+        policy, guess = self.policy(tolerance, 7, 2, 4), self._guess(problem.h, cache)
+        z, converged, reuse, work = newton(
+            self._equations(problem), policy, guess, self.rounding(problem.y0), cache.reuse, Work()
+        )
+        error, evaluations = self._error(step, problem, z, reuse, (cache.failures > 0) | (cache.length == 0))
+        cache = Cache(reuse, problem.h, cache.failures, z)
+        trial = self.trial(self._taken(problem, z), error, cache, 3 * work.iterations + evaluations, work)
+        return self.concluded(trial, converged, z)
+
+    def _error(
+        self, step: Interval, problem: _Collocation, z: Array, reuse: Reuse, doubtful: Scalar
+    ) -> tuple[Array, Scalar]:
+        """After a start or a rejection, an estimate that fails is filtered once more: it may be only stiffness."""
+        system, _, y0, h = problem
+
+        def solve(v: Array) -> Array:
+            return system.solve(reuse.factors[0], v, self.effort(0.01))
+
+        def estimate(error: Scalar) -> Array:
+            return solve((h * system(step.t0, y0 + error) + system.mass_times(mix(_ERROR, z))) / _REAL)
+
+        error = estimate(0.0)
+        again = doubtful & (self.size(error, y0, y0 + z[2]) >= 1) & self.is_adaptive
+        error = self.with_dense_error(when(again, estimate, error), step, self.flat.unravel(y0), z, solve, 1 / _REAL)
+        return error, 1 + cast(again, np.int32) + self.defect_evaluations
+
+    def _taken(self, problem: _Collocation, z: Array) -> Taken:
+        return Taken(self.flat.unravel(problem.y0 + z[2]), None, z)
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
+        problem = self._collocation(step, y0)
+        return self._taken(problem, root_of(_residual, _solve, choice, problem))
+
+
+_KAPPA = 10.0

@@ -1,0 +1,130 @@
+"""Rosenbrock methods, in the variables of Hairer and Wanner, Solving ODEs II (1996), section IV.7."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._core.flow import fold, when
+from ..._core.trees import cast, stop_gradient, write_row
+from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.implicit import root_of
+from ..._linalg.newton import Work
+from ..._linalg.pencil import Effort
+from ..._terms.equation import Equation
+from ..._terms.linearise import LinearAlgebra
+from ..._terms.system import System
+from ..stepper import Accuracy, Interval, Taken, Trial
+from ..tableau import numbers, read_method
+from .stepper import Cache, StiffStepper, mix, node_times
+
+
+@dataclass(frozen=True, eq=False)
+class RosenbrockMethod:
+    order: int
+    error_order: int
+    gamma: float
+    a: np.ndarray
+    coupling: np.ndarray
+    c: np.ndarray
+    d: np.ndarray
+    m: np.ndarray
+    m_error: np.ndarray
+    dense: np.ndarray  # A row of weights for each of θ, θ², …
+
+    @classmethod
+    def load(cls, name: str) -> "RosenbrockMethod":
+        data = read_method(name)
+        a, coupling, c, d, m, m_error = (numbers(data[key]) for key in ("a", "C", "c", "d", "m", "m_error"))
+        bumps = numbers(data["dense"]["H"])  # Row r multiplies θʳ (1 − θ).
+        dense = np.vstack([bumps, 0 * m]) - np.vstack([-m, bumps])
+        error_order = min(data["order"], data["embedded_order"]) + 1
+        return cls(data["order"], error_order, float(numbers(data["gamma"])), a, coupling, c, d, m, m_error, dense)
+
+
+class _Linear(NamedTuple):
+    """The equation (M − τJ) u = right, with the factors of its matrix."""
+
+    system: System
+    jacobian: PyTree
+    tau: Array
+    factors: PyTree
+    right: Array
+
+
+def _residual(u: Array, linear: _Linear) -> Array:
+    return linear.system.mass_times(u) - linear.tau * linear.system.times(linear.jacobian, u) - linear.right
+
+
+def _solve(u: Array, linear: _Linear, b: Array) -> Array:
+    return linear.system.solve_differentiably(linear.jacobian, linear.tau, linear.factors, b)
+
+
+class RosenbrockStepper(StiffStepper):
+    """The Jacobian is part of the formula, so it is new in each step, and is differentiated with the rest."""
+
+    needs_exact_derivatives = True
+    lifetime = 1
+
+    def __init__(self, solver: Any, method: RosenbrockMethod, equation: Equation, accuracy: Accuracy) -> None:
+        super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
+        self.require_ode(solver)
+        self.method, self.dense_weights, self.error_order = method, method.dense, method.error_order
+
+    @property
+    def _effort(self) -> Effort:
+        return self.effort(1e-4)  # No iteration follows to correct what a linear solve leaves.
+
+    def factors(self, system: System, jacobian: PyTree, tau: Array) -> None:
+        return None
+
+    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+        return None, self.first_cache(first.t0, self.flat.ravel(y0)), 0
+
+    def _take(self, system: System, step: Interval, y0: Array, solve: Callable[[Array], Array]) -> Taken:
+        """Each stage's equation is multiplied by γh, which leaves it valid for a step of no length."""
+        method, h = self.method, self.length(step)
+        f_t = system.time_derivative(step.t0, y0, h)
+
+        def next_stage(stages: Array, row: tuple[Array, ...]) -> Array:
+            i, t, a, coupling, d = row
+            slope = system(t, y0 + mix(a, stages[:-1]))
+            slope = slope if f_t is None else slope + d * h * f_t
+            return write_row(
+                stages, i, solve(method.gamma * (h * slope + system.mass_times(mix(coupling, stages[:-1]))))
+            )
+
+        weights = (np.asarray(x, y0.dtype) for x in (method.a[:, :-1], method.coupling[:, :-1], method.d))
+        rows = np.arange(len(method.c), dtype=np.int32), node_times(step, method.c), *weights
+        stages = fold(next_stage, jnp.zeros((len(method.c), len(y0)), y0.dtype), rows)
+        return Taken(self.flat.unravel(y0 + mix(method.m, stages)), None, stages)
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
+        system, y, h, reuse = self.system, self.flat.ravel(y0), self.length(step), self.resumed(step, cache).reuse
+        worn = reuse.wear >= 1
+        jacobian = when(worn, lambda _: system.jacobian(step.t0, y), reuse.jacobian)
+        factors = system.factor(jacobian, self.method.gamma * h)
+
+        def solve(right: Array) -> Array:
+            return system.solve(factors, right, self._effort)
+
+        taken = self._take(system, step, y, solve)
+        error = mix(self.method.m_error, taken.stages)
+        error = self.with_dense_error(error, step, y0, taken.stages, solve, self.method.gamma)
+        cache = cache._replace(reuse=reuse._replace(jacobian=jacobian, wear=jnp.zeros_like(reuse.wear)), length=h)
+        evaluations: Scalar = len(self.method.c) + self.defect_evaluations + system.evaluations_per_time_derivative
+        return self.trial(taken, error, cache, evaluations, Work(cast(worn, np.int32), np.int32(1)))
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
+        system, y, tau = self.system.for_derivatives(), self.flat.ravel(y0), self.method.gamma * self.length(step)
+        jacobian, frozen = system.jacobian(step.t0, y), system.frozen()
+        factors = frozen.factor(*stop_gradient((jacobian, tau)))
+
+        def solve(right: Array) -> Array:
+            u = frozen.solve(factors, stop_gradient(right), self._effort)
+            return root_of(_residual, _solve, u, _Linear(system, jacobian, tau, factors, right))
+
+        return self._take(system, step, y, solve)

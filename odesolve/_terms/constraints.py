@@ -1,0 +1,118 @@
+"""The algebraic equations that a singular mass matrix hides, and states that satisfy them.
+
+The state moves only within the null space of M, so M y, the charges or the differential components, keeps its value.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.flow import repeat
+from .._core.trees import select, stop_gradient, with_tangent_of
+from .._core.types import PyTree, Scalar
+from .._linalg.dense import dense_solver, product
+from .._linalg.implicit import root_of
+from .._linalg.pencil import DensePencil, mass_times
+from .system import System
+
+_MOST_ITERATIONS = 100
+_LEAST_DAMPING = 1e-8
+
+
+class Constraints(NamedTuple):
+    """With rows scaled by D, the state solves D M (y − y0) = P D f(t, y), where P projects onto the algebraic rows.
+
+    Each array is a matrix, or a diagonal if M is one.
+    """
+
+    system: System  # With D M for its mass matrix.
+    algebraic: Array  # P D
+    inverse: Array  # A pseudo-inverse of M.
+
+    @classmethod
+    def of(cls, system: System) -> "Constraints":
+        mass = system.mass
+        assert mass is not None
+        if mass.ndim == 1:
+            is_zero = mass == 0
+            return cls(system, is_zero.astype(mass.dtype), jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, mass)))
+        # Scaling the rows tells a small capacitance from none.
+        rows = lax.stop_gradient(jnp.max(abs(mass), axis=1))
+        scales = 1 / jnp.where(rows == 0, 1, rows)
+        scaled, threshold = scales[:, None] * mass, 10 * len(mass) * system.traits.eps
+        left, values, _ = jnp.linalg.svd(lax.stop_gradient(scaled))
+        null = jnp.where((values <= threshold * values[0])[None], left, 0)
+        inverse = jnp.linalg.pinv(scaled, rtol=threshold)
+        # The first form has a derivative, and the second is exactly zero if M is regular.
+        projector = with_tangent_of(-product(scaled, inverse), product(null, null.T))
+        return cls(system.replace(mass=scaled), projector * scales[None], inverse * scales[None])
+
+    def slope(self, f: Array) -> Array:
+        return mass_times(self.inverse, f)
+
+    def satisfy(self, t: Array, y0: Array) -> tuple[Array, Scalar]:
+        """The consistent state and whether it was found; if not, `y0`."""
+        start = _Start(self, t, y0)
+        y, found = _damped_newton(stop_gradient(start))
+        return select(found, root_of(_residual, _solve, y, start), y0), found
+
+
+class _Start(NamedTuple):
+    constraints: Constraints
+    t: Array
+    y0: Array
+
+    def linearised(self, y: Array) -> tuple[System, PyTree, Array]:
+        """A system, J and τ whose M − τJ is the residual's Jacobian."""
+        system, algebraic, _ = self.constraints
+        system = system.for_derivatives()
+        jacobian = system.jacobian(self.t, y)
+        if algebraic.ndim == 1:
+            return system, jacobian, algebraic
+        dense = DensePencil(len(y), dense_solver(len(y)))
+        if not isinstance(system.traits.pencil, DensePencil):
+            jacobian = lax.map(lambda v: system.times(jacobian, v), jnp.eye(len(y), dtype=y.dtype)).T
+        system = system.replace(traits=dataclasses.replace(system.traits, pencil=dense))
+        return system, product(algebraic, jacobian), jnp.ones((), y.dtype)
+
+
+def _residual(y: Array, start: _Start) -> Array:
+    system, algebraic, _ = start.constraints
+    return system.mass_times(y - start.y0) - mass_times(algebraic, system(start.t, y))
+
+
+def _solve(y: Array, start: _Start, b: Array) -> Array:
+    system, jacobian, tau = start.linearised(y)
+    return system.solve_differentiably(jacobian, tau, system.frozen().factor(*stop_gradient((jacobian, tau))), b)
+
+
+def _damped_newton(start: _Start) -> tuple[Array, Scalar]:
+    """Damped until the next correction shrinks: Deuflhard, Newton Methods for Nonlinear Problems (2004), 3.3."""
+
+    def iterate(carry: tuple[Scalar, Array, Array]) -> tuple[Scalar, Array, Array]:
+        done, y, _ = carry
+        system, jacobian, tau = start.linearised(y)
+        factors = system.factor(jacobian, tau)
+
+        def correction(y: Array) -> Array:
+            return -system.solve(factors, _residual(y, start))
+
+        full = correction(y)
+        weights = 1 / system.tolerances((start.t, jnp.maximum(abs(y), abs(y + full))))
+        size = jnp.max(abs(full) * weights)
+
+        def overshoots(damping: Array) -> Scalar:
+            shrinks = jnp.max(abs(correction(y + damping * full)) * weights) < (1 - 0.25 * damping) * size
+            return ~shrinks & (size > 1) & (damping > _LEAST_DAMPING)
+
+        damping = repeat(overshoots, lambda damping: 0.25 * damping, jnp.ones_like(size))
+        return done + 1, y + damping * full, size
+
+    def unfinished(carry: tuple[Scalar, Array, Array]) -> Scalar:
+        return (carry[0] < _MOST_ITERATIONS) & (carry[2] > 0.01)
+
+    _, y, size = repeat(unfinished, iterate, (jnp.int32(0), start.y0, jnp.full((), np.inf, start.y0.dtype)))
+    return y, size <= 1

@@ -1,0 +1,191 @@
+"""From the terms of an equation to a `System`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.interpreters import partial_eval
+from jax.tree_util import Partial
+
+from .._core.checks import show
+from .._core.closure import closure_convert
+from .._core.direction import directed
+from .._core.errors import InputError
+from .._core.jaxprs import walk
+from .._core.jit import split_arrays
+from .._core.trees import cast, is_array, stop_gradient
+from .._core.types import PyTree
+from .._linalg.detect import detect_pattern
+from .._linalg.jacobian import Mode, jacobian_times
+from .._linalg.pattern import Pattern
+from .._linalg.pencil import choose_pencil
+from .base import ODETerm, ode_terms
+from .conform import conform
+from .equation import Equation
+from .flat import Flat
+from .system import System, Traits
+
+# A field with none of these in the name of any operation has a derivative in forward mode.
+_DOUBTFUL = ("call", "custom", "hi_", "ffi", "odesolve_loop")
+_HARMLESS = ("custom_linear_solve", "closed_call")
+
+
+class LinearAlgebra(NamedTuple):
+    """A solver's options."""
+
+    solver: Any = None
+    preconditioner: Callable[..., PyTree] | None = None
+
+
+def _closed(fn: Callable[..., PyTree], *args: PyTree) -> Partial:
+    return Partial(*closure_convert(fn, *args))
+
+
+def flat_field(equation: Equation, flat: Flat) -> tuple[Partial, PyTree]:
+    """The field in solver time as a function of `(control, t, y)`, and a control to call it with."""
+    t, y = equation.t0, flat.ravel(equation.y0)
+    if equation.has_field:
+
+        def field(_: None, t: Array, y: Array) -> Array:
+            return directed(equation.direction, flat.ravel(equation.field(t, flat.unravel(y))))
+
+        return _closed(field, None, t, y), None
+    control = jax.tree.map(jnp.asarray, equation.terms.contr(t, t))
+    return _closed(lambda x, t, y: flat.ravel(equation.increment(t, flat.unravel(y), x)), control, t, y), control
+
+
+def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array], algebra: LinearAlgebra) -> System:
+    t, y, terms = equation.t0, flat.ravel(equation.y0), ode_terms(equation.terms) if equation.has_field else []
+    function, control = flat_field(equation, flat)
+    automatic = _automatic_mode(function, control, t, y)
+    mode = next((term.jacobian for term in terms if isinstance(term.jacobian, str)), automatic)
+    pattern = _pattern(terms, flat, function, control, t)
+    stored = None if pattern is None else pattern.with_diagonal()
+    pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, algebra.solver, algebra.preconditioner is not None)
+    jacobian = time_derivative = preconditioner = None
+    if terms and all(callable(term.jacobian) for term in terms):
+        jacobian = _closed(functools.partial(_given_jacobian, equation, flat, terms, stored), t, y)
+    if terms and all(term.time_derivative is not None for term in terms):
+        time_derivative = _closed(functools.partial(_given_time_derivative, equation, flat, terms), t, y)
+    if algebra.preconditioner is not None:
+        preconditioner = _closed(functools.partial(_precondition, equation, flat, algebra), t, y, y[0], y)
+    arrays, skeleton = split_arrays(algebra.solver)
+    return System(
+        function,
+        control,
+        _mass(terms, flat),
+        *stop_gradient(tolerances),
+        jacobian,
+        time_derivative,
+        preconditioner,
+        Partial(skeleton.fill, arrays),
+        Traits(pencil, stored, mode, automatic, not _reads_time(function), flat.eps),  # type: ignore[arg-type]
+    )
+
+
+def _reads_time(function: Partial) -> bool:
+    return partial_eval.dce_jaxpr(function.func.jaxpr, True)[1][-2]  # type: ignore[attr-defined]
+
+
+def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> Mode:
+    """Forward mode fails on a `custom_vjp`, and both modes on a callback. Only tracing them can tell."""
+    names = {equation.primitive.name for equation in walk(function.func.jaxpr.eqns)}  # type: ignore[attr-defined]
+    if not any(part in name for name in names.difference(_HARMLESS) for part in _DOUBTFUL):
+        return "forward"
+    function, control, t, y = stop_gradient((function, control, t, y))
+
+    def columns(mode: Mode) -> Array:
+        return jax.vmap(lambda v: jacobian_times(mode, lambda y: function(control, t, y), y, y, v))(jnp.stack([y, y]))
+
+    for mode in ("forward", "reverse"):
+        try:
+            traced = closure_convert(functools.partial(columns, mode))[0]
+        except (TypeError, ValueError, NotImplementedError):
+            continue
+        if not any(equation.primitive.name == "custom_lin" for equation in walk(traced.jaxpr.eqns)):
+            return mode
+    return "finite_difference"
+
+
+def _require_size(name: str, shape: tuple[int, ...], flat: Flat) -> None:
+    if shape[0] != flat.components:
+        n = flat.components
+        raise InputError(f"`{name}` must have shape ({n}, {n}) for the {n} components of `y0`, but it has {shape}.")
+
+
+def _mass(terms: list[ODETerm], flat: Flat) -> Array | None:
+    given = [term.mass_matrix for term in terms if term.mass_matrix is not None]
+    if len(given) > 1:
+        raise InputError(f"A `mass_matrix` belongs to the whole equation, but {len(given)} terms have one. Keep one.")
+    if not given:
+        return None
+    mass = jnp.asarray(given[0])
+    _require_size("mass_matrix", mass.shape, flat)
+    if not jnp.iscomplexobj(mass):
+        return flat.spread(mass) if mass.ndim == 1 else flat.matrix(mass)
+    if flat.size < 2 * flat.components:
+        raise InputError("`mass_matrix` is complex and `y0` is not. Make `y0` complex, as in `y0 + 0j`.")
+    return flat.matrix(jnp.diag(mass) if mass.ndim == 1 else mass)
+
+
+def _pattern(terms: list[ODETerm], flat: Flat, function: Partial, control: PyTree, t: Array) -> Pattern | None:
+    given: list[Any] = [term.jacobian_sparsity for term in terms]
+    patterns = [pattern for pattern in given if isinstance(pattern, Pattern)]
+    for pattern in patterns:
+        _require_size("jacobian_sparsity", pattern.matrix.shape, flat)
+    if not any(given) or not flat.size:
+        return None
+    if len(patterns) == len(given):
+        return flat.pattern(functools.reduce(lambda a, b: Pattern(a.matrix + b.matrix), patterns))
+    others = [*jax.tree.leaves((function, control)), jax.typeof(t)]
+    return detect_pattern(function.func.jaxpr, others, flat.size)  # type: ignore[attr-defined]
+
+
+def _user_arguments(equation: Equation, flat: Flat, t: Array, y: Array) -> tuple[PyTree, ...]:
+    return directed(equation.direction, t), flat.unravel_tree(y), equation.args
+
+
+def _given_jacobian(
+    equation: Equation, flat: Flat, terms: list[Any], stored: Pattern | None, t: Array, y: Array
+) -> Array:
+    def entries(term: Any) -> Array:
+        value, own = term.jacobian(*_user_arguments(equation, flat, t, y)), term.jacobian_sparsity
+        takes_entries = isinstance(own, Pattern) and flat.size == flat.components
+        if stored is not None and takes_entries and is_array(value) and value.shape == own.rows.shape:
+            return jnp.zeros(len(stored.rows), flat.dtype).at[own.places_in(stored)].set(cast(value, flat.dtype))
+        matrix = flat.matrix(_as_matrix(value, flat))
+        return matrix if stored is None else matrix[stored.rows, stored.columns]
+
+    return directed(equation.direction, functools.reduce(jnp.add, map(entries, terms)))
+
+
+def _as_matrix(value: PyTree, flat: Flat) -> Array:
+    """From a square matrix, or from the pytree of blocks that `jax.jacfwd` gives."""
+    n, shapes = flat.components, flat.layout.shapes
+    blocks = [jnp.asarray(x) for x in jax.tree.leaves(value)]
+    if [x.shape for x in blocks] == [(*a, *b) for a in shapes for b in shapes]:
+        sizes, pieces = [int(np.prod(shape)) for shape in shapes], iter(blocks)
+        return jnp.block([[next(pieces).reshape(a, b) for b in sizes] for a in sizes])
+    if blocks and (is_array(value) or isinstance(value, list | tuple)) and jnp.shape(jnp.asarray(value)) == (n, n):
+        return jnp.asarray(value)
+    raise InputError(
+        f"`jacobian` must return a matrix of shape ({n}, {n}), or with a `jacobian_sparsity` its entries, row by row. "
+        f"It returned {show(value)}."
+    )
+
+
+def _given_time_derivative(equation: Equation, flat: Flat, terms: list[Any], t: Array, y: Array) -> Array:
+    """It is the same in solver time, where both f and t change sign."""
+    arguments = _user_arguments(equation, flat, t, y)
+    parts = [conform(term.time_derivative(*arguments), arguments[1], "`time_derivative`") for term in terms]
+    return functools.reduce(jnp.add, map(flat.ravel_tree, parts))
+
+
+def _precondition(equation: Equation, flat: Flat, algebra: Any, t: Array, y: Array, tau: Array, v: Array) -> Array:
+    arguments = _user_arguments(equation, flat, t, y)
+    value = algebra.preconditioner(*arguments, directed(equation.direction, tau), flat.unravel_tree(v))
+    return flat.ravel_tree(conform(value, arguments[1], "`preconditioner`"))

@@ -1,0 +1,58 @@
+"""What `ODETerm`s say about their mass matrix and their derivatives."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.checks import require_function, show
+from .._core.errors import InputError
+from .._core.trees import is_array, is_numeric, is_traced
+from .._linalg.pattern import Pattern
+
+MODES = ("forward", "reverse", "finite_difference")
+
+
+def as_mass_matrix(value: Any) -> Any:
+    if value is None:
+        return None
+    if hasattr(value, "toarray"):  # A SciPy sparse matrix.
+        is_diagonal = value.shape[0] == value.shape[1] and not np.subtract(*value.nonzero()).any()
+        value = value.diagonal() if is_diagonal else value.toarray()
+    if isinstance(value, list | tuple) and all(map(is_numeric, leaves := jax.tree.leaves(value))):
+        value = jnp.asarray(value) if is_traced(*leaves) else np.asarray(value)
+    if not is_array(value) or value.ndim not in (1, 2) or value.shape[0] != value.shape[-1]:
+        constant = " It must be constant." if callable(value) else ""
+        raise InputError(f"`mass_matrix` must be a square matrix or its diagonal, but got {show(value)}.{constant}")
+    if not is_traced(value) and not np.isfinite(value).all():
+        raise InputError(f"`mass_matrix` must be finite, but got {show(value)}.")
+    return value
+
+
+def as_sparsity(value: Any) -> Pattern | str | None:
+    if value is None or isinstance(value, Pattern) or (isinstance(value, str) and value == "auto"):
+        return value
+    if is_traced(*jax.tree.leaves(value)):
+        raise InputError(
+            "`jacobian_sparsity` shapes the compiled program, so it cannot be traced. Build it with NumPy or SciPy, "
+            "or outside `jit`."
+        )
+    if hasattr(value, "todense") and not hasattr(value, "toarray"):  # One of JAX's sparse matrices.
+        value = value.todense()
+    matrix = value if hasattr(value, "toarray") else np.asarray(value)
+    if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind not in "biufc":
+        raise InputError(
+            f'`jacobian_sparsity` must be "auto", or a square array or SciPy sparse matrix, but got {show(value)}.'
+        )
+    return Pattern(matrix)
+
+
+def check_derivatives(jacobian: Any, time_derivative: Any) -> None:
+    if not (jacobian is None or callable(jacobian) or (isinstance(jacobian, str) and jacobian in MODES)):
+        raise InputError(
+            f"`jacobian` must be a function of `(t, y, args)` or one of {MODES}, but got {show(jacobian)}."
+        )
+    for name, value in (("jacobian", jacobian if callable(jacobian) else None), ("time_derivative", time_derivative)):
+        if value is not None:
+            require_function(name, value, "t", "y", "args")
