@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.flow import count
+from .._core.materialise import materialise
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
 
@@ -27,6 +28,9 @@ class DirectSolver(abc.ABC):
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b` in full precision, which accelerators do not give by default."""
+    if jnp.iscomplexobj(a) and a.ndim + b.ndim == 3 and max(a.size, b.size) <= LARGEST_SMALL**2:
+        # A complex product is a library call on CPU, which would keep the loop around it from being one kernel.
+        return jnp.sum(a * materialise(b)[None], 1) if b.ndim == 1 else jnp.sum(materialise(a)[:, None] * b, 0)
     return jnp.matmul(a, b, precision="highest")
 
 
@@ -41,22 +45,24 @@ def _row_scales(matrix: Array) -> Array:
 
 
 def _gauss_jordan(matrix: Array) -> Array:
-    """In place, with scaled partial pivoting. Rows stay where they are until the end, so it needs no scatter."""
-    n = len(matrix)
-    index = np.arange(n, dtype=np.int32)
+    """In place, with scaled partial pivoting. Rows stay where they are until the end, so it needs no scatter.
+
+    Shifting the pivot's entries in its row and column makes each elimination one update of rank 1, with no special
+    case. That loses no digits, since no pivot of a scaled matrix is much above 1.
+    """
+    index, scales = np.arange(len(matrix), dtype=np.int32), materialise(cast(_row_scales(matrix), matrix.dtype))
 
     def eliminate(k: Scalar, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        work, scales, pivot_rows, pivot_columns = carry
-        column = lax.dynamic_index_in_dim(work, k, 1, keepdims=False, allow_negative_indices=False)
-        p = lax.argmax(magnitude(column) * scales, 0, np.int32)
-        row = jnp.where(index == k, 1, read_row(work, p)) * (1 / read_row(column, p))
-        is_pivot = index == p
-        others = jnp.where((index == k)[None], 0, work) - column[:, None] * row[None]
-        work = jnp.where(is_pivot[:, None], row[None], others)
-        return work, jnp.where(is_pivot, 0, scales), write_row(pivot_rows, k, p), jnp.where(is_pivot, k, pivot_columns)
+        work, pivot_rows, pivot_columns = carry
+        column = materialise(lax.dynamic_index_in_dim(work, k, 1, keepdims=False, allow_negative_indices=False))
+        p = materialise(lax.argmax(jnp.where(pivot_columns < 0, magnitude(column), -1), 0, np.int32))
+        inverse = materialise(1 / read_row(column, p))
+        row = materialise(read_row(work, p) * inverse + jnp.where(index == k, inverse, 0))
+        column = materialise(column - cast(index == p, column.dtype))
+        return work - column[:, None] * row[None], write_row(pivot_rows, k, p), jnp.where(index == p, k, pivot_columns)
 
-    work, _, rows, columns = count(n, eliminate, (matrix, _row_scales(matrix), index, index))
-    return work.at[rows].get(mode="promise_in_bounds").at[:, columns].get(mode="promise_in_bounds")
+    work, rows, columns = count(len(matrix), eliminate, (scales[:, None] * matrix, index, np.full_like(index, -1)))
+    return work.at[rows].get(mode="promise_in_bounds").at[:, columns].get(mode="promise_in_bounds") * scales[None]
 
 
 def invert(matrix: Array) -> Array:
@@ -73,10 +79,10 @@ class Inverse(DirectSolver):
     """For small matrices: each solve is then one product."""
 
     def factor(self, entries: Array) -> Array:
-        return invert(entries)
+        return invert(entries).T
 
     def solve(self, factors: Array, b: Array, transposed: bool) -> Array:
-        return product(b, factors) if transposed else product(factors, b)
+        return product(factors, b) if transposed else product(b, factors)
 
 
 @dataclass(frozen=True)

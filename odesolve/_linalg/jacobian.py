@@ -35,7 +35,7 @@ def finite_or_zero(x: Array) -> Array:
 
 
 def _compressed(mode: Mode, f: Function, y: Array, colours: np.ndarray | None, steps: Array) -> Array:
-    """A row for each colour: the sum of its columns of J (times `steps`, for differences), or in reverse of its rows."""
+    """A row for each colour: the sum of its columns of J (times `steps` for differences), or in reverse, its rows."""
     index = lax.iota(np.int32, len(y)) if colours is None else colours
     labels = lax.iota(np.int32, len(y) if colours is None else int(colours.max()) + 1)
 

@@ -40,6 +40,12 @@ def _square(rows: Sequence[np.ndarray]) -> np.ndarray:
     return np.array([np.pad(row, (0, size - len(row))) for row in (np.zeros(0), *rows)])
 
 
+def _estimate_grows_with_stiffness(tableau: ButcherTableau) -> bool:
+    """Such an estimate is filtered through (I − γhJ)⁻¹. Filtering a bounded one would hide errors that are real."""
+    z, a = -1e6, _square(tableau.a_lower) + np.diag(tableau.a_diagonal)  # type: ignore[arg-type]
+    return abs(z * np.asarray(tableau.b_error) @ np.linalg.solve(np.eye(len(a)) - z * a, np.ones(len(a)))) > 1e3
+
+
 def _algebra(solver: Any) -> LinearAlgebra:
     """The solver's own `linear_solver`, or else one that its root finder was given."""
     chosen = getattr(solver, "linear_solver", None)
@@ -185,7 +191,7 @@ class DiagonalStepper(IteratingStepper):
             return self.system.solve(reuse.factors, v, self.effort(0.01))
 
         error: Any = sum(mix(tableau.b_error, k) for tableau, k in zip(self.tableaus, stages, strict=True))
-        if _FILTER and not self.is_additive:
+        if not self.is_additive and _estimate_grows_with_stiffness(self.tableau):
             error = solve(error)
         return self.with_dense_error(error, step, y0, stages, solve, reuse.tau / self.length(step))
 
@@ -214,9 +220,6 @@ class DiagonalStepper(IteratingStepper):
         if not self.reuses_slope:
             return None
         return jnp.array(False), self.equation.layout.unpack(self.equation.field(t, y))
-
-
-_FILTER = True
 
 
 class BackwardEulerStepper(DiagonalStepper):

@@ -1,0 +1,114 @@
+"""Compiled peers, each with a compiled right-hand side that is generated from the problem's own Python function.
+
+They need SUNDIALS 6 (Debian's libsundials-dev), a C compiler, and the `peers` dependency group.
+"""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import sympy
+import sympy.codegen.rewriting
+
+from . import published
+from .published import Problem
+
+Solve = Callable[[float], Any]
+"""From `rtol` to the final state."""
+
+_LIBRARIES = ("cvode", "nvecserial", "sunlinsoldense", "sunlinsolklu", "sunmatrixdense", "sunmatrixsparse")
+
+
+def _symbolic(problem: Problem, state: str, parameter: str) -> tuple[list[Any], list[Any]]:
+    """The state's symbols and the field's expressions, with names from the two format strings."""
+    y = [sympy.Symbol(state.format(i)) for i in range(len(problem.y0))]
+    p = [sympy.Symbol(parameter.format(i)) for i in range(len(problem.args))]
+    with mock.patch.object(published, "jnp", types.SimpleNamespace(stack=list)):
+        return y, problem.f(0, y, p)
+
+
+def compiled_cvode(header: str, y0: np.ndarray, args: np.ndarray, t1: float, atol_over_rtol: float) -> Solve:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "problem.h").write_text(header)
+        source, library = Path(__file__).with_name("cvode.c"), Path(folder, "solve.so")
+        options = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{folder}", "-I/usr/include/suitesparse"]
+        subprocess.run(["cc", *options, source, "-o", library, *(f"-lsundials_{x}" for x in _LIBRARIES)], check=True)
+        solve = ctypes.CDLL(str(library)).solve
+    solve.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_double] * 3
+    y = np.empty_like(y0)
+    addresses = y.ctypes.data, args.ctypes.data
+
+    def run(rtol: float) -> np.ndarray:
+        y[:] = y0
+        return y if solve(*addresses, t1, rtol, rtol * atol_over_rtol) == 0 else np.nan * y
+
+    return run
+
+
+def cvode(problem: Problem) -> Solve:
+    y, field = _symbolic(problem, "y[{}]", "p[{}]")
+
+    def function(name: str, values: Any) -> str:
+        lines = "".join(f"out[{i}] = {sympy.ccode(x)};\n" for i, x in enumerate(values) if x != 0)
+        return f"static void {name}(const double *y, const double *p, double *restrict out) {{\n{lines}}}\n"
+
+    header = f"#define N {len(y)}\n" + function("field", field) + function("jacobian", sympy.Matrix(field).jacobian(y).T)
+    return compiled_cvode(header, problem.y0, problem.args, problem.t1, problem.atol_over_rtol)
+
+
+def diffsol(method: str, problem: Problem) -> Solve:
+    import pydiffsol
+
+    y, field = _symbolic(problem, "y{}", "p{}")
+    squares = sympy.codegen.rewriting.create_expand_pow_optimization(4)
+    constants = "".join(f"p{i} {{ {float(value)!r} }}\n" for i, value in enumerate(problem.args))
+    start = ", ".join(f"{name} = {float(value)!r}" for name, value in zip(y, problem.y0, strict=True))
+    slopes = ", ".join(sympy.ccode(squares(x)) for x in field)
+    ode = pydiffsol.Ode(
+        f"{constants}u_i {{ {start} }}\nF_i {{ {slopes} }}\n".replace("e+", "e"),
+        matrix_type=pydiffsol.nalgebra_dense,
+        ode_solver=getattr(pydiffsol, method),
+    )
+    nothing, end = np.zeros(0), np.array([problem.t1])
+
+    def run(rtol: float) -> np.ndarray:
+        ode.rtol, ode.atol = rtol, rtol * problem.atol_over_rtol
+        try:
+            return ode.solve_dense(nothing, end).ys[:, -1]
+        except (RuntimeError, ValueError):
+            return np.nan * problem.y0
+
+    return run
+
+
+def lsoda(problem: Problem) -> Solve:
+    import numba
+    import numbalsoda
+
+    _, field = _symbolic(problem, "y[{}]", "p[{}]")
+    scope: dict[str, Any] = {}
+    exec("def field(t, y, out, p):\n" + "".join(f"    out[{i}] = {x}\n" for i, x in enumerate(field)), scope)
+    compiled, ends = numba.cfunc(numbalsoda.lsoda_sig)(scope["field"]), np.array([problem.t0, problem.t1])
+
+    def run(rtol: float) -> np.ndarray:
+        ys, succeeded = numbalsoda.lsoda(
+            compiled.address, problem.y0, ends, problem.args, rtol, rtol * problem.atol_over_rtol, 10**6
+        )
+        return ys[-1] if succeeded else np.nan * problem.y0
+
+    return run
+
+
+PEERS: dict[str, Callable[[Problem], Solve]] = {
+    "CVODE": cvode,
+    "diffsol BDF": functools.partial(diffsol, "bdf"),
+    "diffsol ESDIRK34": functools.partial(diffsol, "esdirk34"),
+    "numbalsoda": lsoda,
+}
