@@ -30,7 +30,9 @@ def _laplacian() -> Any:
 
 
 def brusselator_pattern() -> Any:
-    pattern = scipy.sparse.csr_matrix(abs(_laplacian()) + scipy.sparse.kron(np.ones((2, 2)), scipy.sparse.identity(SIDE**2)))
+    pattern = scipy.sparse.csr_matrix(
+        abs(_laplacian()) + scipy.sparse.kron(np.ones((2, 2)), scipy.sparse.identity(SIDE**2))
+    )
     pattern.eliminate_zeros()
     pattern.sort_indices()
     return pattern

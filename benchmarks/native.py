@@ -59,7 +59,9 @@ def cvode(problem: Problem) -> Solve:
         lines = "".join(f"out[{i}] = {sympy.ccode(x)};\n" for i, x in enumerate(values) if x != 0)
         return f"static void {name}(const double *y, const double *p, double *restrict out) {{\n{lines}}}\n"
 
-    header = f"#define N {len(y)}\n" + function("field", field) + function("jacobian", sympy.Matrix(field).jacobian(y).T)
+    header = (
+        f"#define N {len(y)}\n" + function("field", field) + function("jacobian", sympy.Matrix(field).jacobian(y).T)
+    )
     return compiled_cvode(header, problem.y0, problem.args, problem.t1, problem.atol_over_rtol)
 
 

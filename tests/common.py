@@ -5,7 +5,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import odesolve as ode
 
@@ -30,6 +33,41 @@ METHODS = [
 ]
 
 
+STIFF_METHODS = [
+    (ode.Rosenbrock23(), 2, 2),
+    (ode.Rodas4(), 4, 3),
+    (ode.Rodas4P(), 4, 3),
+    (ode.Rodas5P(), 5, 4),
+    (ode.Radau5(), 5, 3),
+    (ode.ImplicitEuler(), 1, 1),
+    (ode.TRBDF2(), 2, 2),
+    (ode.Kvaerno3(), 3, 3),
+    (ode.Kvaerno4(), 4, 3),
+    (ode.Kvaerno5(), 5, 3),
+    (ode.Sil3(), 2, 2),
+    (ode.KenCarp3(), 3, 2),
+    (ode.KenCarp4(), 4, 3),
+    (ode.KenCarp5(), 5, 3),
+]
+
+
+def each(*solvers, quick=()):
+    """Parametrise `solver`. Only those named in `quick` run in `make test`."""
+    marked = [pytest.param(x, marks=() if name_of(x) in quick else pytest.mark.slow) for x in solvers]
+    return pytest.mark.parametrize("solver", marked, ids=name_of)
+
+
+def terms_for(solver, field, **options):
+    """An implicit–explicit solver gets a sliver of the field as its explicit term."""
+    if not isinstance(getattr(solver, "tableau", None), ode.MultiButcherTableau):
+        return ode.ODETerm(field, **options)
+
+    def part(weight):
+        return lambda *arguments: jax.tree.map(lambda x: weight * x, field(*arguments))
+
+    return ode.MultiTerm(ode.ODETerm(part(1e-3)), ode.ODETerm(part(1 - 1e-3), **options))
+
+
 def name_of(value):
     if isinstance(value, ode.HalfSolver):
         return f"Half{name_of(value.solver)}"
@@ -40,8 +78,25 @@ def decay(t, y, rate):
     return -rate * y
 
 
+def spiral(t, y, args):
+    """Nonlinear, coupled and not autonomous."""
+    radius = y[0] ** 2 + y[1] ** 2
+    return jnp.array([-y[1], y[0]]) * (1 + t) * radius + y * (1 - radius) / 4
+
+
+def spiral_solution(t):
+    angle = t + t**2 / 2
+    return jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=-1)
+
+
+def leading_power(errors_on_circle, noise=1e-11):
+    """The lowest power of h in an error's Taylor series, whose terms are the Fourier modes on a circle of h."""
+    terms = np.linalg.norm(np.fft.fft(errors_on_circle, axis=0), axis=1) / len(errors_on_circle)
+    return np.argmax(terms > noise)
+
+
 def solve(field, t0, t1, y0, args=None, *, solver=ode.Tsit5(), dt0=None, controller=TIGHT, **options):
-    term = ode.ODETerm(field)
+    term = field if isinstance(field, ode.AbstractTerm) else terms_for(solver, field)
     return ode.diffeqsolve(term, solver, t0, t1, dt0, y0, args, stepsize_controller=controller, **options)
 
 

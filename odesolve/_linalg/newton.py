@@ -30,7 +30,7 @@ class Reuse(NamedTuple):
     jacobian: PyTree
     factors: PyTree
     tau: Scalar  # The factors are those of M − τJ.
-    rate: Scalar  # Of the last iteration that measured one; 1 if there is none.
+    rate: Scalar  # Of the last iteration that measured one with these factors; 1 if none has.
     wear: Scalar  # The Jacobian is renewed when this reaches 1.
 
 
@@ -40,6 +40,9 @@ class Equations(NamedTuple):
     correction: Callable[[PyTree, Array], Array]  # From factors and an iterate.
     size: Callable[[Array, Array], Scalar]  # Of a correction to an iterate, where 1 is the error tolerance.
     tau: Scalar
+    # Where a Jacobian is first taken: at a state known to be good. One from a wild guess can be so large that every
+    # correction is tiny, and the iteration seems to converge.
+    anchor: Array
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,23 @@ class Policy:
 
     Attributes:
         tolerance: The error that may remain, as a fraction of the error tolerance.
+        noise: Corrections this small that a new Jacobian does not shrink are taken for rounding errors.
         iterations: The most that one Jacobian gets.
         slack: The relative change of τ that old factors may bridge.
         usual: The iterations that a solve takes with a new Jacobian.
         price: What a new Jacobian costs, in iterations. It is bought once as many have been wasted.
-        persistent: Whether to renew the Jacobian again and again, since a failure cannot shrink the step.
+        persistent: Whether to renew the Jacobian again and again, since a shorter step is no cure.
+        trusting: Whether the last solve's rate may vouch for a first iteration.
     """
 
     tolerance: Scalar
+    noise: float
     iterations: int
     slack: float
     usual: int
     price: float
-    persistent: bool
+    persistent: Scalar
+    trusting: bool
 
 
 class _Iteration(NamedTuple):
@@ -87,7 +94,7 @@ def refresh(equations: Equations, slack: float, z: Array, reuse: Reuse, work: Wo
     new = Reuse(
         *when(due, refactor, (reuse.jacobian, reuse.factors)),
         jnp.where(due, tau, reuse.tau),
-        jnp.where(worn, 1, reuse.rate),
+        jnp.where(due, 1, reuse.rate),
         jnp.where(worn, 0, reuse.wear),
     )
     return new, Work(work.jacobians + cast(worn, np.int32), work.factorisations + cast(due, np.int32), work.iterations)
@@ -95,7 +102,8 @@ def refresh(equations: Equations, slack: float, z: Array, reuse: Reuse, work: Wo
 
 def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, state: _Iteration) -> _Iteration:
     renewed = state.renewed | (state.reuse.wear >= 1)
-    reuse, work = refresh(equations, policy.slack, state.z, state.reuse, state.work)
+    point = select(state.renewed, state.z, equations.anchor)
+    reuse, work = refresh(equations, policy.slack, point, state.reuse, state.work)
     # Factors for another τ give corrections that are right if not stiff, and too large by τ / τ_old if stiff.
     drift = jnp.where(reuse.tau > 0, (reuse.tau - equations.tau) / (reuse.tau + equations.tau), 0)
     correction = (1 + drift) * equations.correction(reuse.factors, state.z)
@@ -105,12 +113,10 @@ def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, 
     rate = jnp.where(measured, size / state.last_size, jnp.maximum(reuse.rate, abs(drift)))
     remaining = size * jnp.where(measured | (rate < 0.5), rate / (1 - rate), 1)
     tolerance = jnp.maximum(policy.tolerance, floor)
-    # With a new Jacobian, corrections this small that do not shrink are rounding noise.
-    converged = ((remaining <= tolerance) & (~measured | (rate < 1))) | (size <= floor)
-    converged |= renewed & (size <= 0.1 * tolerance)
     left = cast(policy.iterations - 1 - state.k, np.float32)
     hoped = remaining * cast(cast(rate, np.float32) ** left, rate.dtype)
-    on_course = rate < 0.25 if policy.persistent else (rate < 0.9) & (hoped <= tolerance)
+    on_course = select(policy.persistent, rate < 0.25, (rate < 0.9) & (hoped <= tolerance))
+    converged |= renewed & measured & ~on_course & (size <= policy.noise)
     stuck = ~converged & ((measured & ~on_course) | ~(size < np.inf))
 
     retry = stuck & (~renewed | (measured & policy.persistent))
@@ -130,7 +136,7 @@ def newton(
     """
     zero, no = jnp.int32(0), jnp.array(False)
     # Each solve trusts the old rate less, so that it is measured again before long.
-    reuse = reuse._replace(rate=jnp.minimum(2 * reuse.rate + 0.002, 1))
+    reuse = reuse._replace(rate=jnp.minimum(2 * reuse.rate + (0.002 if policy.trusting else 1), 1))
     start = _Iteration(guess, reuse, work, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
     end = repeat(lambda state: state.running, lambda state: _iterate(equations, policy, guess, floor, state), start)
     wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.wear.dtype)

@@ -6,29 +6,12 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from benchmarks.published import PROBLEMS, correct_digits
+from benchmarks.published import ARENSTORF, PLEIADES, correct_digits
 from odesolve._solvers import explicit
-from tests.common import METHODS, close, name_of, solve
+from tests.common import METHODS, close, leading_power, name_of, solve, spiral, spiral_solution
 
 every_method = pytest.mark.parametrize(("solver", "order", "dense_order"), METHODS, ids=name_of)
 CONSTANT = ode.ConstantStepSize()
-
-
-def spiral(t, y, args):
-    """Nonlinear, coupled and not autonomous."""
-    radius = y[0] ** 2 + y[1] ** 2
-    return jnp.array([-y[1], y[0]]) * (1 + t) * radius + y * (1 - radius) / 4
-
-
-def spiral_solution(t):
-    angle = t + t**2 / 2
-    return jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=-1)
-
-
-def leading_power(errors_on_circle):
-    """The lowest power of h in an error's Taylor series, whose terms are the Fourier modes on a circle of h."""
-    terms = np.linalg.norm(np.fft.fft(errors_on_circle, axis=0), axis=1) / len(errors_on_circle)
-    return np.argmax(terms > 1e-11)
 
 
 @every_method
@@ -53,7 +36,7 @@ def test_observed_order(solver, order, dense_order):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
+@pytest.mark.parametrize("problem", [PLEIADES, ARENSTORF], ids=lambda problem: problem.name)
 @pytest.mark.parametrize("solver", [solver for solver, order, _ in METHODS if order >= 5], ids=name_of)
 def test_published_digits(solver, problem):
     controller = ode.PIDController(rtol=1e-12, atol=1e-12)

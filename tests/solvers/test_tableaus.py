@@ -1,6 +1,7 @@
 """Butcher's order conditions for every tableau, embedded formula and continuous extension."""
 
 import functools
+import itertools
 import math
 from importlib import resources
 
@@ -8,11 +9,14 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from odesolve._solvers.tableau import load_explicit
+from odesolve._solvers.tableau import load_explicit, numbers, read_method
 
-NAMES = sorted(
+FILES = sorted(
     path.name.removesuffix(".json") for path in resources.files("odesolve._solvers").joinpath("tableaus").iterdir()
 )
+NAMES = [name for name in FILES if "b_error_low" in read_method(name)]
+IMPLICIT = [name for name in FILES if "predictor" in read_method(name)]
+ROSENBROCK = [name for name in FILES if "m_error" in read_method(name)]
 
 
 @functools.cache
@@ -76,6 +80,50 @@ def test_dense_order_conditions(name):
         assert attained_order((*method.tableau.a_lower, *dense.extra_a), weights, theta, 5e-12) == dense.order
     at_end = dense.b.sum(axis=1)
     np.testing.assert_allclose(at_end, np.pad(method.tableau.b_sol, (0, len(dense.extra_c))), atol=5e-12)
+
+
+def coloured_order(matrices, weights, linear=0):
+    """The order of an additive method: each node of a tree takes any of the tableaus.
+
+    In a Rosenbrock method, a node with one child also passes through the `linear` coefficients.
+    """
+
+    def stage_weights(tree):
+        extra = linear if len(tree) == 1 else 0
+        branches = [[(a + extra) @ w for a in matrices for w in stage_weights(branch)] for branch in tree]
+        return [math.prod(choice, start=np.ones(len(matrices[0]))) for choice in itertools.product(*branches)]
+
+    def holds(order):
+        return all(abs(b @ w - 1 / density(t)) < 1e-12 for t in trees(order) for w in stage_weights(t) for b in weights)
+
+    return next(order for order in range(1, 8) if not holds(order)) - 1
+
+
+@pytest.mark.parametrize("name", IMPLICIT)
+def test_implicit_order_conditions(name):
+    data = read_method(name)
+    parts = [data["explicit"], data["implicit"]] if "implicit" in data else [data]
+    a, b, error = ([numbers(part[key]) for part in parts] for key in ("A", "b", "b_error"))
+    assert coloured_order(a, b) == data["order"]
+    assert coloured_order(a, np.subtract(b, error)) == data["embedded_order"]
+
+
+@pytest.mark.parametrize("name", ROSENBROCK)
+def test_rosenbrock_order_conditions(name):
+    data = read_method(name)
+    a, coupling, m, error = (numbers(data[key]) for key in ("a", "C", "m", "m_error"))
+    gammas = np.linalg.inv(np.eye(len(a)) / data["gamma"] - coupling)
+    assert coloured_order([a @ gammas], [m @ gammas], gammas) == data["order"]
+    assert coloured_order([a @ gammas], [(m - error) @ gammas], gammas) == data["embedded_order"]
+
+
+def test_the_other_tables():
+    assert set(FILES) - {*NAMES, *IMPLICIT, *ROSENBROCK} == {"ndf", "radau5"}
+    radau, ndf, k = read_method("radau5"), read_method("ndf"), np.arange(1, 6)
+    assert coloured_order([numbers(radau["A"])], [numbers(radau["b"])]) == 5
+    kappa, gamma = numbers(ndf["kappa"]), np.cumsum(1 / k)
+    expected = gamma, (1 - kappa) * gamma, kappa * gamma + 1 / (k + 1)
+    np.testing.assert_allclose([numbers(ndf[key]) for key in ("gamma", "alpha", "error_constant")], expected)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.polynomial import Polynomial
 
 from ..._core.errors import InputError
+from ..._core.flow import when
 from ..._core.trees import branch, cast, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Work, newton
@@ -35,6 +36,10 @@ def _monomials(shift: float) -> np.ndarray:
 _RESPACING = np.einsum("im,mj->mij", np.linalg.inv(_monomials(0)), _monomials(0))
 # The error that a step aims for at one order lower, the same and one higher: Hindmarsh et al., ACM TOMS 31 (2005).
 _AIMS = np.array([1 / 6, 1 / 6, 1 / 10])
+# Between these factors the step stays as it is, and so do the factors of the matrix.
+_SHRINK, _GROW = 0.87, 1.2
+# Looser than the other methods', as the error estimate is only a tenth to a third of the correction.
+_NEWTON_TOLERANCE = 0.2
 
 
 class History(NamedTuple):
@@ -118,18 +123,27 @@ class BDFStepper(IteratingStepper):
         order = jnp.maximum(history.order - jnp.maximum(cache.failures - 1, 0), 1)
         differences, stage = self._predicted(step, y, history, order)
         constant = read_row(cast(_ERROR, y.dtype), order - 1)
-        guess = jnp.zeros_like(y) if self.is_adaptive else y - stage.base
+        guess = jnp.zeros_like(y) if self.is_adaptive else stage.reaching(y)
         correction, converged, reuse, work = newton(
-            self.equations(stage, y), self.policy(_KAPPA, 4, 1, 1), guess, self.rounding(y), cache.reuse, Work()
+            self.equations(stage, y, y),
+            self.policy(cache, _NEWTON_TOLERANCE, 4, 1, 1),
+            guess,
+            self.rounding(y),
+            cache.reuse,
+            Work(),
+        )
+        # The filter leaves out how far the last step's algebraic components were from their constraints.
+        estimate = when(
+            self.is_trapped(cache),
+            lambda x: self.system.solve(reuse.factors, self.system.mass_times(x), self.effort(0.01)),
+            correction,
         )
         age = jnp.where(cache.failures > 0, 0, history.age) + 1
-        factor, next_order, next_age = self._plan(y, stage, history._replace(age=age), differences, correction, order)
+        factor, next_order, next_age = self._plan(y, stage, history._replace(age=age), differences, estimate, order)
         choice = _Choice(correction, order, next_order, next_age)
         cache = Cache(reuse, self.length(step), cache.failures, factor)
         evaluations = work.iterations + cast(step.after_jump, np.int32)
-        trial = self.trial(
-            self._taken(step, differences, stage, choice), constant * correction, cache, evaluations, work
-        )
+        trial = self.trial(self._taken(step, differences, stage, choice), constant * estimate, cache, evaluations, work)
         return self.concluded(trial, converged, choice)
 
     def _plan(
@@ -165,6 +179,3 @@ class BDFStepper(IteratingStepper):
         return self._taken(
             step, differences, stage, choice._replace(correction=stage.differentiable(choice.correction))
         )
-
-
-_KAPPA, _GROW, _SHRINK = 0.2, 1.2, 0.87

@@ -14,7 +14,7 @@ from ..._core.errors import InputError
 from ..._core.flow import fold, when
 from ..._core.trees import cast, read_row, scale, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
-from ..._linalg.newton import Reuse, Work, newton, refresh
+from ..._linalg.newton import Policy, Reuse, Work, newton, refresh
 from ..._terms.base import MultiTerm
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra, flat_field
@@ -31,6 +31,7 @@ SolveStage = Callable[[Scalar, Stage, Array, Any], tuple[Array, Any]]
 
 class _Progress(NamedTuple):
     converged: Scalar
+    latest: Array
     reuse: Reuse
     work: Work
 
@@ -123,9 +124,7 @@ class DiagonalStepper(IteratingStepper):
             (stages, state), (i, ts, weights, gamma, predictor) = carry, row
             stage = Stage(fields[own], ts[own], y0 + sum(map(mix, weights, stages)), 0.0, h, gamma)  # type: ignore[index, arg-type]
             # A step that cannot be rejected may be far too long for an extrapolation, so it starts from y0.
-            guess = (
-                mix(predictor, stages[own]) if self.is_adaptive else (y0 - stage.base) / jnp.where(gamma == 0, 1, gamma)
-            )  # type: ignore[index]
+            guess = mix(predictor, stages[own]) if self.is_adaptive else stage.reaching(y0)
             k, state = solve(i, stage, guess, state)
             return written(stages, i, ts, stage.state(k), k), state
 
@@ -145,13 +144,14 @@ class DiagonalStepper(IteratingStepper):
         t = node_times(step, np.array(self.tableau.c1))
         return self.length(step) * self._fields_over(step)[self.implicit](t, y0)  # type: ignore[index]
 
-    def _solve_stage(self, y0: Array, floor: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
-        converged, reuse, work = progress
-        equations, steps = self.equations(stage, y0), self.solver.root_find_max_steps
-        if type(self.finder) is VeryChord:
-            policy = self.policy(self.finder.kappa, steps or 10, 2, 2 * self.tableau.num_stages)
+    def _solve_stage(
+        self, y0: Array, policy: Policy | None, floor: Scalar, stage: Stage, guess: Array, progress: _Progress
+    ) -> Any:
+        converged, latest, reuse, work = progress
+        equations, steps = self.equations(stage, y0, latest), self.solver.root_find_max_steps
+        if policy is not None:
             root, converged, reuse, work = newton(equations, policy, guess, floor, reuse, work, converged)
-            return root, _Progress(converged, reuse, work)
+            return root, _Progress(converged, stage.state(root), reuse, work)
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
         # The unknown is the stage's state, to which the finder's relative tolerance applies.
         gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
@@ -162,7 +162,7 @@ class DiagonalStepper(IteratingStepper):
         root = (found.value - stage.base) / gamma
         reuse, work = refresh(equations, 0.3, root, reuse, work)  # For the filter of the error.
         work = work._replace(iterations=work.iterations + cast(found.stats["num_steps"], np.int32))
-        return root, _Progress(converged & (found.result == optx.RESULTS.successful), reuse, work)
+        return root, _Progress(converged & (found.result == optx.RESULTS.successful), stage.state(root), reuse, work)
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
         y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, cache)
@@ -172,9 +172,12 @@ class DiagonalStepper(IteratingStepper):
             evaluations += cast(step.after_jump, np.int32)
         else:
             first, evaluations = self._first_increment(step, y), evaluations + int(self._first_is_explicit)
-        floor, start = self.rounding(y), _Progress(jnp.array(True), cache.reuse, Work())
-        taken, (converged, reuse, work) = self._take(
-            step, y, first, lambda _, *arguments: self._solve_stage(y, floor, *arguments), start
+        policy, iterations = None, self.solver.root_find_max_steps or 10
+        if type(self.finder) is VeryChord:
+            policy = self.policy(cache, self.finder.kappa, iterations, 2, 2 * self.tableau.num_stages)
+        floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Work())
+        taken, (converged, _, reuse, work) = self._take(
+            step, y, first, lambda _, *arguments: self._solve_stage(y, policy, floor, *arguments), start
         )
         own = taken.stages[self.implicit]
         cache = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)

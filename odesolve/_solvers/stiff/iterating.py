@@ -12,7 +12,7 @@ from ..._linalg.implicit import root_of
 from ..._linalg.newton import Equations, Policy
 from ..._terms.system import System
 from ..stepper import Trial
-from .stepper import StiffStepper
+from .stepper import Cache, StiffStepper
 
 # Below this price, factorising again costs less than the iterations that old factors would add.
 _CHEAP = 8
@@ -30,6 +30,10 @@ class Stage(NamedTuple):
 
     def state(self, z: Array) -> Array:
         return self.base + self.gamma * z
+
+    def reaching(self, y: Array) -> Array:
+        """The z whose state is `y`, unless the stage is explicit."""
+        return (y - self.base) / jnp.where(self.gamma == 0, 1, self.gamma)
 
     def residual(self, z: Array) -> Array:
         return self.system.mass_times(z + self.offset) - self.h * self.system(self.t, self.state(z))
@@ -52,16 +56,23 @@ class IteratingStepper(StiffStepper):
         price = self.system.traits.pencil.price
         return 1 if price == 0 else 20 if price < _CHEAP else 50
 
-    def policy(self, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
+    def is_trapped(self, cache: Cache) -> Scalar:
+        """Whether to suspect that a DAE has strayed from its constraints, where no shorter step can help."""
+        return self.is_constrained and cache.failures >= 2
+
+    def policy(self, cache: Cache, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
         """For a method with this many `solves` of linear systems in a typical step."""
         price = self.system.traits.pencil.price
         slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3
-        return Policy(tolerance, iterations, slack, usual, max(price, 1), persistent=not self.is_adaptive)
+        persistent = not self.is_adaptive or self.is_trapped(cache)
+        noise = 0.03 if self.is_adaptive else self.flat.eps**-0.15
+        return Policy(tolerance, noise, iterations, slack, usual, max(price, 1), persistent, not self.is_constrained)
 
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
         return system.factor(jacobian, tau)
 
-    def equations(self, stage: Stage, y0: Array) -> Equations:
+    def equations(self, stage: Stage, y0: Array, latest: Array) -> Equations:
+        """`latest` is the last state that has converged."""
         system, tau = stage.system, stage.gamma * stage.h
         return Equations(
             lambda z: system.jacobian(stage.t, stage.state(z)),
@@ -69,6 +80,7 @@ class IteratingStepper(StiffStepper):
             lambda factors, z: -system.solve(factors, stage.residual(z), self.effort(0.01)),
             lambda correction, z: self.newton_size(correction, y0, stage.state(z + correction)),
             tau,
+            stage.reaching(latest),
         )
 
     def newton_size(self, v: Array, y0: Array, y1: Array) -> Scalar:

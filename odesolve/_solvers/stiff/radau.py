@@ -109,7 +109,7 @@ class RadauStepper(IteratingStepper):
             return jnp.zeros_like(cache.carried)
         theta = 1 + cast(_C, h.dtype)[:, None] * h / cache.length
         extrapolated = theta * horner([row[None] for row in mix(_DENSE, cache.carried)], theta) - cache.carried[2:]
-        return jnp.where(cache.length > 0, extrapolated, 0)
+        return jnp.where((cache.length > 0) & (cache.failures < 2), extrapolated, 0)
 
     def _equations(self, step: _Collocation) -> Equations:
         system, y0, tau = step.system, step.y0, step.h / _REAL
@@ -123,13 +123,14 @@ class RadauStepper(IteratingStepper):
             lambda factors, z: -_decoupled(system, factors, _residual(z, step), self.effort(0.01)),
             size,
             tau,
+            jnp.zeros((3, len(y0)), y0.dtype),
         )
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
         problem, cache = self._collocation(step, y0), self.resumed(step, cache)
         # The estimate is of order 3 and the step of order 5, so the iteration must go further than the tolerance.
-        tolerance = jnp.clip(_KAPPA * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
-        policy, guess = self.policy(tolerance, 7, 2, 4), self._guess(problem.h, cache)
+        tolerance = jnp.clip(10 * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
+        policy, guess = self.policy(cache, tolerance, 7, 2, 4), self._guess(problem.h, cache)
         z, converged, reuse, work = newton(
             self._equations(problem), policy, guess, self.rounding(problem.y0), cache.reuse, Work()
         )
@@ -161,6 +162,3 @@ class RadauStepper(IteratingStepper):
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
         problem = self._collocation(step, y0)
         return self._taken(problem, root_of(_residual, _solve, choice, problem))
-
-
-_KAPPA = 10.0
