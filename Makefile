@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-core lint bench
+.PHONY: demo test test-slow test-core lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,10 +16,13 @@ demo: $(READY)
 	$(BIN)/python examples/lynx_hare.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
 
 test-core: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,5 +30,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The compiled peers need a C compiler, gfortran and SUNDIALS 6: apt-get install gfortran libsundials-dev
 bench: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group peers
 	$(BIN)/python -m benchmarks

@@ -1,4 +1,4 @@
-"""Print the tables of docs/benchmarks.md. Name sections to run only those: speed, first, eager, scaling."""
+"""Print the tables of docs/benchmarks.md. Name sections to run only those."""
 
 import functools
 import platform
@@ -15,14 +15,13 @@ from jax.flatten_util import ravel_pytree
 
 import odesolve
 
+from . import stiff
 from . import workloads as work
 from .bare_loop import bare_tsit5
-from .timing import duration, race
+from .timing import VERSUS, Row, duration, race, verdict, versus
 from .workloads import Workload, gradient
 
-Row = tuple[str, ...]
 LIBRARIES = {"odesolve": odesolve, "diffrax": diffrax}
-VERSUS = ("Work", "odesolve", "Peer", "Ratio", "Target", "")
 
 
 def _compiled(workload: Workload, lib: Any) -> Callable[[], Any]:
@@ -39,18 +38,6 @@ def _check(calls: dict[str, Callable[[], Any]], reference: Any) -> None:
         raise SystemExit(f"The answers are wrong, or not equally accurate. Relative errors: {errors}")
 
 
-def _versus(name: str, ours: float, theirs: float, target: float) -> Row:
-    ratio = theirs / ours
-    return (
-        name,
-        duration(ours),
-        duration(theirs),
-        f"{ratio:.2f}×",
-        f"≥ {target}×",
-        "met" if ratio >= target else "missed",
-    )
-
-
 def _lorenz() -> Iterator[Row]:
     def calls(t1: float) -> dict[str, Callable[[], Any]]:
         workload = work.lorenz(t1)
@@ -59,8 +46,8 @@ def _lorenz() -> Iterator[Row]:
 
     _check(calls(10), work.lorenz(10).reference(jnp.ones(3)))  # By t = 100, chaos has erased every digit.
     times = race(calls(100))
-    yield _versus("Lorenz, against the bare loop", times["odesolve"], times["bare"], 0.8)
-    yield _versus("Lorenz", times["odesolve"], times["diffrax"], 2.4)
+    yield versus("Lorenz, against the bare loop", times["odesolve"], times["bare"], 0.8)
+    yield versus("Lorenz", times["odesolve"], times["diffrax"], 2.4)
 
 
 def speed() -> Iterator[Row]:
@@ -76,7 +63,7 @@ def speed() -> Iterator[Row]:
     ]:
         calls = {library: _compiled(workload, lib) for library, lib in LIBRARIES.items()}
         _check(calls, workload.reference(workload.x))
-        yield _versus(name, *race(calls).values(), target)
+        yield versus(name, *race(calls).values(), target)
 
 
 def first() -> Iterator[Row]:
@@ -86,8 +73,9 @@ def first() -> Iterator[Row]:
 
     yield VERSUS
     for name in work.FIRST_CALLS:
+        target = 1 if name.startswith("stiff") else 2
         rounds = [[in_fresh_process(library, name) for library in LIBRARIES] for _ in range(3)]
-        yield _versus(f"First call: {name.replace('_', ' ')}", *np.min(rounds, axis=0), 2)
+        yield versus(f"First call: {name.replace('_', ' ')}", *np.min(rounds, axis=0), target)
 
 
 def _decay(t: Any, y: Any, args: None) -> Any:
@@ -105,7 +93,7 @@ def eager() -> Iterator[Row]:
     calls = {name: call(lib) for name, lib in LIBRARIES.items()}
     _check(calls, np.exp([-0.1]))
     yield VERSUS
-    yield _versus("A repeated call outside `jit`", *race(calls).values(), 2)
+    yield versus("A repeated call outside `jit`", *race(calls).values(), 2)
 
 
 def scaling() -> Iterator[Row]:
@@ -127,7 +115,7 @@ def scaling() -> Iterator[Row]:
             duration(large),
             f"{large / small:.1f}×",
             "about 10×",
-            "met" if large < 12 * small else "missed",
+            verdict(large < 12 * small),
         )
 
     def memory(max_steps: int) -> float:
@@ -142,13 +130,16 @@ def scaling() -> Iterator[Row]:
         f"{large:.0f} MiB",
         f"{growth:.1f}×",
         "about √10×",
-        "met" if growth < 3.6 else "missed",
+        verdict(growth < 3.6),
     )
+
+
+_SECTIONS = speed, first, eager, scaling, stiff.precision, stiff.stiff, stiff.brusselator, stiff.banded
 
 
 def main(names: list[str]) -> None:
     jax.config.update("jax_enable_x64", True)
-    sections = {section.__name__: section for section in (speed, first, eager, scaling)}
+    sections = {section.__name__: section for section in _SECTIONS}
     if unknown := set(names) - set(sections):
         raise SystemExit(f"Unknown sections {sorted(unknown)}. Choose from {list(sections)}.")
     print(f"JAX {jax.__version__}, Diffrax {diffrax.__version__}, Python {platform.python_version()}")

@@ -1,4 +1,4 @@
-"""Timing that survives a noisy machine."""
+"""Timing that survives a noisy machine, and rows of the tables that report it."""
 
 import math
 import time
@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+Row = tuple[str, ...]
+VERSUS = ("Work", "odesolve", "Peer", "Ratio", "Target", "")
 _BURST = 5
 
 
@@ -28,3 +30,12 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0) -> dict[s
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 0.5 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{seconds * scale:.3g} {unit}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "missed"
+
+
+def versus(name: str, ours: float, theirs: float, target: float) -> Row:
+    ratio = theirs / ours
+    return name, duration(ours), duration(theirs), f"{ratio:.2f}×", f"≥ {target}×", verdict(ratio >= target)

@@ -1,5 +1,6 @@
 """The workloads. Each is one program, run with either library as `lib`, and an independent reference."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.ode import odeint
 
-from .published import PLEIADES
+from .published import HIRES, PLEIADES, POLLU, Problem
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,34 @@ def oscillators(count: int) -> Workload:
     )
 
 
+def stiff_solve(lib: Any, method: str, problem: Problem, y0: Any, args: Any, rtol: Any) -> Array:
+    """Diffrax gets the controller gains that serve it best, and odesolve the plain controller."""
+    gains = {"pcoeff": 0.3, "icoeff": 0.4} if lib.__name__ == "diffrax" else {}
+    controller = lib.PIDController(rtol, rtol * problem.atol_over_rtol, **gains)
+    term, solver = lib.ODETerm(problem.f), getattr(lib, method)()
+    return lib.diffeqsolve(
+        term, solver, 0, problem.t1, None, y0, args, stepsize_controller=controller, max_steps=50_000
+    ).ys[0]
+
+
+def _stiff(method: str, problem: Problem) -> Workload:
+    """Diffrax runs its Kvaerno5."""
+
+    def run(lib: Any, args: Any) -> Array:
+        return stiff_solve(lib, method if hasattr(lib, method) else "Kvaerno5", problem, problem.y0, args, 1e-6)
+
+    return Workload(run, jnp.asarray(problem.args), lambda _: problem.reference)
+
+
 FIRST_CALLS = {
     "lorenz": lorenz,
     "lotka_volterra": lotka_volterra,
     "lotka_volterra_gradient": lambda: gradient(lotka_volterra()),
     "pleiades": pleiades,
     "neural_gradient": lambda: gradient(neural_ode(32)),
+}
+FIRST_CALLS |= {
+    f"stiff_{problem.name}_{method}": functools.partial(_stiff, method, problem)
+    for problem in (HIRES, POLLU)
+    for method in ("Rodas5P", "Radau5", "BDF", "Kvaerno5", "AutoSwitch")
 }

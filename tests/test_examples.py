@@ -32,6 +32,7 @@ def test_batch():
     assert re.search(r"collapsed.* t = 0\.(49999|50000)", printed)
 
 
-def test_readme():
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.S)
-    assert run_in_child(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/stiff.md", marks=pytest.mark.slow)])
+def test_code_in_the_manual(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S))
+    assert run_in_child(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []

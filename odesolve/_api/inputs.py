@@ -37,7 +37,8 @@ def normalise(given: Problem) -> Problem:
             "`max_steps` must not be None with `SaveAt(steps=...)` or `dense=True`: it sizes their buffers."
         )
     save_ts = [ts for sub in subs if (ts := sub.ts) is not None]
-    dtype = time_dtype([t0, t1, dt0, controller.ts if StepTo in type(controller).__mro__ else None, *save_ts])
+    step_ts = controller.ts if StepTo in type(controller).__mro__ else None  # type: ignore[attr-defined]
+    dtype = time_dtype([t0, t1, dt0, step_ts, *save_ts])
     t0, t1, dt0 = _as_time(t0, dtype), _as_time(t1, dtype), _as_time(dt0, dtype)
     y0, direction = _as_state(y0, dtype), _direction(given, t0, t1)
     if isinstance(resume.made_jump, bool):

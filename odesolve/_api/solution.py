@@ -13,7 +13,7 @@ from .._paths.path import AbstractPath
 
 _STIFF = (
     "The maximum number of solver steps was reached, and the problem looks stiff: stability, not accuracy, holds "
-    "the steps down. Use a stiff solver such as `Kvaerno5` rather than raising `max_steps`."
+    "the steps down. Use a stiff solver such as `Rodas5P`, `BDF` or `Kvaerno5` rather than raising `max_steps`."
 )
 
 
@@ -32,7 +32,8 @@ class Solution(AbstractPath):
         ts: The saved times, padded with infinity; a pytree of them with `SaveAt(subs=...)`; `None` if there are none.
         ys: The saved values: each leaf has a row for each of `ts`.
         interpolation: The dense output, with `SaveAt(dense=True)`.
-        stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `num_vf_evals` and `max_steps`.
+        stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `num_vf_evals` and `max_steps`. A stiff
+            solver adds `num_jacobian_evals`, `num_factorisations` and `num_newton_iterations`.
         result: A member of `RESULTS`.
         solver_state: With `SaveAt(solver_state=True)`, the argument of that name with which to resume.
         controller_state: Likewise.

@@ -77,6 +77,10 @@ class AbstractStepSizeController(eqx.Module, Generic[ControllerState, FirstStep]
     def _may_jump(self) -> bool:
         return True
 
+    def _horizon(self, start: Scalar) -> Scalar | None:
+        """The last time before the first known jump after `start`, with that jump's derivative."""
+        return None
+
     def _rejects_nan(self) -> bool:
         """Whether it is sure to reject a step whose error has a NaN."""
         return False

@@ -15,7 +15,7 @@ from .._core.errors import InputError
 from .._core.layout import Layout
 from .._core.overrides import keeps, replace_fields
 from .._core.results import RESULTS, code_of, first_failure, result_of
-from .._core.trees import cast, is_traced, read_row, stop_gradient, write_row
+from .._core.trees import cast, is_traced, read_row, stop_gradient, with_tangent_of, write_row
 from .._core.types import Norm, PyTree, Scalar
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, Adapted
 
@@ -197,6 +197,14 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
 
     def _may_jump(self) -> bool:
         return self.jump_ts is not None or self.controller._may_jump() or not self._is_built_in()
+
+    def _horizon(self, start: Scalar) -> Scalar | None:
+        inner = self.controller._horizon(start)
+        if self.jump_ts is None:
+            return inner
+        jump = self._next_jump(start)
+        own = with_tangent_of(jump, _beside(jump, -1))
+        return own if inner is None else jnp.minimum(own, inner)
 
     def _rejects_nan(self) -> bool:
         return self._is_built_in() and self.controller._rejects_nan()

@@ -15,7 +15,7 @@ from .._core.norms import rms_norm
 from .._core.results import RESULTS, code_of, first_failure
 from .._core.trees import all_finite, cast, is_numeric, select, stop_gradient, widest_dtype, with_tangent_of, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._solvers.stepper import Accuracy, Advice
+from .._solvers.stepper import Accuracy, Advice, Interval
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
 from .tolerance import error_size, packed
@@ -158,6 +158,9 @@ class Pacer:
             return jnp.minimum(end, t1)
         sliver = jnp.minimum(100 * _eps(t1) * abs(t1), 0.01 * (end - start))
         return jnp.where((end >= t1) | (may_stretch & (t1 - end <= sliver)), t1, end)
+
+    def interval(self, t0: Array, t1: Array, after_jump: Scalar | None) -> Interval:
+        return Interval(t0, t1, False if after_jump is None else after_jump, self.controller._horizon(t0))
 
     def differentiable_end(self, start: Array, end: Array, index: Scalar) -> Array:
         """The recorded `end` of a step, moving with whatever pinned it there. Otherwise the step keeps its size."""

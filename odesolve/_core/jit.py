@@ -90,7 +90,7 @@ def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def call(*args: PyTree) -> PyTree:
         arrays, skeleton = split_arrays(args)
         watched: list[Any] = []
-        key = (
+        key: Any = (
             skeleton.structure,
             *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in skeleton.leaves],
         )

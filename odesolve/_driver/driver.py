@@ -13,7 +13,7 @@ from .._core.trees import branch, cast, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Loop
 from .._loop.program import Decision, Step
-from .._solvers.stepper import Interval, Stepper, Taken, Trial
+from .._solvers.stepper import Stepper, Taken, Trial
 from .recorders import Progress, Segment
 from .saver import Saver
 
@@ -60,10 +60,6 @@ class Choice(NamedTuple):
     stepper: PyTree
 
 
-def _interval(t0: Array, t1: Array, after_jump: Scalar | None) -> Interval:
-    return Interval(t0, t1, False if after_jump is None else after_jump)
-
-
 def _outcome(verdict: Verdict, trial: Trial, restart_code: Scalar | None) -> tuple[Scalar, Scalar]:
     """The solve's code, and whether the step is kept. A failed step ends the solve only if it is not to be retried."""
     code, accepted = verdict.code, verdict.accepted
@@ -98,7 +94,11 @@ class Driver:
         return running & (control.code == SUCCESS)
 
     def decide(self, point: Point, control: Control) -> Step:
-        step, empty, counts = _interval(point.t, control.t_end, control.jumped), self.times.empty, control.counts
+        step, empty, counts = (
+            self.pacer.interval(point.t, control.t_end, control.jumped),
+            self.times.empty,
+            control.counts,
+        )
         point, restart_code = self._restarted(point, control.jumped)
         trial = self.stepper.attempt(step, point.y, point.memory, control.cache)
         taken = trial.taken._replace(y1=select(empty, point.y, trial.taken.y1))
@@ -159,7 +159,9 @@ class Driver:
         t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
         t_next = t_end if choice.t_next is None else with_tangent_of(t_end, choice.t_next)
         point, _ = self._restarted(point, choice.after_jump)
-        taken = self.stepper.replay(_interval(point.t, t_end, choice.after_jump), point.y, point.memory, choice.stepper)
+        taken = self.stepper.replay(
+            self.pacer.interval(point.t, t_end, choice.after_jump), point.y, point.memory, choice.stepper
+        )
         return self._arrive(point, taken, t_end, t_next, choice.dense_stages)
 
     def _arrive(

@@ -10,7 +10,7 @@ from jax import Array
 
 from .._core.flow import count
 from .._core.trees import read_row, write_row
-from .._core.types import Scalar
+from .._core.types import PyTree, Scalar
 from .dense import DirectSolver, invert, product
 from .pattern import Pattern
 
@@ -66,7 +66,7 @@ class Banded(DirectSolver):
     def factor(self, entries: Array) -> _Factors:
         lower, middle, upper = self._blocks(entries)
 
-        def eliminate(i: Scalar, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def eliminate(i: Scalar, carry: PyTree) -> PyTree:
             middle, upper, previous = carry
             inverse = invert(read_row(middle, i) - _times(read_row(lower, i), previous))
             following = _times(inverse, read_row(upper, i))

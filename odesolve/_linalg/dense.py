@@ -52,7 +52,7 @@ def _gauss_jordan(matrix: Array) -> Array:
     """
     index, scales = np.arange(len(matrix), dtype=np.int32), materialise(cast(_row_scales(matrix), matrix.dtype))
 
-    def eliminate(k: Scalar, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def eliminate(k: Scalar, carry: PyTree) -> PyTree:
         work, pivot_rows, pivot_columns = carry
         column = materialise(lax.dynamic_index_in_dim(work, k, 1, keepdims=False, allow_negative_indices=False))
         p = materialise(lax.argmax(jnp.where(pivot_columns < 0, magnitude(column), -1), 0, np.int32))
@@ -96,11 +96,11 @@ class LU(DirectSolver):
         return lu.T, order, scales
 
     def solve(self, factors: PyTree, b: Array, transposed: bool) -> Array:
-        lu, order, scales = factors[0].T, *factors[1:]
+        stored, order, scales = factors
 
         def triangular(x: Array, lower: bool) -> Array:
             return lax.linalg.triangular_solve(
-                lu, x[:, None], left_side=True, lower=lower, unit_diagonal=lower, transpose_a=transposed
+                stored.T, x[:, None], left_side=True, lower=lower, unit_diagonal=lower, transpose_a=transposed
             )[:, 0]
 
         if transposed:

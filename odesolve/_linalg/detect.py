@@ -115,7 +115,7 @@ def _convolved(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
         return _mixed(equation, operands, out)
     params = equation.params | {"preferred_element_type": None, "precision": (lax.Precision.HIGHEST,) * 2}
 
-    def sources(entry: int) -> np.ndarray:
+    def sources(entry: Any) -> np.ndarray:
         moved = equation.primitive.bind(np.float32(x.index + 1), np.float32(kernel.index == entry), **params)
         return np.rint(np.asarray(moved)).astype(int) - 1
 

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import Partial
 
-from .._core.avals import avals_of, zeros_of
+from .._core.avals import avals_of, in_shard_map, zeros_of
+from .._core.closure import closure_convert
 from .._core.trees import pick, put
 from .._core.types import PyTree
+from .krylov import Linear
 
 Residual = Callable[[Array, PyTree], Array]
 Solve = Callable[[Array, PyTree, Array], Array]
@@ -40,3 +43,14 @@ def _root_jvp(residual: Residual, solve: Solve, primals: Any, tangents: Any) -> 
 
 
 root_of.defjvp(_root_jvp, symbolic_zeros=True)
+
+
+def linear_solve(operator: Linear, b: Array, solve: Callable[[Array, bool], Array]) -> Array:
+    """`operator`⁻¹ b, differentiable in `b` and in what `operator` closes over. `solve(b, transposed)` is not."""
+
+    def hoisted(fn: Linear) -> Linear:
+        # Inside `shard_map`, JAX marks these functions' constants as varying, so they must not do that themselves.
+        return Partial(*closure_convert(fn, b)) if in_shard_map() else fn
+
+    plain, transposed = (hoisted(lambda b, flag=flag: solve(b, flag)) for flag in (False, True))  # type: ignore[misc]
+    return lax.custom_linear_solve(hoisted(operator), b, lambda _, b: plain(b), lambda _, b: transposed(b))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core.avals import vary, varying_axes
 from .._core.types import Scalar
 from .pattern import Pattern
 
@@ -74,10 +75,12 @@ def sparse_times(pattern: Pattern, entries: Array, v: Array) -> Array:
 
 def jacobian_times(mode: Mode, f: Function, y: Array, steps: Array, v: Array) -> Array:
     """J v, without J."""
+    v = vary(v, varying_axes(y))
     if mode == "forward":
         return jax.jvp(f, (y,), (v,))[1]
     if mode == "reverse":
-        return jax.linear_transpose(jax.vjp(f, y)[1], y)((v,))[0]
+        value, pull = jax.vjp(f, y)
+        return jax.vjp(pull, jnp.zeros_like(value))[1]((v,))[0]
     reach = jnp.max(abs(v / steps))
     reach = jnp.where(reach == 0, 1, reach)
     return reach * slope_at_zero(lambda k: f(y + k / reach * v), f(y))

@@ -116,6 +116,7 @@ def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, 
     left = cast(policy.iterations - 1 - state.k, np.float32)
     hoped = remaining * cast(cast(rate, np.float32) ** left, rate.dtype)
     on_course = select(policy.persistent, rate < 0.25, (rate < 0.9) & (hoped <= tolerance))
+    converged = ((remaining <= tolerance) & (~measured | (rate < 1))) | (size <= floor)
     converged |= renewed & measured & ~on_course & (size <= policy.noise)
     stuck = ~converged & ((measured & ~on_course) | ~(size < np.inf))
 

@@ -26,7 +26,7 @@ def _middle(t0: Scalar, t1: Scalar) -> Scalar:
 
 def _halves(step: Interval) -> tuple[Interval, Interval]:
     middle = _middle(step.t0, step.t1)
-    return Interval(step.t0, middle, step.after_jump), Interval(middle, step.t1, False)
+    return step._replace(t1=middle), step._replace(t0=middle, after_jump=False)
 
 
 def _first_failure(*codes: Scalar) -> Scalar:

@@ -44,6 +44,7 @@ class Interval(NamedTuple):
     t0: Scalar
     t1: Scalar
     after_jump: Scalar  # A Python `False` if the solve has no jumps.
+    horizon: Scalar | None = None  # The last time before the next jump.
 
 
 class Taken(NamedTuple):

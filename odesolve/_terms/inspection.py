@@ -17,30 +17,30 @@ def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: 
     It looks beside `y`, since many entries vanish where a solve starts.
     """
     stores = not isinstance(system.traits.pencil, MatrixFreePencil) and y.size > 0
-    has_pattern = stores and system.traits.pattern is not None
+    pattern = system.traits.pattern if stores else None
     given = needs_exact_derivatives and (system.given_jacobian, system.given_time_derivative) != (None, None)
-    if not (has_pattern or given):
+    if not (pattern or given):
         return None
     system, t, y = stop_gradient((system, t, y))
     exact, code = system.for_derivatives(), SUCCESS
     irregular = 1 + 0.5 * jnp.sin(jnp.arange(len(y), dtype=y.dtype) ** 2)
     v = irregular * (abs(y) + 1e-3 * jnp.where(jnp.any(y != 0), jnp.max(abs(y), initial=0), 1))
     y += 1e-3 * v
-    if has_pattern and system.mass is not None and system.mass.ndim == 2:
-        covered = system.mass[system.traits.pattern.rows, system.traits.pattern.columns]  # type: ignore[union-attr]
+    if pattern and system.mass is not None and system.mass.ndim == 2:
+        covered = system.mass[pattern.rows, pattern.columns]
         code = first_failure(
             code, jnp.count_nonzero(covered) < jnp.count_nonzero(system.mass), RESULTS.invalid_sparsity
         )
     if system.traits.automatic == "finite_difference":
         return code
-    if has_pattern:
+    if pattern:
         code = first_failure(code, _jacobian_differs(exact, exact, t, y, v), RESULTS.invalid_sparsity)
     if given and stores and system.given_jacobian is not None:
         code = first_failure(code, _jacobian_differs(system, exact, t, y, v), RESULTS.invalid_jacobian)
     if given and system.given_time_derivative is not None:
         stated, true = (x.time_derivative(t, y, t) for x in (system, exact))
         true = jnp.zeros_like(y) if true is None else true
-        code = first_failure(code, _differs(stated, true, abs(true), system.traits.eps), RESULTS.invalid_jacobian)  # type: ignore[arg-type]
+        code = first_failure(code, _differs(stated, true, abs(true), system.traits.eps), RESULTS.invalid_jacobian)
     return code
 
 

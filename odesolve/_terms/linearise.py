@@ -74,11 +74,13 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     if algebra.preconditioner is not None:
         preconditioner = _closed(functools.partial(_precondition, equation, flat, algebra), t, y, y[0], y)
     arrays, skeleton = split_arrays(algebra.solver)
+    rtol, atol = stop_gradient(tolerances)
     return System(
         function,
         control,
         _mass(terms, flat),
-        *stop_gradient(tolerances),
+        rtol,
+        atol,
         jacobian,
         time_derivative,
         preconditioner,

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from .._core.trees import cast, stop_gradient
 from .._core.types import PyTree, Scalar
+from .._linalg.implicit import linear_solve
 from .._linalg.jacobian import (
     Mode,
     colours_for,
@@ -153,9 +154,8 @@ class System:
     def solve_differentiably(self, jacobian: PyTree, tau: Array, factors: PyTree, b: Array) -> Array:
         """`factors` are those of M − τJ, and have no derivative."""
         frozen = self.frozen()
-        return lax.custom_linear_solve(
+        return linear_solve(
             lambda v: self.mass_times(v) - tau * self.times(jacobian, v),
             b,
-            lambda _, b: frozen.solve(factors, b),
-            lambda _, b: frozen.solve(factors, b, transposed=True),
+            lambda b, transposed: frozen.solve(factors, b, transposed=transposed),
         )

@@ -10,7 +10,7 @@ from odesolve._core.closure import closure_convert
 from odesolve._linalg.detect import detect_pattern
 
 ORDER = np.array([3, 3, 0, 7, 11, 5, 2, 2, 9, 1, 0, 4])
-BAND = np.eye(12, k=2) - np.eye(12, k=-1)
+BAND = np.eye(12, k=2) + np.eye(12, k=-1)
 
 FIELDS = {
     "roll": lambda y: jnp.roll(y, 2) * jnp.exp(y),

@@ -81,7 +81,7 @@ def test_dop853_takes_the_steps_of_hairers_estimate():
     """Its two-part estimate is far smaller than the order 5 one alone, as SciPy's step count shows."""
     from scipy.integrate import solve_ivp
 
-    problem = PROBLEMS["arenstorf"]
+    problem = ARENSTORF
     field = jax.jit(problem.f)
     theirs = solve_ivp(field, (0, problem.t1), problem.y0, "DOP853", args=(problem.args,), rtol=1e-9, atol=1e-9)
     ours = solve(problem.f, 0, problem.t1, problem.y0, problem.args, solver=ode.DOP853())

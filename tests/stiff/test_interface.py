@@ -106,7 +106,7 @@ def test_stepping_by_hand(solver):
 @each(*IN_DIFFRAX)
 def test_constant_steps_agree_with_diffrax(solver):
     def run(lib):
-        solver_ = getattr(lib, name_of(solver))(root_finder=lib.VeryChord(1e-11, 1e-11), root_find_max_steps=30)
+        solver_ = solver if lib is ode else getattr(lib, name_of(solver))(root_finder=optx.Newton(1e-11, 1e-11))
         terms = lib.ODETerm(spiral)
         if "Ken" in name_of(solver) or "Sil" in name_of(solver):
             terms = lib.MultiTerm(lib.ODETerm(lambda t, y, _: jnp.cos(y + t)), terms)

@@ -69,8 +69,8 @@ class DiagonalStepper(IteratingStepper):
         ):
             raise InputError(f"`{type(solver).__name__}` needs a `MultiTerm` of {len(self.tableaus)} terms.")
         self.parts = [equation.summand(i) for i in range(len(self.tableaus))] if self.is_additive else [equation]
-        self.implicit = next((i for i, part in enumerate(self.tableaus) if part.implicit), None)
-        if self.implicit is None or not hasattr(solver, "root_finder"):
+        self.implicit = next((i for i, part in enumerate(self.tableaus) if part.implicit), -1)
+        if self.implicit < 0 or not hasattr(solver, "root_finder"):
             raise InputError(
                 f"`{type(solver).__name__}` must have an implicit tableau and a `root_finder`, or one explicit tableau."
             )
@@ -122,7 +122,7 @@ class DiagonalStepper(IteratingStepper):
 
         def next_stage(carry: tuple[list[Array], Any], row: Any) -> tuple[list[Array], Any]:
             (stages, state), (i, ts, weights, gamma, predictor) = carry, row
-            stage = Stage(fields[own], ts[own], y0 + sum(map(mix, weights, stages)), 0.0, h, gamma)  # type: ignore[index, arg-type]
+            stage = Stage(fields[own], ts[own], y0 + sum(map(mix, weights, stages)), 0.0, h, gamma)
             # A step that cannot be rejected may be far too long for an extrapolation, so it starts from y0.
             guess = mix(predictor, stages[own]) if self.is_adaptive else stage.reaching(y0)
             k, state = solve(i, stage, guess, state)
@@ -142,7 +142,7 @@ class DiagonalStepper(IteratingStepper):
         if not self._first_is_explicit:
             return None
         t = node_times(step, np.array(self.tableau.c1))
-        return self.length(step) * self._fields_over(step)[self.implicit](t, y0)  # type: ignore[index]
+        return self.length(step) * self._fields_over(step)[self.implicit](t, y0)
 
     def _solve_stage(
         self, y0: Array, policy: Policy | None, floor: Scalar, stage: Stage, guess: Array, progress: _Progress
@@ -155,7 +155,7 @@ class DiagonalStepper(IteratingStepper):
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
         # The unknown is the stage's state, to which the finder's relative tolerance applies.
         gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
-        found = optx.root_find(
+        found: Any = optx.root_find(
             lambda y, _: gamma * stage.residual((y - stage.base) / gamma), finder, stage.base + gamma * guess,
             max_steps=steps, throw=False,
         )  # fmt: skip

@@ -66,7 +66,9 @@ class IteratingStepper(StiffStepper):
         slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3
         persistent = not self.is_adaptive or self.is_trapped(cache)
         noise = 0.03 if self.is_adaptive else self.flat.eps**-0.15
-        return Policy(tolerance, noise, iterations, slack, usual, max(price, 1), persistent, not self.is_constrained)
+        return Policy(
+            tolerance, noise, iterations, slack, usual, max(2 * price, 10), persistent, not self.is_constrained
+        )
 
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
         return system.factor(jacobian, tau)

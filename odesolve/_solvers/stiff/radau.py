@@ -10,7 +10,7 @@ from jax import Array, lax
 from ..._core.flow import when
 from ..._core.trees import cast, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
-from ..._linalg.implicit import root_of
+from ..._linalg.implicit import linear_solve, root_of
 from ..._linalg.krylov import gmres
 from ..._linalg.newton import Equations, Reuse, Work, newton
 from ..._linalg.pencil import EXACT, Effort
@@ -67,21 +67,20 @@ def _solve(z: Array, step: _Collocation, b: Array) -> Array:
     frozen, middle, h = stop_gradient((system, jacobians[1], step.h))
     factors = _factors(frozen, middle, h / _REAL)
 
-    def iterate(operator: Any, b: Array, transposed: bool) -> Array:
+    def operator(v: Array) -> Array:
+        return step.combined(v, list(map(system.times, jacobians, v)))
+
+    def iterate(b: Array, transposed: bool) -> Array:
         def preconditioned(x: Array) -> Array:
             return _decoupled(frozen, factors, x, EXACT, transposed).ravel()
 
+        times = (lambda v: jax.linear_transpose(operator, b)(v)[0]) if transposed else operator
         right = preconditioned(b)
         tolerance = system.traits.eps**0.75 * jnp.sqrt(jnp.sum(right**2))
-        x = gmres(lambda v: preconditioned(operator(v.reshape(b.shape))), lambda v: v, right, tolerance, EXACT.cycles)
+        x = gmres(lambda v: preconditioned(times(v.reshape(b.shape))), lambda v: v, right, tolerance, EXACT.cycles)
         return x.reshape(b.shape)
 
-    return lax.custom_linear_solve(
-        lambda v: step.combined(v, list(map(system.times, jacobians, v))),
-        b,
-        lambda operator, b: iterate(operator, b, False),
-        lambda operator, b: iterate(operator, b, True),
-    )
+    return linear_solve(operator, b, iterate)
 
 
 class RadauStepper(IteratingStepper):

@@ -1,6 +1,7 @@
 """What the stiff steppers share: the system, the cache, the check of dense output, and advice on the next step."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from ..._core.avals import zeros_of
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
+from ..._core.flow import fold
 from ..._core.results import RESULTS, SUCCESS, code_of
 from ..._core.trees import cast, select, stop_gradient, with_tangent_of
 from ..._core.types import Packed, PyTree, Scalar
@@ -26,8 +28,12 @@ from ..._terms.system import System
 from ..root_finder import tight_tolerance
 from ..stepper import Accuracy, Advice, Interval, Stepper, Taken, Trial
 
-# Where the defect of the dense output is measured, and the weight that it gets against the tolerances.
-_DEFECT_AT, _DEFECT_WEIGHT = 0.4, 0.3
+# Where the defect of the dense output is measured, twice as it may change sign, and its weight against the tolerances.
+_DEFECT_AT, _DEFECT_WEIGHT = np.array([0.3, 0.8]), 0.4
+
+
+Solve = Callable[[Array], Array]
+"""Applies (M − γhJ)⁻¹."""
 
 
 class Cache(NamedTuple):
@@ -57,8 +63,9 @@ def mix(weights: Any, rows: Array) -> Array:
 
 
 def node_times(step: Interval, nodes: np.ndarray) -> Array:
-    """Exact at the step's end, so that no stage is evaluated past a jump."""
-    return jnp.where(nodes == 1, step.t1, step.t0 + cast(nodes, step.t0.dtype) * (step.t1 - step.t0))
+    """No stage is evaluated past a jump: a node at the step's end is exact, and one beyond it stops at the jump."""
+    times = jnp.where(nodes == 1, step.t1, step.t0 + cast(nodes, step.t0.dtype) * (step.t1 - step.t0))
+    return times if step.horizon is None or np.all(nodes <= 1) else jnp.where(times > step.horizon, step.horizon, times)
 
 
 def flat_tolerances(flat: Flat, accuracy: Accuracy) -> tuple[Array, Array]:
@@ -145,7 +152,8 @@ class StiffStepper(Stepper):
             return jacobian, self.factors(self.system, jacobian, zero)
 
         zero = jnp.zeros((), y.dtype)
-        reuse = Reuse(*zeros_of(closure_convert(matrices)[0].out_avals), zero, zero + 1, zero + 1)
+        jacobian, factors = zeros_of(closure_convert(matrices)[0].out_avals)
+        reuse = Reuse(jacobian, factors, zero, zero + 1, zero + 1)
         return Cache(reuse, zero, jnp.int32(0), carried)
 
     def resumed(self, step: Interval, cache: Cache) -> Cache:
@@ -181,9 +189,9 @@ class StiffStepper(Stepper):
         return factor
 
     def with_dense_error(
-        self, error: Array, step: Interval, y0: Packed, stages: PyTree, solve: Any, gamma: Scalar
+        self, error: Array, step: Interval, y0: Packed, stages: PyTree, solve: Solve, gamma: Scalar
     ) -> Array:
-        """Where dense output is used, widen `error` to cover it. `solve` applies (M − γhJ)⁻¹.
+        """Where dense output is used, widen `error` to cover it.
 
         A stiff component is drawn to the right value at the end of any step, so the step's own estimate lets it
         stride over detail that the interpolant then misses. The interpolant's defect, filtered, is that error.
@@ -191,14 +199,17 @@ class StiffStepper(Stepper):
         if not (self.accuracy.interpolates and self.is_adaptive):
             return error
         interpolant, length = self.interpolant(step, y0, stages), step.t1 - step.t0
-        t = step.t0 + _DEFECT_AT * length
-        y, change = jax.jvp(lambda t: self.flat.ravel(self.interpolate(step, interpolant, t)), (t,), (length,))
-        dense = _DEFECT_WEIGHT * solve(gamma * (self.system.mass_times(change) - self.increment(step, t, y)))
-        return jnp.where(abs(dense) <= abs(error), error, dense + 0 * error)
+
+        def widened(error: Array, t: Array) -> Array:
+            y, change = jax.jvp(lambda t: self.flat.ravel(self.interpolate(step, interpolant, t)), (t,), (length,))
+            dense = _DEFECT_WEIGHT * solve(gamma * (self.system.mass_times(change) - self.increment(step, t, y)))
+            return jnp.where(abs(dense) <= abs(error), error, dense + 0 * error)  # A NaN in either stays.
+
+        return fold(widened, error, node_times(step, _DEFECT_AT))
 
     @property
     def defect_evaluations(self) -> int:
-        return int(self.accuracy.interpolates and self.is_adaptive)
+        return len(_DEFECT_AT) * (self.accuracy.interpolates and self.is_adaptive)
 
     def increment(self, step: Interval, t: Scalar, y: Array) -> Array:
         return self.length(step) * self.system(t, y)

@@ -45,6 +45,8 @@ class _Cache(NamedTuple):
     stiff: PyTree
     is_stiff: Scalar  # For the next attempt.
     evidence: Scalar  # For the other method.
+    stint: Scalar  # Attempts since the last switch.
+    delay: Scalar  # The shortest stint of the stiff method. It grows when the explicit method keeps giving up.
     mode: Array  # The power iteration's vector.
 
 
@@ -88,7 +90,8 @@ class _SwitchStepper(Stepper):
         _, nonstiff, first_evaluations = self.nonstiff.start(first, y0, None)
         history, stiff, second_evaluations = self.stiff.start(first, y0, history)
         was_stiff = cast(was_stiff, bool) | (not self.stiff.is_adaptive)
-        cache = _Cache(nonstiff, stiff, was_stiff, jnp.int32(0), self._scattered())
+        zero = jnp.int32(0)
+        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered())
         return _Memory(history, was_stiff), cache, first_evaluations + second_evaluations
 
     def solver_state(self, t: Scalar, y: Packed, memory: _Memory) -> PyTree:
@@ -136,10 +139,15 @@ class _SwitchStepper(Stepper):
         mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
         comfortable = squared < (_COMFORTABLE * real_stability_bound(self.nonstiff.tableau)) ** 2
         limited = self.nonstiff.near_stability_limit(nonstiff)() | ~all_finite(nonstiff.taken.y1)  # type: ignore[misc]
-        change = jnp.where(cache.is_stiff, jnp.where(comfortable, 1, -2), jnp.where(limited, 1, -1))
+        change = jnp.where(
+            cache.is_stiff, jnp.where(comfortable & (cache.stint >= cache.delay), 1, -2), jnp.where(limited, 1, -1)
+        )
         evidence = jnp.maximum(cache.evidence + change, 0)
         switches = evidence >= jnp.where(cache.is_stiff, _TO_NONSTIFF, _TO_STIFF)
-        return _Cache(None, None, cache.is_stiff ^ switches, jnp.where(switches, 0, evidence), mode)
+        delay = jnp.where(cache.stint < 3 * _TO_STIFF, jnp.minimum(4 * cache.delay + 8, 512), 0)
+        evidence, stint = (jnp.where(switches, 0, x) for x in (evidence, cache.stint + 1))
+        delay = jnp.where(switches & ~cache.is_stiff, delay, cache.delay)
+        return _Cache(None, None, cache.is_stiff ^ switches, evidence, stint, delay, mode)
 
     def commit(self, trial: Trial, accepted: Scalar, cache: _Cache) -> _Cache:
         nonstiff, stiff, following = trial.cache
