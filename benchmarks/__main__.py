@@ -2,7 +2,6 @@
 
 import functools
 import platform
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ import odesolve
 from . import stiff
 from . import workloads as work
 from .bare_loop import bare_tsit5
-from .timing import VERSUS, Row, duration, race, verdict, versus
+from .timing import VERSUS, Row, duration, first_calls, race, verdict, versus
 from .workloads import Workload, gradient
 
 LIBRARIES = {"odesolve": odesolve, "diffrax": diffrax}
@@ -67,15 +66,9 @@ def speed() -> Iterator[Row]:
 
 
 def first() -> Iterator[Row]:
-    def in_fresh_process(library: str, name: str) -> float:
-        command = [sys.executable, "-m", "benchmarks.first_call", library, name]
-        return float(subprocess.run(command, capture_output=True, check=True).stdout)
-
     yield VERSUS
     for name in work.FIRST_CALLS:
-        target = 1 if name.startswith("stiff") else 2
-        rounds = [[in_fresh_process(library, name) for library in LIBRARIES] for _ in range(3)]
-        yield versus(f"First call: {name.replace('_', ' ')}", *np.min(rounds, axis=0), target)
+        yield versus(f"First call: {name.replace('_', ' ')}", *first_calls([(lib, name) for lib in LIBRARIES]), 2)
 
 
 def _decay(t: Any, y: Any, args: None) -> Any:
@@ -134,7 +127,17 @@ def scaling() -> Iterator[Row]:
     )
 
 
-_SECTIONS = speed, first, eager, scaling, stiff.precision, stiff.stiff, stiff.brusselator, stiff.banded
+_SECTIONS = (
+    speed,
+    first,
+    eager,
+    scaling,
+    stiff.precision,
+    stiff.stiff,
+    stiff.brusselator,
+    stiff.banded,
+    stiff.stiff_first,
+)
 
 
 def main(names: list[str]) -> None:

@@ -14,15 +14,14 @@ import odesolve
 
 from . import diffusion
 from .published import HIRES, POLLU, ROBER, VDPOL, Problem, correct_digits
-from .timing import VERSUS, Row, duration, race, verdict, versus
-from .workloads import stiff_solve
+from .timing import VERSUS, Row, duration, first_calls, race, verdict, versus
+from .workloads import STIFF_METHODS, stiff_solve
 
 Solve = Callable[[Any], Any]
 Call = Callable[[], Any]
 
 _TOLERANCES = 10.0 ** -np.arange(2, 11.1, 0.25)
 _DIGITS = (4, 6, 8)
-_OURS = ("Rodas5P", "Radau5", "BDF", "Kvaerno5", "AutoSwitch")
 
 
 def _jitted(lib: Any, method: str, problem: Problem) -> Solve:
@@ -50,7 +49,7 @@ def _matched(solve: Solve, score: Callable[[Any], float], digits: tuple[int, ...
 def _times(problem: Problem) -> dict[int, dict[str, float]]:
     from .native import PEERS
 
-    in_jax = {name: _jitted(odesolve, name, problem) for name in _OURS}
+    in_jax = {name: _jitted(odesolve, name, problem) for name in STIFF_METHODS}
     if problem is not VDPOL:  # Diffrax does not finish it at these tolerances.
         in_jax["Diffrax"] = _jitted(diffrax, "Kvaerno5", problem)
     solves = in_jax | {name: build(problem) for name, build in PEERS.items()}
@@ -62,7 +61,7 @@ def _times(problem: Problem) -> dict[int, dict[str, float]]:
 def precision() -> Iterator[Row]:
     from .native import PEERS
 
-    names = (*_OURS, "Diffrax", *PEERS)
+    names = (*STIFF_METHODS, "Diffrax", *PEERS)
     yield "Problem", "Digits", *names
     for problem in (ROBER, HIRES, VDPOL, POLLU):
         for digits, times in _times(problem).items():
@@ -148,3 +147,12 @@ def banded() -> Iterator[Row]:
     yield "Reaction–diffusion with BDF", "2,000 states", "20,000 states", "Growth", "Target", ""
     for name, (small, large), show in (("Time per step", per_step, duration), ("Memory", memory, "{:.2f} MiB".format)):
         yield name, show(small), show(large), f"{large / small:.1f}×", "about 10×", verdict(large < 12 * small)
+
+
+def stiff_first() -> Iterator[Row]:
+    yield VERSUS
+    for name in ("hires", "pollu"):
+        runs = [("odesolve", f"{name}_{method}") for method in STIFF_METHODS]
+        theirs, *ours = first_calls([("diffrax", f"{name}_Kvaerno5"), *runs])
+        for method, time in zip(STIFF_METHODS, ours, strict=True):
+            yield versus(f"First call: `{name}` with {method}", time, theirs, 1)

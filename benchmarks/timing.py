@@ -1,8 +1,10 @@
 """Timing that survives a noisy machine, and rows of the tables that report it."""
 
 import math
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +27,17 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0) -> dict[s
                 jax.block_until_ready(call())
                 best[name] = min(best[name], time.perf_counter() - start)
     return best
+
+
+def first_calls(runs: Sequence[tuple[str, str]]) -> list[float]:
+    """For each library and workload, the best time of three fresh processes."""
+
+    def once(library: str, name: str) -> float:
+        command = [sys.executable, "-m", "benchmarks.first_call", library, name]
+        return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    rounds = [[once(*run) for run in runs] for _ in range(3)]
+    return list(map(min, zip(*rounds, strict=True)))
 
 
 def duration(seconds: float) -> str:

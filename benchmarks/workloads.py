@@ -126,10 +126,8 @@ def stiff_solve(lib: Any, method: str, problem: Problem, y0: Any, args: Any, rto
 
 
 def _stiff(method: str, problem: Problem) -> Workload:
-    """Diffrax runs its Kvaerno5."""
-
     def run(lib: Any, args: Any) -> Array:
-        return stiff_solve(lib, method if hasattr(lib, method) else "Kvaerno5", problem, problem.y0, args, 1e-6)
+        return stiff_solve(lib, method, problem, problem.y0, args, 1e-6)
 
     return Workload(run, jnp.asarray(problem.args), lambda _: problem.reference)
 
@@ -141,8 +139,9 @@ FIRST_CALLS = {
     "pleiades": pleiades,
     "neural_gradient": lambda: gradient(neural_ode(32)),
 }
-FIRST_CALLS |= {
-    f"stiff_{problem.name}_{method}": functools.partial(_stiff, method, problem)
+STIFF_METHODS = ("Rodas5P", "Radau5", "BDF", "Kvaerno5", "AutoSwitch")
+STIFF_FIRST_CALLS = {
+    f"{problem.name}_{method}": functools.partial(_stiff, method, problem)
     for problem in (HIRES, POLLU)
-    for method in ("Rodas5P", "Radau5", "BDF", "Kvaerno5", "AutoSwitch")
+    for method in STIFF_METHODS
 }

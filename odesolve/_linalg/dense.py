@@ -92,15 +92,20 @@ class LU(DirectSolver):
     def factor(self, entries: Array) -> PyTree:
         scales = cast(_row_scales(entries), entries.dtype)
         lu, _, order = lax.linalg.lu(scales[:, None] * entries)
-        # Stored transposed, it has the column-major layout that LAPACK reads, and no solve copies it.
-        return lu.T, order, scales
+        # Flattened by columns, it stays in the layout that LAPACK reads, and no solve copies it.
+        return lu.T.ravel(), order, scales
 
     def solve(self, factors: PyTree, b: Array, transposed: bool) -> Array:
         stored, order, scales = factors
 
         def triangular(x: Array, lower: bool) -> Array:
             return lax.linalg.triangular_solve(
-                stored.T, x[:, None], left_side=True, lower=lower, unit_diagonal=lower, transpose_a=transposed
+                stored.reshape(len(b), -1).T,
+                x[:, None],
+                left_side=True,
+                lower=lower,
+                unit_diagonal=lower,
+                transpose_a=transposed,
             )[:, 0]
 
         if transposed:

@@ -137,6 +137,17 @@ def _scattered(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     return _union([_linked(size, out.index, base.index, base, kept), _linked(size, targets, updates.index, updates)])
 
 
+def _sparse_product(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    """One of JAX's `BCOO` matrices times a vector."""
+    entries, indices, x = operands
+    plain = len(x.shape) == len(out.shape) == len(entries.shape) == 1 and indices.shape[1] == 2
+    if not plain or indices.value is None or entries.inputs is not None:
+        return _mixed(equation, operands, out)
+    (contracted,) = equation.params["dimension_numbers"][0][0]
+    targets, sources = np.asarray(indices.value()).T[:: 1 if contracted else -1]
+    return _linked(out.shape[0], targets, sources, x, (targets < out.shape[0]) & (sources < x.shape[0]))
+
+
 def _mixed(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     """For any other operation: every element may depend on all that went in."""
     everything = _union([_linked(1, 0, x.index, x) for x in operands])
@@ -177,6 +188,7 @@ _RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scattered),
     "mul": _multiplied,
     "dot_general": _contracted,
+    "bcoo_dot_general": _sparse_product,
     "conv_general_dilated": _convolved,
 }
 

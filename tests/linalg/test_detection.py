@@ -5,12 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.sparse import BCOO
 
 from odesolve._core.closure import closure_convert
 from odesolve._linalg.detect import detect_pattern
 
 ORDER = np.array([3, 3, 0, 7, 11, 5, 2, 2, 9, 1, 0, 4])
 BAND = np.eye(12, k=2) + np.eye(12, k=-1)
+SPARSE = BCOO.fromdense(BAND, nse=25)
 
 FIELDS = {
     "roll": lambda y: jnp.roll(y, 2) * jnp.exp(y),
@@ -18,6 +20,7 @@ FIELDS = {
     "updates": lambda y: y.at[0].set(1.0).at[2:5].add(y[6:9]).at[np.array([7, 9])].set(y[1]),
     "gather and scatter": lambda y: jax.ops.segment_sum(jnp.sin(y[ORDER]), ORDER[::-1], 12),
     "constant matrix": lambda y: BAND @ y + (y.reshape(4, 3) @ jnp.eye(3, k=1)).ravel() + y @ jnp.diag(jnp.ones(9), 3),
+    "sparse matrix": lambda y: SPARSE @ y + 3 * y @ SPARSE,
     "masked sum": lambda y: (BAND * y).sum(axis=1),
     "row sums": lambda y: jnp.repeat(y.reshape(4, 3).sum(axis=1), 3),
     "convolution": lambda y: jnp.convolve(y, np.array([1.0, 0, 0, -2, 1]), "same"),

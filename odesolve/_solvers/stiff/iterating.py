@@ -14,7 +14,7 @@ from ..._terms.system import System
 from ..stepper import Trial
 from .stepper import Cache, StiffStepper
 
-# Below this price, factorising again costs less than the iterations that old factors would add.
+# Below this price, a Jacobian is renewed more often in any case.
 _CHEAP = 8
 
 
@@ -63,7 +63,7 @@ class IteratingStepper(StiffStepper):
     def policy(self, cache: Cache, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
         """For a method with this many `solves` of linear systems in a typical step."""
         price = self.system.traits.pencil.price
-        slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3
+        slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3 if price < 30 * solves else 0.5
         persistent = not self.is_adaptive or self.is_trapped(cache)
         noise = 0.03 if self.is_adaptive else self.flat.eps**-0.15
         return Policy(
