@@ -1,13 +1,23 @@
 """Differential equation solvers for JAX. These names are the whole public API."""
 
+from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from ._adjoints.discrete import AbstractAdjoint, DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
+from ._adjoints.steady import ImplicitAdjoint
 from ._api.diffeqsolve import diffeqsolve
 from ._api.solution import Solution
 from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
 from ._control.clip import ClipStepSizeController
 from ._control.fixed import ConstantStepSize, StepTo
 from ._control.pid import PIDController
-from ._core.results import RESULTS, is_okay, is_successful
+from ._core.results import RESULTS, is_event, is_okay, is_successful
+from ._driver.events import (
+    AbstractDiscreteTerminatingEvent,
+    DiscreteTerminatingEvent,
+    Event,
+    Impulses,
+    SteadyStateEvent,
+    steady_state_event,
+)
 from ._driver.progress import NoProgressMeter
 from ._driver.saveat import SaveAt, SubSaveAt
 from ._loop.while_loop import while_loop
@@ -77,6 +87,7 @@ __all__ = [
     "AbstractAdaptiveStepSizeController",
     "AbstractAdjoint",
     "AbstractDIRK",
+    "AbstractDiscreteTerminatingEvent",
     "AbstractERK",
     "AbstractESDIRK",
     "AbstractImplicitSolver",
@@ -91,6 +102,7 @@ __all__ = [
     "AbstractTerm",
     "AbstractWrappedSolver",
     "AutoSwitch",
+    "BacksolveAdjoint",
     "Bosh3",
     "ButcherTableau",
     "CalculateJacobian",
@@ -98,14 +110,18 @@ __all__ = [
     "ConstantStepSize",
     "DenseInterpolation",
     "DirectAdjoint",
+    "DiscreteTerminatingEvent",
     "Dopri5",
     "Dopri8",
     "Euler",
+    "Event",
     "ForwardMode",
     "FourthOrderPolynomialInterpolation",
     "HalfSolver",
     "Heun",
+    "ImplicitAdjoint",
     "ImplicitEuler",
+    "Impulses",
     "KenCarp3",
     "KenCarp4",
     "KenCarp5",
@@ -129,6 +145,7 @@ __all__ = [
     "SaveAt",
     "Sil3",
     "Solution",
+    "SteadyStateEvent",
     "StepTo",
     "SubSaveAt",
     "ThirdOrderHermitePolynomialInterpolation",
@@ -136,9 +153,12 @@ __all__ = [
     "Vern7",
     "Vern9",
     "VeryChord",
+    "adjoint_rms_seminorm",
     "diffeqsolve",
+    "is_event",
     "is_okay",
     "is_successful",
+    "steady_state_event",
     "while_loop",
     "with_stepsize_controller_tols",
 ]

@@ -12,7 +12,7 @@ class AbstractAdjoint(eqx.Module):
     """How a solve is differentiated."""
 
     @abc.abstractmethod
-    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome: ...
+    def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome: ...
 
 
 class RecursiveCheckpointAdjoint(AbstractAdjoint):
@@ -21,6 +21,8 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
     Args:
         checkpoints: How many states reverse mode keeps; it recomputes the others. This trades memory for time
             and never changes the result. The default is at least √(2 `max_steps`), and every step for a small state.
+        control_sensitivities: Whether adaptive steps are also kept short enough for the derivative. Turn it off only
+            if a differentiated solve must take the very steps of a plain one.
 
     Example:
         >>> import jax
@@ -32,17 +34,19 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
     """
 
     checkpoints: int | None = None
+    control_sensitivities: bool = eqx.field(default=True, kw_only=True)
 
     def __check_init__(self) -> None:
         optional_count("checkpoints", self.checkpoints, 1)
 
-    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome:
+    def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome:
+        problem = problem._replace(watches=bool(self.control_sensitivities))
         return integrate(problem, optional_count("checkpoints", self.checkpoints, 1))
 
 
 class _AbstractAlias(AbstractAdjoint):
-    def _solve(self, integrate: Integrate, problem: Problem) -> Outcome:
-        return integrate(problem, None)
+    def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome:
+        return integrate(problem._replace(watches=True), None)
 
 
 class ForwardMode(_AbstractAlias):

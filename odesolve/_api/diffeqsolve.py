@@ -1,5 +1,6 @@
 """The entry point."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,13 @@ import numpy as np
 from .._adjoints.discrete import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
-from .._core.checks import require_instance, show
+from .._core.checks import require_instance
 from .._core.errors import InputError, raise_if
 from .._core.jit import cached_jit
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
+from .._driver.events import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
 from .._driver.integrate import Problem, Resume, integrate
 from .._driver.progress import NoProgressMeter
 from .._driver.saveat import SaveAt
@@ -36,14 +38,15 @@ def diffeqsolve(
     saveat: SaveAt = _FINAL_STATE,
     stepsize_controller: AbstractStepSizeController = ConstantStepSize(),
     adjoint: AbstractAdjoint = _DEFAULT_ADJOINT,
-    event: None = None,
+    event: Event | None = None,
     max_steps: int | None = 4096,
     throw: bool = True,
     progress_meter: NoProgressMeter = NoProgressMeter(),
     solver_state: PyTree = None,
     controller_state: PyTree = None,
     made_jump: Scalar | None = None,
-    discrete_terminating_event: None = None,
+    discrete_terminating_event: AbstractDiscreteTerminatingEvent | None = None,
+    impulses: Impulses | None = None,
 ) -> Solution:
     """Solve a differential equation from `t0` to `t1`.
 
@@ -61,14 +64,15 @@ def diffeqsolve(
         saveat: What to return. By default, the final state.
         stepsize_controller: How to choose the steps. The default keeps `dt0`; `PIDController` controls the error.
         adjoint: How to differentiate the solve. The default serves every purpose.
-        event: Must be `None`.
+        event: Conditions at which to stop, or to change the state and go on.
         max_steps: The most steps to attempt, or `None` for no limit.
         throw: Whether a failed solve raises. Otherwise check `result`; all that was saved is kept.
         progress_meter: Must be `NoProgressMeter()`.
         solver_state: With the next two, the states of an earlier `Solution` from which to resume.
         controller_state: See `solver_state`.
         made_jump: See `solver_state`.
-        discrete_terminating_event: Must be `None`.
+        discrete_terminating_event: Deprecated, for `event`.
+        impulses: Changes of the state at known times.
 
     Example:
         >>> from odesolve import Dopri5, ODETerm, PIDController, SaveAt, diffeqsolve
@@ -81,25 +85,53 @@ def diffeqsolve(
     """
     require_instance("adjoint", adjoint, AbstractAdjoint, "RecursiveCheckpointAdjoint()")
     require_instance("progress_meter", progress_meter, NoProgressMeter, "NoProgressMeter()")
-    for name, value in (("event", event), ("discrete_terminating_event", discrete_terminating_event)):
-        if value is not None:
-            raise InputError(f"`{name}` must be None, as events are not supported, but got {show(value)}.")
+    if discrete_terminating_event is not None:
+        event = _from_deprecated(discrete_terminating_event, event)
     resume = Resume(solver_state, controller_state, made_jump)
-    given = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, resume, None, None)
+    given = Problem(
+        terms,
+        solver,
+        t0,
+        t1,
+        dt0,
+        y0,
+        args,
+        saveat,
+        stepsize_controller,
+        max_steps,
+        resume,
+        None,
+        None,
+        event,
+        impulses,
+    )
     problem = normalise(given)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
     solution, failed = _diffeqsolve(
         problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
+        adjoint is not _DEFAULT_ADJOINT and bool(throw),
     )
     if not throw or not (is_traced(failed) or np.asarray(failed)):
         return solution
     return raise_if(failed, solution, describe, code_of(solution.result), solution.t_reached, solution.looks_stiff)
 
 
+def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None) -> Event:
+    require_instance("discrete_terminating_event", old, AbstractDiscreteTerminatingEvent, "SteadyStateEvent()")
+    if event is not None:
+        raise InputError("Pass `event` or `discrete_terminating_event`, not both.")
+    warnings.warn(
+        "`discrete_terminating_event` is deprecated. Use `event=Event(...)`.", DeprecationWarning, stacklevel=3
+    )
+    return Event(OnState(old))
+
+
 @cached_jit
-def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None) -> tuple[Solution, Any]:
-    outcome = (adjoint or _DEFAULT_ADJOINT)._solve(integrate, problem._replace(saveat=problem.saveat or _FINAL_STATE))
+def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any]:
+    outcome = (adjoint or _DEFAULT_ADJOINT)._solve(
+        integrate, problem._replace(saveat=problem.saveat or _FINAL_STATE), throw
+    )
     attempts, accepted, evaluations, _, solver_counts = outcome.counts
     stats = {
         "num_steps": attempts,
@@ -119,8 +151,11 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None) -> tuple[Sol
         stats,
         result,
         *outcome.resume,
-        event_mask=None,
+        event_mask=outcome.events[0],
         t_reached=outcome.t_reached,
         looks_stiff=outcome.looks_stiff,
+        event_ts=outcome.events[1],
+        event_ys=outcome.events[2],
+        event_indices=outcome.events[3],
     )
     return solution, ~is_okay(result)

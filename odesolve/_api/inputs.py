@@ -16,6 +16,7 @@ from .._core.errors import InputError
 from .._core.results import RESULTS
 from .._core.trees import cast, is_array, is_numeric, is_traced
 from .._core.types import PyTree, Scalar
+from .._driver.events import Event, Impulses
 from .._driver.integrate import Problem
 from .._driver.saveat import SaveAt, is_sub
 from .._solvers.base import AbstractSolver
@@ -28,7 +29,7 @@ def normalise(given: Problem) -> Problem:
     This runs on every call outside `jit`. Reading a field of a module is slow, so it reads each one once.
     """
     _check_kinds(given)
-    terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, _, _ = given
+    terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, _, _, event, impulses, _ = given
     subs = saveat.subs
     subs = [subs] if is_sub(subs) else jax.tree.leaves(subs, is_leaf=is_sub)
     max_steps = optional_count("max_steps", max_steps, 0)
@@ -38,12 +39,14 @@ def normalise(given: Problem) -> Problem:
         )
     save_ts = [ts for sub in subs if (ts := sub.ts) is not None]
     step_ts = controller.ts if StepTo in type(controller).__mro__ else None  # type: ignore[attr-defined]
-    dtype = time_dtype([t0, t1, dt0, step_ts, *save_ts])
+    dtype = time_dtype([t0, t1, dt0, step_ts, impulses and impulses.ts, *save_ts])
     t0, t1, dt0 = _as_time(t0, dtype), _as_time(t1, dtype), _as_time(dt0, dtype)
     y0, direction = _as_state(y0, dtype), _direction(given, t0, t1)
     if isinstance(resume.made_jump, bool):
         resume = resume._replace(made_jump=np.bool_(resume.made_jump))
-    problem = Problem(terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, direction, None)
+    problem = Problem(
+        terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, direction, None, event, impulses
+    )
     refusal = enforce(_conditions(problem, save_ts))
     return problem if refusal is None else problem._replace(refusal=refusal)
 
@@ -65,6 +68,10 @@ def _check_kinds(given: Problem) -> None:
     check_terms(given.terms, given.solver.term_structure, type(given.solver).__name__)
     require_instance("saveat", given.saveat, SaveAt, "SaveAt(ts=times)")
     require_instance("stepsize_controller", given.controller, AbstractStepSizeController, "PIDController(rtol, atol)")
+    if given.event is not None:
+        require_instance("event", given.event, Event, "Event(cond_fn)")
+    if given.impulses is not None:
+        require_instance("impulses", given.impulses, Impulses, "Impulses(ts, effect)")
     require_real_scalar("t0", given.t0)
     require_real_scalar("t1", given.t1)
     if given.dt0 is not None:
@@ -116,7 +123,9 @@ def _sorted_within(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
 
 def _conditions(problem: Problem, save_ts: list[Any]) -> Iterable[Condition]:
     ends = {"t0": problem.t0, "t1": problem.t1}
-    if problem.max_steps is None:
+    if problem.impulses is not None:
+        yield Condition(RESULTS.invalid_impulse_ts, lambda xp, ts: ~xp.any(xp.isnan(ts)), {"ts": problem.impulses.ts})
+    if problem.max_steps is None and problem.event is None:
         yield Condition(RESULTS.invalid_t1, lambda xp, t1: ~xp.isinf(t1), {"t1": problem.t1})
     if problem.dt0 is not None and not _plainly_points_at_t1(problem):
         yield Condition(RESULTS.invalid_dt0, _points_at_t1, {**ends, "dt0": problem.dt0})

@@ -38,9 +38,12 @@ class Solution(AbstractPath):
         solver_state: With `SaveAt(solver_state=True)`, the argument of that name with which to resume.
         controller_state: Likewise.
         made_jump: Likewise.
-        event_mask: `None`.
-        t_reached: The time at which the solve ended: `t1`, unless it failed.
+        event_mask: With an `event`, a pytree like its `cond_fn` that is true for the condition that stopped the solve.
+        t_reached: The time at which the solve ended: `t1`, unless it failed or an event stopped it.
         looks_stiff: Whether it ran out of steps because stability held them down.
+        event_ts: With an `event`, the time of each, padded with infinity: `max_events` rows, or one with no `effect`.
+        event_ys: The state at each, before its effect.
+        event_indices: Which condition fired, counting the elements of all in the order of `cond_fn`'s leaves.
     """
 
     t0: Scalar
@@ -56,6 +59,9 @@ class Solution(AbstractPath):
     event_mask: PyTree
     t_reached: Scalar | None = None
     looks_stiff: Scalar = False
+    event_ts: PyTree = None
+    event_ys: PyTree = None
+    event_indices: PyTree = None
 
     @property
     def message(self) -> Any:

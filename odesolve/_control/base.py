@@ -81,6 +81,9 @@ class AbstractStepSizeController(eqx.Module, Generic[ControllerState, FirstStep]
         """The last time before the first known jump after `start`, with that jump's derivative."""
         return None
 
+    def _shortest(self) -> Scalar | None:
+        return None
+
     def _rejects_nan(self) -> bool:
         """Whether it is sure to reject a step whose error has a NaN."""
         return False

@@ -206,6 +206,9 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
         own = with_tangent_of(jump, _beside(jump, -1))
         return own if inner is None else jnp.minimum(own, inner)
 
+    def _shortest(self) -> Scalar | None:
+        return self.controller._shortest()
+
     def _rejects_nan(self) -> bool:
         return self._is_built_in() and self.controller._rejects_nan()
 

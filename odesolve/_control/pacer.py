@@ -68,13 +68,30 @@ class Pacer:
         judge = self._judge
         return error_size(judge.rtol, judge.atol, judge.norm, *map(self._view, (error, y0, y1)))
 
-    def accuracy(self, interpolates: bool) -> Accuracy:
-        def tolerances() -> tuple[PyTree, PyTree]:
-            controller, layout = stop_gradient(self.controller), self.equation.layout
-            y0 = layout.unpack(self.equation.y0)
-            return packed("rtol", controller.rtol, layout, y0), packed("atol", controller.atol, layout, y0)
+    def tolerances(self) -> tuple[PyTree, PyTree]:
+        controller, layout = stop_gradient(self.controller), self.equation.layout
+        y0 = layout.unpack(self.equation.y0)
+        return packed("rtol", controller.rtol, layout, y0), packed("atol", controller.atol, layout, y0)
 
-        return Accuracy(self.error_norm, tolerances if self.is_adaptive else None, interpolates)
+    def accuracy(self, interpolates: bool) -> Accuracy:
+        return Accuracy(self.error_norm, self.tolerances if self.is_adaptive else None, interpolates)
+
+    @property
+    def shortest(self) -> Array:
+        given = self.controller._shortest()
+        return stop_gradient(cast(0 if given is None else given, self.times.t0.dtype))
+
+    @property
+    def can_start_again(self) -> bool:
+        return self._takes_packed and self.is_adaptive and self.equation.is_ode
+
+    def first_end(self, t: Array, y: Packed, rate: Rate) -> Array:
+        """The end of a step that is fitted to the problem as it is at `t`, like a first one."""
+        terms, args = self.equation.terms, self.equation.args
+        end, _ = self._judge.init(
+            terms, t, self.times.t1, list(y), None, args, lambda _, t, y, __: rate(t, y), self.error_order
+        )
+        return self._clipped(t, end, True)
 
     def start(self, y0: Packed, rate: Rate, func: Callable[..., PyTree], passed: PyTree) -> tuple[Array, Leaves, int]:
         """The end of the first step, the controller's state, and how often it evaluated the field."""

@@ -241,6 +241,9 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         rtol, atol = packed("rtol", self.rtol, layout, y0), packed("atol", self.atol, layout, y0)
         return replace_fields(self, rtol=rtol, atol=atol, norm=norm)
 
+    def _shortest(self) -> Scalar | None:
+        return self.dtmin
+
     def _rejects_nan(self) -> bool:
         return self._is_built_in() and self.norm is rms_norm and (self.dtmin is None or not self.force_dtmin)
 

@@ -32,6 +32,13 @@ class Converted:
         outputs = jax.core.eval_jaxpr(self.jaxpr, (), *constants, *leaves)
         return jax.tree.unflatten(jax.tree.structure(self.out_avals), outputs)
 
+    def part(self, index: int) -> "Converted":
+        """The function that computes one entry of this one's tuple of results, from the same constants."""
+        used = [i == index for i, part in enumerate(self.out_avals) for _ in jax.tree.leaves(part)]
+        return Converted(
+            partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0], self.in_avals, self.out_avals[index]
+        )
+
 
 def _types(avals: Sequence[Any]) -> list[tuple[Any, Any]]:
     return [(aval.shape, aval.dtype) for aval in avals]

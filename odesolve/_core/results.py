@@ -42,7 +42,7 @@ with warnings.catch_warnings():
             "time, or use float64."
         )
         nonfinite_time = "`t0` must be finite and `t1` must not be NaN."
-        invalid_t1 = "`t1` is infinite and `max_steps` is None, so the solve would never end. Bound one of them."
+        invalid_t1 = "`t1` is infinite with no `max_steps` and no `event`, so the solve would never end."
         invalid_dt0 = "`dt0` must be nonzero, not NaN, and have the sign of `t1 - t0`."
         invalid_ts = "`saveat.ts` must lie between `t0` and `t1`, be sorted from `t0` towards `t1`, and hold no NaN."
         invalid_tolerances = "`rtol` and `atol` must not be negative or NaN, and no component may have both zero."
@@ -56,6 +56,14 @@ with warnings.catch_warnings():
             "algebraic components of `y0` nearer to a solution, and check that the DAE has index 1: the algebraic "
             "equations must determine those components."
         )
+        max_events_reached = "There were more events than `max_events`. Raise it, unless they are piling up."
+        events_piled_up = (
+            "Events piled up: a condition came back to its root sooner than the precision can resolve, as a ball does "
+            "when it comes to rest. Add a condition that stops the solve, or an `effect` that ends the chatter."
+        )
+        nonfinite_condition = "An event's `cond_fn` gave NaN, so the event could not be detected."
+        nonfinite_effect = "An `effect` returned a state that holds NaN or infinity."
+        invalid_impulse_ts = "The times of `impulses` must hold no NaN."
         invalid_jacobian = (
             "`jacobian` or `time_derivative` does not match the vector field, and a Rosenbrock method needs them "
             "exact. Correct it, leave it out, or use `Radau5` or `BDF`, which can do with an approximation."
@@ -95,6 +103,11 @@ def is_successful(result: Any) -> Array:
     return result == RESULTS.successful
 
 
+def is_event(result: Any) -> Array:
+    """Whether an event stopped the solve."""
+    return result == RESULTS.event_occurred
+
+
 def is_okay(result: Any) -> Array:
     """Whether the solve ended as intended: at `t1`, or at an event."""
-    return is_successful(result) | (result == RESULTS.event_occurred)
+    return is_successful(result) | is_event(result)

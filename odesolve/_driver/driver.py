@@ -1,74 +1,26 @@
-"""The integration loop: attempt a step, judge it, save what it passed."""
+"""The integration loop: attempt a step, judge it, look for events, save what it passed."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._control.pacer import Pacer, Times, Verdict
 from .._core.avals import vary, varying_axes
+from .._core.flow import when
 from .._core.results import RESULTS, SUCCESS, code_of, first_failure
-from .._core.trees import branch, cast, select, with_tangent_of
-from .._core.types import Packed, PyTree, Scalar
-from .._loop.build import Loop
+from .._core.trees import all_finite, branch, cast, select, with_tangent_of
+from .._core.types import PyTree, Scalar
 from .._loop.program import Decision, Step
-from .._solvers.stepper import Stepper, Taken, Trial
+from .._solvers.stepper import Interval, Stepper, Taken, Trial
+from .interruptions import Interruptions, Pending
 from .recorders import Progress, Segment
 from .saver import Saver
+from .state import Choice, Control, Counts, Point
 
 # How many of the last attempts before `max_steps` are tested for stiffness.
 _VOTERS = 16
-
-
-class Point(NamedTuple):
-    """Where the solve is. This is what is differentiated, and all that a checkpoint holds."""
-
-    t: Array
-    y: Packed
-    memory: PyTree
-
-
-class Counts(NamedTuple):
-    attempts: Scalar
-    accepted: Scalar
-    evaluations: Scalar
-    near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
-    stepper: dict[str, Scalar]  # Its `counters`.
-
-
-class Control(NamedTuple):
-    """What only decisions need."""
-
-    t_end: Array  # Of the next attempt.
-    jumped: Scalar | None  # `None` if the solve has no jumps.
-    cache: PyTree
-    controller: PyTree
-    cursors: tuple[Array, ...]
-    counts: Counts
-    code: Scalar
-
-
-class Choice(NamedTuple):
-    """What was decided about a step, so that `replay` need not decide again."""
-
-    t_end: Array
-    t_next: Array | None  # Where the next step starts, if that can differ.
-    after_jump: Scalar | None
-    index: Scalar
-    dense_stages: Scalar | None
-    stepper: PyTree
-
-
-def _outcome(verdict: Verdict, trial: Trial, restart_code: Scalar | None) -> tuple[Scalar, Scalar]:
-    """The solve's code, and whether the step is kept. A failed step ends the solve only if it is not to be retried."""
-    code, accepted = verdict.code, verdict.accepted
-    if trial.code is not None:
-        fatal = (trial.code != SUCCESS) & (accepted | (code == code_of(RESULTS.nonfinite)))
-        code, accepted = jnp.where(fatal, trial.code, code), accepted & ~fatal
-    if restart_code is not None:
-        code, accepted = jnp.where(restart_code == SUCCESS, code, restart_code), accepted & (restart_code == SUCCESS)
-    return code, accepted
 
 
 @dataclass(frozen=True)
@@ -78,11 +30,12 @@ class Driver:
     saver: Saver
     times: Times
     max_steps: int | None
+    interruptions: Interruptions | None
 
     @property
-    def loop(self) -> Loop:
-        buffers = [recorder.buffer for recorder in self.saver.recorders]
-        return Loop(self.cond, self.decide, self.replay, buffers, self.saver.require_memory)
+    def _is_interrupted(self) -> bool:
+        """Whether the state can be changed between steps."""
+        return self.interruptions is not None and self.interruptions.continues
 
     def cond(self, point: Point, control: Control) -> Scalar:
         running = point.t < self.times.t1
@@ -94,51 +47,118 @@ class Driver:
         return running & (control.code == SUCCESS)
 
     def decide(self, point: Point, control: Control) -> Step:
-        step, empty, counts = (
-            self.pacer.interval(point.t, control.t_end, control.jumped),
-            self.times.empty,
-            control.counts,
-        )
-        point, restart_code = self._restarted(point, control.jumped)
-        trial = self.stepper.attempt(step, point.y, point.memory, control.cache)
-        taken = trial.taken._replace(y1=select(empty, point.y, trial.taken.y1))
+        start, restart_code = self.restarted(point, control.jumped, control.pending)
+        step, proposed, empty = self._next_step(start, control)
+        trial = self.stepper.attempt(step, start.y, start.memory, control.cache)
+        taken = self._densified(step, start, trial.taken._replace(y1=select(empty, start.y, trial.taken.y1)))
         advice = self.stepper.advice(trial, control.cache)
-        verdict = self.pacer.judge(step.t0, step.t1, point.y, taken.y1, trial.error, control.controller, advice)
-        code, accepted = select(empty, (jnp.asarray(SUCCESS), jnp.array(True)), _outcome(verdict, trial, restart_code))
+        verdict = self.pacer.judge(step.t0, step.t1, start.y, taken.y1, trial.error, control.controller, advice)
+        verdict = _final_verdict(verdict, step, trial, empty, restart_code)
+        t_next, status, hit = verdict.start if self.pacer.may_jump else step.t1, control.status, None
+        index, next_start = control.counts.accepted, t_next if self.pacer.may_jump else None
+        if self.interruptions is not None:
+            index = control.status.index  # type: ignore[union-attr]
+            verdict, status, hit = self._interrupted(
+                control, step, proposed, start, taken, verdict._replace(start=t_next)
+            )
 
-        t_next = verdict.start if self.pacer.may_jump else step.t1
+        accepted, reached = verdict.accepted, t_next if hit is None else verdict.start
         is_step = select(empty, jnp.array(False), accepted)
-        count = counts.accepted + cast(is_step, int)
-        spans = self.saver.spans(control.cursors, Progress(accepted, is_step, count, t_next, t_next >= self.times.t1))
+        count, fired = control.counts.accepted + cast(is_step, int), False if hit is None else hit.index >= 0
+        spans = self.saver.spans(
+            control.cursors, Progress(accepted, is_step, count, reached, reached >= self.times.t1, fired)
+        )
         dense_stages = self.saver.needs_dense_stages(spans)
-
-        next_start = t_next if self.pacer.may_jump else None
-        choice = Choice(step.t1, next_start, control.jumped, counts.accepted, dense_stages, trial.choice)
-        reached, feeds = self._arrive(point, taken, step.t1, t_next, dense_stages)
+        choice = Choice(step.t1, next_start, control.jumped, index, dense_stages, trial.choice, control.pending, hit)
+        arrived, feeds = self._arrive(start, step, taken, t_next, choice)
         following = Control(
             verdict.end,
             None if control.jumped is None else jnp.where(accepted, verdict.jumped, control.jumped),
             self.stepper.commit(trial, accepted, control.cache),
             verdict.state,
             tuple(span.stop for span in spans),
-            self._counted(counts._replace(accepted=count), trial, dense_stages),
-            code,
+            self._counted(control.counts._replace(accepted=count), trial, dense_stages),
+            verdict.code,
+            status,
         )
-        return Step(select(accepted, reached, point), following, Decision(choice, accepted, spans), feeds)
+        return Step(select(accepted, arrived, point), following, Decision(choice, accepted, spans), feeds)
 
-    def _restarted(self, point: Point, jumped: Scalar | None) -> tuple[Point, Scalar | None]:
-        """At a jump in the field, the algebraic components of a DAE jump too."""
-        if jumped is None or not self.stepper.is_constrained:
-            return point, None
-        axes, unchanged = varying_axes(point), (list(point.y), jnp.asarray(SUCCESS))
-        y, code = branch(
-            jumped, lambda: vary(self.stepper.consistent(point.t, point.y), axes), lambda: vary(unchanged, axes)
-        )
-        return point._replace(y=y), code
+    def replay(self, point: Point, choice: Choice) -> tuple[Point, tuple[PyTree, ...]]:
+        t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
+        if self.interruptions is not None and choice.pending is not None:
+            t_end = with_tangent_of(self.interruptions.end_source(choice.pending, choice.t_end, t_end), choice.t_end)
+        t_next = t_end if choice.t_next is None else with_tangent_of(t_end, choice.t_next)
+        start, _ = self.restarted(point, choice.after_jump, choice.pending)
+        step = self.pacer.interval(start.t, t_end, choice.after_jump)
+        taken = self._densified(step, start, self.stepper.replay(step, start.y, start.memory, choice.stepper))
+        return self._arrive(start, step, taken, t_next, choice)
+
+    def restarted(self, point: Point, jumped: Scalar | None, pending: Pending | None) -> tuple[Point, Scalar | None]:
+        """Apply any effects. After those, or a jump in the field, the algebraic components of a DAE jump too."""
+        (t, y, memory), axes, code = point, varying_axes(point), None
+        if self.interruptions is not None and pending is not None and self._is_interrupted:
+            y = self.interruptions.changed(pending, t, y)
+            code = first_failure(SUCCESS, ~all_finite(y), RESULTS.nonfinite_effect)
+        if jumped is not None and self.stepper.is_constrained:
+            changed, unchanged = y, (list(y), jnp.asarray(SUCCESS))
+            y, found = branch(
+                jumped, lambda: vary(self.stepper.consistent(t, changed), axes), lambda: vary(unchanged, axes)
+            )
+            code = found if code is None else jnp.where(code == SUCCESS, found, code)
+        if pending is not None and self._is_interrupted and self.stepper.needs_restart:
+            memory = branch(
+                pending.any, lambda: vary(self.stepper.restart(t, y, point.memory), axes), lambda: point.memory
+            )
+        return Point(t, y, memory), code
+
+    def _next_step(self, start: Point, control: Control) -> tuple[Interval, Array, Scalar]:
+        """The step, the end that the controller wanted for it, and whether it has no length."""
+        proposed = end = control.t_end
+        empty = self.times.empty
+        if self.interruptions is not None and control.status is not None and self._is_interrupted:
+            if self.pacer.can_start_again:
+                proposed = when(
+                    control.status.fresh, lambda _: self.pacer.first_end(start.t, start.y, self.stepper.rate), end
+                )
+            end = self.interruptions.clipped(control.status.pending, start.t, proposed)
+            empty = empty if self.interruptions.schedule is None else end == start.t
+        return self.pacer.interval(start.t, end, control.jumped), proposed, empty
+
+    def _densified(self, step: Interval, start: Point, taken: Taken) -> Taken:
+        if self.interruptions is None or not self.interruptions.interpolates:
+            return taken
+        return taken._replace(stages=self.stepper.densify(step, start.y, taken.stages))
+
+    def _interrupted(
+        self, control: Control, step: Interval, proposed: Array, start: Point, taken: Taken, verdict: Verdict
+    ) -> tuple[Verdict, Any, Any]:
+        """A step that is cut short does not count for the controller, whose own step is then finished by the next."""
+        interruptions, status, accepted = self.interruptions, control.status, verdict.accepted
+        assert interruptions is not None and status is not None
+        hit, sides, code = interruptions.look(status, step, proposed - step.t0, start.y, taken, accepted)
+        t = verdict.start if hit is None else jnp.where(hit.inside, hit.t, verdict.start)
+        cut = accepted & (t < proposed)
+        status = interruptions.following(status, hit, sides, t, cut, accepted)
+        code = jnp.where((code == SUCCESS) & ~cut, verdict.code, code)
+        end, state = select(cut, (proposed, control.controller), (verdict.end, verdict.state))
+        jumped = (verdict.jumped & ~cut) | status.pending.any
+        return Verdict(accepted, t, end, jumped, state, code), status, hit
+
+    def _arrive(
+        self, start: Point, step: Interval, taken: Taken, t_next: Array, choice: Choice
+    ) -> tuple[Point, PyTree]:
+        y_next, triggers = taken.y1, self.interruptions and self.interruptions.triggers
+        if triggers and choice.hit is not None:
+            t_next, y_next = triggers.arrival(choice.hit, step, start.y, taken.stages, (t_next, y_next))
+        event = None if choice.hit is None else choice.hit.index
+        segment = Segment(step.t0, step.t1, t_next, start.y, list(taken.y1), list(y_next), taken.stages, event)
+        return Point(t_next, list(y_next), taken.memory), self.saver.feeds(segment, choice.dense_stages)
 
     def _counted(self, counts: Counts, trial: Trial, dense_stages: Scalar | None) -> Counts:
         evaluations = counts.evaluations + cast(trial.evaluations, int)
-        if dense_stages is not None:
+        if self.interruptions is not None and self.interruptions.interpolates:
+            evaluations += self.stepper.dense_evaluations
+        elif dense_stages is not None:
             evaluations += self.stepper.dense_evaluations * cast(dense_stages, int)
         own = {
             name: counts.stepper[name] + cast(x, int)
@@ -155,20 +175,21 @@ class Driver:
     def looks_stiff(self, counts: Counts, code: Scalar) -> Scalar:
         return (code == code_of(RESULTS.max_steps_reached)) & (2 * counts.near_stability_limit > _VOTERS)
 
-    def replay(self, point: Point, choice: Choice) -> tuple[Point, tuple[PyTree, ...]]:
-        t_end = self.pacer.differentiable_end(point.t, choice.t_end, choice.index)
-        t_next = t_end if choice.t_next is None else with_tangent_of(t_end, choice.t_next)
-        point, _ = self._restarted(point, choice.after_jump)
-        taken = self.stepper.replay(
-            self.pacer.interval(point.t, t_end, choice.after_jump), point.y, point.memory, choice.stepper
-        )
-        return self._arrive(point, taken, t_end, t_next, choice.dense_stages)
-
-    def _arrive(
-        self, point: Point, taken: Taken, t_end: Array, t_next: Array, dense_stages: Scalar | None
-    ) -> tuple[Point, tuple[PyTree, ...]]:
-        segment = Segment(point.t, t_end, t_next, point.y, list(taken.y1), taken.stages)
-        return Point(t_next, list(taken.y1), taken.memory), self.saver.feeds(segment, dense_stages)
-
     def final_code(self, point: Point, control: Control) -> Scalar:
         return first_failure(control.code, point.t < self.times.t1, RESULTS.max_steps_reached)
+
+
+def _final_verdict(
+    verdict: Verdict, step: Interval, trial: Trial, empty: Scalar, restart_code: Scalar | None
+) -> Verdict:
+    """A step of no length is always kept. A failed step ends the solve only if it is not to be retried."""
+    code, accepted = verdict.code, verdict.accepted
+    if trial.code is not None:
+        fatal = (trial.code != SUCCESS) & (accepted | (code == code_of(RESULTS.nonfinite)))
+        code, accepted = jnp.where(fatal, trial.code, code), accepted & ~fatal
+    code, accepted, start = select(
+        empty, (jnp.asarray(SUCCESS), jnp.array(True), step.t1), (code, accepted, verdict.start)
+    )
+    if restart_code is not None:
+        code, accepted = jnp.where(restart_code == SUCCESS, code, restart_code), accepted & (restart_code == SUCCESS)
+    return verdict._replace(code=code, accepted=accepted, start=start)

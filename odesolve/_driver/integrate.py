@@ -13,19 +13,24 @@ from .._core.avals import in_shard_map, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.dtypes import promote_state
-from .._core.results import RESULTS, SUCCESS, first_failure
-from .._core.trees import all_finite, cast
+from .._core.results import RESULTS, SUCCESS, code_of, first_failure
+from .._core.trees import all_finite, cast, select
 from .._core.types import Packed, PyTree, Scalar
-from .._loop.build import run_loop
+from .._loop.build import Loop, run_loop
 from .._loop.program import Limits
 from .._paths.dense import DenseInterpolation
 from .._solvers.base import AbstractSolver, require_mass_support
 from .._solvers.stepper import Interval, Stepper
 from .._terms.equation import Equation
-from .driver import Control, Counts, Driver, Point
+from .driver import Driver
+from .events import Event, Impulses, accepted_keywords, entries
+from .interruptions import Interruptions, Schedule
 from .recorders import first_cursor
 from .saveat import SaveAt, interpolates, is_sub
 from .saver import Ending, Saver
+from .sensitivity import Sensitivity
+from .state import Control, Counts, Point
+from .triggers import Triggers
 
 
 class Resume(NamedTuple):
@@ -52,6 +57,9 @@ class Problem(NamedTuple):
     resume: Resume
     direction: int | None  # 1 or -1 if it is known that t0 < t1 or t0 > t1.
     refusal: Scalar | None  # The `RESULTS` code of the checks that had to wait for run time, if any did.
+    event: Event | None = None
+    impulses: Impulses | None = None
+    watches: bool = False  # Whether derivatives are under error control.
 
 
 class Outcome(NamedTuple):
@@ -63,6 +71,7 @@ class Outcome(NamedTuple):
     resume: Resume
     t_reached: Array
     looks_stiff: Scalar
+    events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
 
 
 Integrate = Callable[[Problem, int | None], Outcome]
@@ -76,9 +85,16 @@ def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     point, control = _start(problem, driver, y0, code)
     bound = None if driver.max_steps is None else max(driver.max_steps, 1)
     point, rows, control = run_loop(
-        driver.loop, point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps)
+        _loop(problem, driver), point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps)
     )
     return _finish(problem, driver, point, control, rows)
+
+
+def _loop(problem: Problem, driver: Driver) -> Loop:
+    buffers = [recorder.buffer for recorder in driver.saver.recorders]
+    watches = problem.watches and driver.pacer.is_adaptive and driver.pacer.error_order is not None
+    watch = Sensitivity(driver).watch if watches else None
+    return Loop(driver.cond, driver.decide, driver.replay, buffers, driver.saver.require_memory, watch)
 
 
 def _varying_alike(problem: Problem) -> Problem:
@@ -86,7 +102,16 @@ def _varying_alike(problem: Problem) -> Problem:
 
     def user_functions(t: Array, y: PyTree) -> PyTree:
         saved = [sub.fn(t, y, problem.args) for sub in jax.tree.leaves(problem.saveat.subs, is_leaf=is_sub)]
-        return problem.solver.func(problem.terms, t, y, problem.args), saved
+        effects = [] if problem.event is None else [x for x in entries(problem.event.effect) if x is not None]
+        changed = [effect(t, y, problem.args) for effect in effects]
+        if problem.impulses is not None:
+            changed.append(problem.impulses.effect(jnp.int32(0), t, y, problem.args))
+        if problem.event is not None:
+            changed += [
+                fn(t, y, problem.args, **accepted_keywords(fn, _keywords(problem)))
+                for fn in entries(problem.event.cond_fn)
+            ]
+        return problem.solver.func(problem.terms, t, y, problem.args), saved, changed
 
     _, constants = closure_convert(user_functions, problem.t0, problem.y0)
     return vary(problem, varying_axes((problem, constants)))
@@ -101,11 +126,34 @@ def _assemble(problem: Problem) -> tuple[Driver, Packed, Scalar]:
     equation = Equation(problem.terms, problem.args, direction, times.t0, problem.y0)
     equation.trace_field()
     pacer = Pacer(problem.controller, equation, times, problem.y0, problem.solver.error_order(equation.terms))
-    stepper = problem.solver._stepper(equation, pacer.accuracy(interpolates(problem.saveat)))
+    stepper = problem.solver._stepper(equation, pacer.accuracy(interpolates(problem.saveat) or _locates(problem)))
     y0, code = _checked_start(problem, stepper, times)
-    saver = Saver(problem.saveat, stepper, times, y0, problem.max_steps)
+    interruptions = _interruptions(problem, stepper, times)
+    saver = Saver(problem.saveat, stepper, times, y0, problem.max_steps, interruptions and interruptions.triggers)  # type: ignore[arg-type]
     countable = problem.max_steps is not None and problem.max_steps <= jnp.iinfo(jnp.result_type(int)).max
-    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None), y0, code
+    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None, interruptions), y0, code
+
+
+def _locates(problem: Problem) -> bool:
+    return problem.event is not None and (
+        problem.event.root_finder is not None or bool(jax.tree.leaves(problem.event.effect))
+    )
+
+
+def _keywords(problem: Problem) -> dict[str, Any]:
+    """What an event's condition may ask for."""
+    names = "terms", "solver", "t0", "t1", "dt0", "saveat", "max_steps"
+    return {name: getattr(problem, name) for name in names} | {"stepsize_controller": problem.controller}
+
+
+def _interruptions(problem: Problem, stepper: Stepper, times: Times) -> Interruptions | None:
+    triggers = None if problem.event is None else Triggers(problem.event, stepper, _keywords(problem))
+    schedule = (
+        None
+        if problem.impulses is None or not len(problem.impulses.ts)
+        else Schedule(problem.impulses, stepper.equation)
+    )
+    return Interruptions(triggers, schedule, times) if triggers or schedule else None
 
 
 def _checked_start(problem: Problem, stepper: Stepper, times: Times) -> tuple[Packed, Scalar]:
@@ -125,14 +173,17 @@ def _start(problem: Problem, driver: Driver, y0: Packed, code: Scalar) -> tuple[
     t_end, controller, probes = driver.pacer.start(
         y0, driver.stepper.rate, problem.solver.func, resume.controller_state
     )
-    memory, cache, evaluations = driver.stepper.start(Interval(times.t0, t_end, False), y0, resume.solver_state)
-    jumped = None
-    if driver.pacer.may_jump or resume.made_jump is not None:
+    first, interruptions = Interval(times.t0, t_end, False), driver.interruptions
+    memory, cache, evaluations = driver.stepper.start(first, y0, resume.solver_state)
+    jumped = status = None
+    if interruptions is not None:
+        status, code = interruptions.start(first, y0, code)
+    if driver.pacer.may_jump or (interruptions and interruptions.continues) or resume.made_jump is not None:
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool)
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)
     counts = Counts(0, 0, probes + evaluations, 0, dict.fromkeys(driver.stepper.counters, 0))
-    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, counts, code)
+    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, counts, code, status)
 
 
 def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:
@@ -140,10 +191,20 @@ def _finish(problem: Problem, driver: Driver, point: Point, control: Control, ro
     filled = dict(zip(saver.recorders, zip(rows, control.cursors, strict=True), strict=True))
     ending = Ending(point.t, point.y, counts.accepted, filled)
     code = driver.final_code(point, control)
+    events, triggers, fired = (None,) * 4, driver.interruptions and driver.interruptions.triggers, jnp.array(False)
+    if triggers:
+        last: Any = control.status.pending.event  # type: ignore[union-attr]
+        fired = last >= 0
+        events = (
+            triggers.mask(jnp.where(code == code_of(RESULTS.event_occurred), last, -1)),
+            *saver.events(ending, last),
+        )
+        if saveat.solver_state:
+            point = point._replace(memory=select(fired, driver.stepper.restart(*point), point.memory))
     resume = Resume(
         driver.stepper.solver_state(*point) if saveat.solver_state else None,
         driver.pacer.public_state(control.controller) if saveat.controller_state else None,
-        (jnp.array(False) if control.jumped is None else control.jumped) if saveat.made_jump else None,
+        (fired if control.jumped is None else control.jumped | fired) if saveat.made_jump else None,
     )
     return Outcome(
         *saver.saved(ending),
@@ -153,4 +214,5 @@ def _finish(problem: Problem, driver: Driver, point: Point, control: Control, ro
         resume,
         directed(driver.stepper.equation.direction, point.t),
         driver.looks_stiff(counts, code),
+        events,
     )

@@ -17,14 +17,16 @@ Observe = Callable[[Scalar, Packed], PyTree]
 
 
 class Segment(NamedTuple):
-    """An accepted step, in solver time. `t_next` is `t1`, or the float beyond a jump there."""
+    """An accepted step, in solver time. The next starts at `t_next`: `t1`, the float beyond a jump, or an event."""
 
     t0: Array
     t1: Array
     t_next: Array
     y0: Packed
     y1: Packed
+    y_next: Packed
     stages: PyTree
+    event: Scalar | None  # The element that fired, or -1.
 
 
 class Progress(NamedTuple):
@@ -35,6 +37,7 @@ class Progress(NamedTuple):
     count: Scalar  # Of accepted steps, this one included.
     t: Array
     finished: Scalar
+    fired: Scalar  # Whether an event did.
 
 
 class Recorder(abc.ABC):
@@ -84,16 +87,17 @@ class AtSteps(Recorder):
         return cursor + cast(due, cursor.dtype)
 
     def feed(self, segment: Segment) -> PyTree:
-        return segment.t_next, segment.y1
+        return segment.t_next, segment.y_next
 
 
 class EveryInterpolant(Recorder):
     interpolates = True
 
-    def __init__(self, max_steps: int, stepper: Stepper) -> None:
+    def __init__(self, max_steps: int, stepper: Stepper, is_cut: bool) -> None:
         def row(segment: Segment, _: None) -> PyTree:
             step = Interval(segment.t0, segment.t1, False)
-            return segment.t_next, stepper.dense_info(step, segment.y0, segment.y1, segment.stages)
+            info = stepper.dense_info(step, segment.y0, segment.y1, segment.stages)
+            return segment.t_next, info, segment.t1 if is_cut else None
 
         self.buffer = Buffer(max(max_steps, 1), row)
 
@@ -102,6 +106,19 @@ class EveryInterpolant(Recorder):
 
     def feed(self, segment: Segment) -> Segment:
         return segment
+
+
+class AtEvents(Recorder):
+    interpolates = False
+
+    def __init__(self, max_events: int) -> None:
+        self.buffer = Buffer(max_events, lambda feed, _: feed)
+
+    def stop(self, cursor: Array, progress: Progress) -> Array:
+        return jnp.minimum(cursor + cast(progress.fired, cursor.dtype), self.buffer.length)
+
+    def feed(self, segment: Segment) -> PyTree:
+        return segment.t_next, segment.y_next, segment.event
 
 
 def first_cursor() -> Array:

@@ -63,7 +63,7 @@ class SaveAt(eqx.Module):
     Args:
         t0: Save the initial state.
         t1: Save the final state; after a failure, the last good one.
-        ts: Save at these times, sorted from `t0` towards `t1`, by interpolation. They do not affect the steps.
+        ts: Save at these times, sorted from `t0` towards `t1`, by interpolation. No step is made to end at them.
         steps: Save after every accepted step, or after every n-th. Room is set aside for `max_steps` of them.
         fn: Save `fn(t, y, args)` in place of `y`.
         subs: A pytree of `SubSaveAt`, in place of the arguments above. `sol.ts` and `sol.ys` then mirror it.

@@ -22,8 +22,9 @@ from .._loop.forward import write_if
 from .._loop.program import Span
 from .._paths.dense import DenseInterpolation
 from .._solvers.stepper import Interval, Stepper
-from .recorders import AtSteps, AtTimes, EveryInterpolant, Observe, Progress, Recorder, Segment
+from .recorders import AtEvents, AtSteps, AtTimes, EveryInterpolant, Observe, Progress, Recorder, Segment
 from .saveat import SaveAt, SubSaveAt, is_sub
+from .triggers import Triggers
 
 
 class Rows(NamedTuple):
@@ -46,15 +47,32 @@ class Ending(NamedTuple):
 
 
 class Saver:
-    def __init__(self, saveat: SaveAt, stepper: Stepper, times: Times, y0: Packed, max_steps: int | None) -> None:
+    def __init__(
+        self,
+        saveat: SaveAt,
+        stepper: Stepper,
+        times: Times,
+        y0: Packed,
+        max_steps: int | None,
+        triggers: Triggers | None,
+    ) -> None:
         self.stepper, self.times, self.y0, self.max_steps = stepper, times, y0, max_steps or 0
         subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
         self._series = [_Series(sub, stepper, times, self.max_steps) for sub in subs]
-        self._dense = EveryInterpolant(self.max_steps, stepper) if saveat.dense else None
+        self._dense = (
+            EveryInterpolant(self.max_steps, stepper, bool(triggers and triggers.locates)) if saveat.dense else None
+        )
         self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
         self.recorders += [self._dense] if self._dense else []
         self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
-        self._densifies = stepper.dense_evaluations > 0 and any(r.interpolates for r in self.recorders)
+        self._events = AtEvents(triggers.event.max_events) if triggers and triggers.continues else None
+        self.recorders += [self._events] if self._events else []
+        # The search for events needs every step's interpolant, so the driver has then made its stages.
+        self._densifies = (
+            stepper.dense_evaluations > 0
+            and any(r.interpolates for r in self.recorders)
+            and not (triggers and triggers.has_reals)
+        )
 
     def require_memory(self, row_avals: Sequence[PyTree]) -> None:
         """The buffers are copied once as the result is put together."""
@@ -62,7 +80,8 @@ class Saver:
         if self.rows_follow_steps:
             what = f"Saving the steps of a solve with `max_steps={self.max_steps}`"
             require_memory(size, what, "Lower `max_steps`, or save less with `SaveAt(ts=...)`, `steps=n` or `fn`.")
-        require_memory(size, "Saving at all of `saveat.ts`", "Use fewer times, or save less with `fn`.")
+        what = "Saving at all of `saveat.ts`" + (" and at `max_events` events" if self._events else "")
+        require_memory(size, what, "Use fewer, or save less with `fn`.")
 
     def spans(self, cursors: Sequence[Array], progress: Progress) -> tuple[Span, ...]:
         return tuple(Span(i, recorder.stop(i, progress)) for recorder, i in zip(self.recorders, cursors, strict=True))
@@ -85,13 +104,33 @@ class Saver:
         pairs = [series.assemble(self.y0, ending) for series in self._series]
         return self._structure.unflatten([ts for ts, _ in pairs]), self._structure.unflatten([ys for _, ys in pairs])
 
+    def events(self, ending: Ending, last: Scalar) -> tuple[Array, PyTree, Array]:
+        """The times, states and elements of the events. If all stop the solve, `last` is the only one, or -1."""
+        if self._events is None:
+            row = ending.t, list(ending.y), last
+            ts, ys, indices = jax.tree.map(lambda x: jnp.where(last >= 0, x, np.array(padding(x), x.dtype))[None], row)
+        else:
+            (ts, ys, indices), count = ending.filled[self._events]
+            # An event that stops the solve before its first step has passed no recorder.
+            ts, ys, indices = write_if(
+                (count == 0) & (last >= 0), (ts, ys, indices), 0, (ending.t, list(ending.y), last)
+            )
+        equation = self.stepper.equation
+        structure, rows = (
+            equation.layout.structure,
+            jax.vmap(lambda y: jax.tree.leaves(equation.layout.unpack(y)), axis_size=len(ts))(ys),
+        )
+        return jnp.where(ts < np.inf, directed(equation.direction, ts), np.inf), structure.unflatten(rows), indices
+
     def interpolation(self, ending: Ending, interpolation_cls: Any) -> DenseInterpolation | None:
         if self._dense is None:
             return None
-        (ends, infos), count = ending.filled[self._dense]
+        (ends, infos, full_ends), count = ending.filled[self._dense]
         t0, equation = self.times.t0, self.stepper.equation
         ts, y0 = jnp.concatenate([t0[None], ends]), equation.layout.unpack(self.y0)
-        return DenseInterpolation(ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0)
+        return DenseInterpolation(
+            ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0, full_ends
+        )
 
 
 class _Series:

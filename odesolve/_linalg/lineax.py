@@ -13,6 +13,8 @@ from .._core.types import PyTree
 from .dense import DirectSolver, product
 from .krylov import Linear
 
+Tags = frozenset[object]
+
 # Choosing one of these solvers asserts that the matrix has the structure that it needs.
 _TAGS = (
     (lx.Cholesky | lx.CG, lx.positive_semidefinite_tag),
@@ -22,8 +24,8 @@ _TAGS = (
 )
 
 
-def _tags(solver: lx.AbstractLinearSolver) -> tuple[Any, ...]:
-    return tuple(tag for kind, tag in _TAGS if isinstance(solver, kind))
+def _tags(solver: lx.AbstractLinearSolver, given: Tags) -> tuple[Any, ...]:
+    return tuple(given or (tag for kind, tag in _TAGS if isinstance(solver, kind)))
 
 
 def is_iterative(solver: Any) -> bool:
@@ -36,12 +38,12 @@ def _computed(solver: lx.AbstractLinearSolver, state: PyTree, b: Array, options:
 
 
 class LineaxDirect(DirectSolver):
-    def __init__(self, solver: lx.AbstractLinearSolver) -> None:
-        self.solver = solver
+    def __init__(self, solver: lx.AbstractLinearSolver, tags: Tags = frozenset()) -> None:
+        self.solver, self.tags = solver, tags
         self._skeletons: dict[Any, Skeleton] = {}  # What is static in a state, which cannot be in a loop's carry.
 
     def factor(self, entries: Array) -> PyTree:
-        tags = _tags(self.solver)
+        tags = _tags(self.solver, self.tags)
         arrays, self._skeletons[entries.dtype] = split_arrays(
             self.solver.init(lx.MatrixLinearOperator(entries, tags), {})
         )
@@ -58,11 +60,13 @@ class LineaxDirect(DirectSolver):
         return jnp.where(jnp.max(abs(product(matrix, x) - b)) <= allowed, x, np.nan)
 
 
-def solve_iteratively(solver: Any, operator: Linear, precondition: Linear | None, b: Array) -> Array:
+def solve_iteratively(
+    solver: Any, operator: Linear, precondition: Linear | None, b: Array, tags: Tags = frozenset()
+) -> Array:
     """The right-hand side is scaled to 1, so that the solver's `atol` cannot swallow a small correction."""
 
     def wrapped(fn: Linear) -> lx.AbstractLinearOperator:
-        return lx.FunctionLinearOperator(fn, jax.ShapeDtypeStruct(b.shape, b.dtype), _tags(solver), False)
+        return lx.FunctionLinearOperator(fn, jax.ShapeDtypeStruct(b.shape, b.dtype), _tags(solver, tags), False)
 
     options = {} if precondition is None else {"preconditioner": wrapped(precondition)}
     size = jnp.max(abs(b)).astype(b.dtype)

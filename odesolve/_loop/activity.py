@@ -40,7 +40,7 @@ def restricted(fn: Callable[..., PyTree], args: tuple[PyTree, ...], in_mask: PyT
     return of_active
 
 
-def _perturbed(fn: Callable[..., PyTree], args: tuple[PyTree, ...], mask: PyTree) -> tuple[PyTree, PyTree]:
+def perturbed(fn: Callable[..., PyTree], args: tuple[PyTree, ...], mask: PyTree) -> tuple[PyTree, PyTree]:
     """`fn(*args)`, and which of its leaves get a tangent from the flagged inputs."""
     flags: list[bool] = []
     probe = jax.custom_jvp(lambda *leaves: leaves)
@@ -80,14 +80,14 @@ def _analyse(program: Program, given: Inputs) -> Activity:
 
     state_mask = given.state
     while True:
-        (_, feeds), (reached, feed_masks) = _perturbed(replay, inputs[:2], (given.params, state_mask))
+        (_, feeds), (reached, feed_masks) = perturbed(replay, inputs[:2], (given.params, state_mask))
         widened = jax.tree.map(lambda a, b: a or b, state_mask, reached)
         if widened == state_mask:
             break
         state_mask = widened
 
     row_masks = tuple(
-        _perturbed(
+        perturbed(
             stream.row,
             (inputs.row_params[i], feeds[i], read_row(inputs.row_inputs[i], 0)),
             (given.row_params[i], feed_masks[i], given.row_inputs[i]),

@@ -14,7 +14,7 @@ from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
 from .ops import Run
-from .program import Inputs, Limits, Operands, Outputs, Program, Step, Stream
+from .program import BoundWatch, Inputs, Limits, Operands, Outputs, Program, Step, Stream
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,22 @@ class Buffer:
     length: int
     row: Callable[[PyTree, PyTree], PyTree]
     inputs: PyTree = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """How a loop's decisions heed its derivative. It runs only when the loop is differentiated: see `watch.py`.
+
+    Attributes:
+        estimate: `(state, choice)` to the next state and an error, both of which get the stand-in tangent.
+        review: `(state, control, step, pushed, tangent, the estimate's tangents, log)` to the step that stands, the
+            tangent to keep, whether to push it through the next step, and the log.
+        log: Like the log, which starts as zeros.
+    """
+
+    estimate: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+    review: Callable[..., tuple[Step, PyTree, Scalar, PyTree]]
+    log: PyTree
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,7 @@ class Loop:
     check_rows: Callable[[Sequence[PyTree]], None] = lambda _: (
         None
     )  # Sees the rows' types before anything is allocated.
+    watch: Watch | None = None
 
 
 def padding(aval: Any) -> Any:
@@ -75,12 +92,23 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     cond, cond_constants = convert(loop.cond, state, control)
     decide, decide_constants = convert(loop.decide, state, control)
     step = decide.out_avals
-    replay, params = convert(loop.replay, state, step.decision.choice)
+    watch, review_constants = None, []
+    if loop.watch is None:
+        replay, params = convert(loop.replay, state, step.decision.choice)
+    else:
+        # Traced together, the two share their constants, so the watch knows which of them are differentiated.
+        both, params = convert(lambda *x: (loop.replay(*x), loop.watch.estimate(*x)), state, step.decision.choice)  # type: ignore[union-attr]
+        replay, estimate = both.part(0), both.part(1)
+        log, seen = avals_of(vary(strong(loop.watch.log), axes)), estimate.out_avals
+        review, review_constants = convert(
+            loop.watch.review, state, control, step, step.decision.moved, state, seen, log
+        )
+        watch = BoundWatch(estimate, lambda fixed, *x: review(fixed[2], *x), seen[1], log)
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
     rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
 
     inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
-    operands = Operands(inputs, (cond_constants, decide_constants), control)
+    operands = Operands(inputs, (cond_constants, decide_constants, review_constants), control)
     functions = (cond, decide, replay, *(row for row, _ in rows))
     program = Program(
         cond=lambda fixed, *carry: cond(fixed[0], *carry),
@@ -95,5 +123,6 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         limits=limits,
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,
+        watch=watch,
     )
     return program, operands

@@ -75,6 +75,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         replay=replay,
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
+        watch=None,
     )
 
 
@@ -86,6 +87,7 @@ def only_if(program: Program, operands: Operands, wanted: Scalar) -> tuple[Progr
         cond=lambda fixed, *carry: fixed[1] & program.cond(fixed[0], *carry),
         decide=lambda fixed, *carry: program.decide(fixed[0], *carry),
         avals=avals_of(gated),
+        watch=None,
     )
     return replaced, gated
 
@@ -102,6 +104,10 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
     fixed = (operands.inputs.params, tape.count, tape.decisions)
     following = Operands(operands.inputs, fixed, jnp.zeros_like(tape.count))
     replaced = dataclasses.replace(
-        program, cond=lambda fixed, _, position: position < fixed[1], decide=decide, avals=avals_of(following)
+        program,
+        cond=lambda fixed, _, position: position < fixed[1],
+        decide=decide,
+        avals=avals_of(following),
+        watch=None,
     )
     return replaced, following

@@ -28,6 +28,7 @@ from .program import Operands, Outputs, Program
 from .pullback import Pool
 from .reverse import Sweep
 from .tape import TAPE_BYTES, Plan, Tape, make_plan, tape_avals
+from .watch import watchful, watchful_operands
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -72,9 +73,13 @@ class Run(Op):
         mask, tangents = _perturbed_inputs(self.program, tangents)
         if not tangents:
             return self(*primals), [None] * count
-        fused = RunWithTangents(self.program, mask, analyse(self.program, mask))
+        program = watchful(self.program, mask) or self.program
+        if program is not self.program:
+            primals = jax.tree.leaves(watchful_operands(self.program, _unflatten(self.program.avals, primals), mask))
+        fused = RunWithTangents(program, mask, analyse(self.program, mask))
         outputs = fused(*primals, *tangents)
-        return outputs[:count], _pad(spread(_output_mask(fused.activity), outputs[count:]), count)
+        out_tangents = outputs[len(fused.primal().out_avals) :]
+        return outputs[:count], _pad(spread(_output_mask(fused.activity), out_tangents), count)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -77,6 +77,16 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
+class BoundWatch:
+    """A `Watch` whose functions hold no arrays."""
+
+    estimate: Callable[..., PyTree]  # Takes `params` first.
+    review: Callable[..., PyTree]  # Takes `fixed` first.
+    error_avals: PyTree
+    log_avals: PyTree
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     cond: Callable[[PyTree, PyTree, PyTree], Scalar]  # (fixed, state, control)
     decide: Callable[[PyTree, PyTree, PyTree], Step]  # (fixed, state, control)
@@ -87,6 +97,7 @@ class Program:
     limits: Limits
     effects: frozenset[Any]
     varying: Axes
+    watch: BoundWatch | None = None
 
     @cached_property
     def out_avals(self) -> Outputs:

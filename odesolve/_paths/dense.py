@@ -27,6 +27,7 @@ class DenseInterpolation(AbstractPath):
         direction: 1 for a forward solve, -1 for a backward one.
         t0_if_trivial: The time of a solve that took no step, times `direction`.
         y0_if_trivial: The state of such a solve.
+        full_ends: If events can cut steps short, where each would have ended, which its interpolant needs.
     """
 
     ts: Array
@@ -36,6 +37,7 @@ class DenseInterpolation(AbstractPath):
     direction: Scalar
     t0_if_trivial: Scalar
     y0_if_trivial: PyTree
+    full_ends: Array | None = None
 
     @property
     def t0(self) -> Scalar:
@@ -81,7 +83,8 @@ def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float, left: b
     index = jnp.maximum(jnp.minimum(cast(index, jnp.int32), steps - 1), 0)
     # With no step, row 0 is padding. Finite stand-ins keep it out of the derivatives.
     info = jax.tree.map(lambda x: jnp.where(steps > 0, x, jnp.zeros_like(x)), read_row(dense.infos, index))
-    ends = read_row(dense.ts, index), jnp.where(steps > 0, read_row(dense.ts, index + 1), first)
+    end = read_row(dense.ts, index + 1) if dense.full_ends is None else read_row(dense.full_ends, index)
+    ends = read_row(dense.ts, index), jnp.where(steps > 0, end, first)
     piece = dense.interpolation_cls(t0=ends[0], t1=ends[1], **info)
     if derivative:
         value = jax.tree.map(lambda x: directed(dense.direction, x), piece.derivative(t, left=left))

@@ -105,6 +105,10 @@ class ExplicitStepper(Stepper):
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         return self._take(step, y0, None)[0]
 
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
+        taken, h = self._take(step, y0, None)
+        return taken, [] if self.tableau.b_error is None else combine(h, self.tableau.b_error, taken.stages)
+
     def _error(self, h: Scalar, y0: Packed, taken: Taken) -> Packed | None:
         if self.tableau.b_error is None:
             return None

@@ -62,6 +62,10 @@ class _HalfStepper(Stepper):
     def __init__(self, inner: Stepper) -> None:
         self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
         self.counters, self.is_constrained = inner.counters, inner.is_constrained
+        self.is_stiff, self.needs_restart = inner.is_stiff, inner.needs_restart
+
+    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        return self.inner.restart(t, y, memory)
 
     def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
         return self.inner.consistent(t, y)
@@ -84,7 +88,7 @@ class _HalfStepper(Stepper):
             (self.inner.commit(second, True, between), self.inner.commit(first, False, cache), whole),
             sum(trial.evaluations for trial in trials),
             None if whole.code is None else _first_failure(*(trial.code for trial in trials)),
-            (first.choice, second.choice),
+            (first.choice, second.choice, whole.choice),
             tuple(map(sum, zip(*(trial.counts for trial in trials), strict=True))),
         )
 
@@ -101,6 +105,10 @@ class _HalfStepper(Stepper):
         early, late = _halves(step)
         first = self.inner.replay(early, y0, memory, choice[0])
         return self._joined(first, self.inner.replay(late, first.y1, first.memory, choice[1]))
+
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
+        taken = self.replay(step, y0, memory, choice)
+        return taken, increment(list(self.inner.replay(step, y0, memory, choice[2]).y1), list(taken.y1))
 
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         (early, late), (first, y, second) = _halves(step), stages

@@ -76,6 +76,8 @@ class Stepper(abc.ABC):
     equation: Equation
     dense_evaluations = 0  # Of the field, in `densify`.
     counters: tuple[str, ...] = ()  # Its own entries in `stats`.
+    is_stiff = False
+    needs_restart = False  # Whether its memory is wrong after the state has jumped, even if it is told of the jump.
     is_constrained = False  # Whether `consistent` can change a state.
 
     def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
@@ -103,6 +105,18 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         """An accepted step again, in the form that is differentiated."""
+
+    @abc.abstractmethod
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
+        """`replay` with an error estimate, which is yet to be `filtered`."""
+
+    def filtered(self, error: Packed, cache: PyTree) -> Packed:
+        """An `estimate`, given the cache that its step left."""
+        return error
+
+    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        """The memory with which to go on from a state that the last step did not lead to."""
+        return memory
 
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         """`stages`, with any that only the dense output needs."""
@@ -135,11 +149,13 @@ class Stepper(abc.ABC):
 class ProtocolStepper(Stepper):
     """Steps through any solver's `init` and `step`. Its whole state is memory."""
 
+    needs_restart = True
+
     def __init__(self, solver: Any, equation: Equation) -> None:
         self.solver, self.equation = solver, equation
 
     def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
-        equation, evaluations = self.equation, 0
+        equation, evaluations, self._first_length = self.equation, 0, stop_gradient(first.t1 - first.t0)
         if solver_state is None:
             solver_state, evaluations = equation.tally.during(
                 lambda: self.solver.init(equation.terms, first.t0, first.t1, equation.layout.unpack(y0), equation.args)
@@ -174,6 +190,15 @@ class ProtocolStepper(Stepper):
 
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
         return self.attempt(step, y0, memory, None).taken
+
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
+        trial = self.attempt(step, y0, memory, None)
+        return trial.taken, trial.error or []
+
+    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        equation = self.equation
+        state = self.solver.init(equation.terms, t, t + self._first_length, equation.layout.unpack(y), equation.args)
+        return [cast(x, old.dtype) for x, old in zip(split_arrays(state, is_numeric)[0], memory, strict=True)]
 
     def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
         y0, info = interpolant

@@ -167,15 +167,27 @@ class BDFStepper(IteratingStepper):
         settled = history.age > order
         changes = settled & ((best > _GROW) | (same < _SHRINK) | (not self.is_adaptive))
         next_order = jnp.where(changes & (best > same), jnp.where(lower >= higher, order - 1, order + 1), order)
+        # Errors this far below the tolerance say nothing of the order, and a high one suits whatever limits the step.
+        if self.is_adaptive:
+            next_order = jnp.where(settled & (sizes[1] < 1e-4), jnp.minimum(order + 1, self.max_order), next_order)
         factor = jnp.where(changes, best, jnp.where(same < _SHRINK, same, 1))
         return cast(factor, y0.dtype), next_order, jnp.where(changes, 0, history.age)
 
     def advice(self, trial: Trial, cache: Cache) -> Advice:
         return Advice(trial.choice.order + 1, lambda *_: trial.cache.carried)
 
-    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Taken:
+    def _replayed(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> tuple[Taken, Array]:
         y = self.flat.ravel(y0)
         differences, stage = self._predicted(step, y, self._restarted(step, y, memory), choice.order)
-        return self._taken(
-            step, differences, stage, choice._replace(correction=stage.differentiable(choice.correction))
-        )
+        correction = stage.differentiable(choice.correction)
+        return self._taken(step, differences, stage, choice._replace(correction=correction)), correction
+
+    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Taken:
+        return self._replayed(step, y0, memory, choice)[0]
+
+    def estimate(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> tuple[Taken, Packed]:
+        taken, correction = self._replayed(step, y0, memory, choice)
+        return taken, self.flat.unravel(read_row(cast(_ERROR, correction.dtype), choice.order - 1) * correction)
+
+    def restart(self, t: Scalar, y: Packed, memory: History) -> History:
+        return self._first_history(Interval(t, t, False), self.flat.ravel(y))

@@ -186,6 +186,22 @@ class DiagonalStepper(IteratingStepper):
         )
         return self.concluded(trial, converged, own)
 
+    def _unfiltered(self, stages: list[Array]) -> Packed:
+        pairs = zip(self.tableaus, stages, strict=True)
+        return self.flat.unravel(sum(mix(tableau.b_error, k) for tableau, k in pairs))  # type: ignore[arg-type]
+
+    def _filtered(self, error: Packed, reuse: Reuse) -> Packed:
+        if self.is_additive or not _estimate_grows_with_stiffness(self.tableau):
+            return error
+        return self.flat.unravel(self.system.solve(reuse.factors, self.flat.ravel(error), self.effort(0.01)))
+
+    def filtered(self, error: Packed, cache: Cache) -> Packed:
+        return self._filtered(error, cache.reuse)
+
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> tuple[Taken, Packed]:
+        taken = self.replay(step, y0, memory, choice)
+        return taken, self._unfiltered(taken.stages)
+
     def _error(self, step: Interval, y0: Packed, stages: list[Array], reuse: Reuse) -> Array | None:
         if any(tableau.b_error is None for tableau in self.tableaus):
             return None
@@ -193,9 +209,7 @@ class DiagonalStepper(IteratingStepper):
         def solve(v: Array) -> Array:
             return self.system.solve(reuse.factors, v, self.effort(0.01))
 
-        error: Any = sum(mix(tableau.b_error, k) for tableau, k in zip(self.tableaus, stages, strict=True))
-        if not self.is_additive and _estimate_grows_with_stiffness(self.tableau):
-            error = solve(error)
+        error = self.flat.ravel(self._filtered(self._unfiltered(stages), reuse))
         return self.with_dense_error(error, step, y0, stages, solve, reuse.tau / self.length(step))
 
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:

@@ -142,18 +142,21 @@ class RadauStepper(IteratingStepper):
         self, step: Interval, problem: _Collocation, z: Array, reuse: Reuse, doubtful: Scalar
     ) -> tuple[Array, Scalar]:
         """After a start or a rejection, an estimate that fails is filtered once more: it may be only stiffness."""
-        system, _, y0, h = problem
+        system, _, y0, _ = problem
 
         def solve(v: Array) -> Array:
             return system.solve(reuse.factors[0], v, self.effort(0.01))
 
         def estimate(error: Scalar) -> Array:
-            return solve((h * system(step.t0, y0 + error) + system.mass_times(mix(_ERROR, z))) / _REAL)
+            return solve(self._unfiltered(step, y0 + error, z))
 
         error = estimate(0.0)
         again = doubtful & (self.size(error, y0, y0 + z[2]) >= 1) & self.is_adaptive
         error = self.with_dense_error(when(again, estimate, error), step, self.flat.unravel(y0), z, solve, 1 / _REAL)
         return error, 1 + cast(again, np.int32) + self.defect_evaluations
+
+    def _unfiltered(self, step: Interval, y0: Array, z: Array) -> Array:
+        return (self.increment(step, step.t0, y0) + self.system.mass_times(mix(_ERROR, z))) / _REAL
 
     def _taken(self, problem: _Collocation, z: Array) -> Taken:
         return Taken(self.flat.unravel(problem.y0 + z[2]), None, z)
@@ -161,3 +164,10 @@ class RadauStepper(IteratingStepper):
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
         problem = self._collocation(step, y0)
         return self._taken(problem, root_of(_residual, _solve, choice, problem))
+
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> tuple[Taken, Packed]:
+        taken = self.replay(step, y0, memory, choice)
+        return taken, self.flat.unravel(self._unfiltered(step, self.flat.ravel(y0), taken.stages))
+
+    def filtered(self, error: Packed, cache: Cache) -> Packed:
+        return self.flat.unravel(self.system.solve(cache.reuse.factors[0], self.flat.ravel(error), self.effort(0.01)))

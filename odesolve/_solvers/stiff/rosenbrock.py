@@ -128,3 +128,7 @@ class RosenbrockStepper(StiffStepper):
             return root_of(_residual, _solve, u, _Linear(system, jacobian, tau, factors, right))
 
         return self._take(system, step, y, solve)
+
+    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
+        taken = self.replay(step, y0, memory, choice)
+        return taken, self.flat.unravel(mix(self.method.m_error, taken.stages))

@@ -86,6 +86,7 @@ class StiffStepper(Stepper):
     """By default its stages are a stack of vectors, from which `dense_weights` make a polynomial."""
 
     counters = ("num_jacobian_evals", "num_factorisations", "num_newton_iterations")
+    is_stiff = True
     needs_exact_derivatives: ClassVar[bool] = False
     dense_weights: np.ndarray
     error_order: Scalar

@@ -15,7 +15,7 @@ from ..._core.closure import closure_convert
 from ..._core.errors import InputError
 from ..._core.flow import when
 from ..._core.results import SUCCESS
-from ..._core.trees import all_finite, branch, cast, select
+from ..._core.trees import all_finite, any_nonzero, branch, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
 from ..._paths.path import increment
@@ -75,6 +75,8 @@ def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = N
 
 class _SwitchStepper(Stepper):
     """Its stages are whether the step was stiff, and those of both methods."""
+
+    is_stiff = True
 
     def __init__(self, nonstiff: ExplicitStepper, stiff: StiffStepper, order: Scalar) -> None:
         self.nonstiff, self.stiff, self.equation, self.order = nonstiff, stiff, stiff.equation, order
@@ -172,6 +174,20 @@ class _SwitchStepper(Stepper):
         nonstiff = _only_if(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None))
         stiff = _only_if(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own))
         return self._joined(is_stiff, memory, nonstiff, stiff)
+
+    def estimate(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> tuple[Taken, PyTree]:
+        """Its error is that of both methods, one of which is zero."""
+        is_stiff, own = choice
+        step = self._restarting(step, memory, is_stiff)
+        nonstiff = _only_if(~is_stiff, lambda: self.nonstiff.estimate(step, y0, None, None))
+        stiff = _only_if(is_stiff, lambda: self.stiff.estimate(step, y0, memory.history, own))
+        return self._joined(is_stiff, memory, nonstiff[0], stiff[0]), [nonstiff[1], stiff[1]]
+
+    def filtered(self, error: PyTree, cache: _Cache) -> Packed:
+        return select(any_nonzero(error[1]), list(self.stiff.filtered(error[1], cache.stiff)), list(error[0]))
+
+    def restart(self, t: Scalar, y: Packed, memory: _Memory) -> _Memory:
+        return memory._replace(history=self.stiff.restart(t, y, memory.history))
 
     def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         is_stiff, nonstiff, stiff = stages

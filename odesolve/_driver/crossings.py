@@ -1,0 +1,92 @@
+"""Finding the first place in a step where one of several functions reaches zero."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.flow import repeat
+from .._core.trees import select
+from .._core.types import Scalar
+
+# The fractions of a step that a window spans: at most, and at least while it only looks for a dip.
+_WIDEST, _NARROWEST_FOR_DIPS = 0.5, 2.0**-14
+
+
+class Sides(NamedTuple):
+    """Where each function is. Values at a root are rounding noise, so the side is remembered rather than read."""
+
+    values: Array
+    signs: Array  # Zero until a function that starts at zero has left it.
+    # For a function that is heading away from its root but is not yet seen to have left it, the signed value that it
+    # began with, at most zero. Otherwise NaN.
+    floors: Array
+
+
+def sides_at(values: Array) -> Sides:
+    return Sides(values, jnp.sign(values), jnp.full_like(values, np.nan))
+
+
+def crossed(sides: Sides, values: Array) -> Array:
+    signed = sides.signs * values
+    return (sides.signs != 0) & jnp.where(sides.floors <= 0, signed < sides.floors, signed <= 0)
+
+
+def fires(sides: Sides, values: Array, ways: np.ndarray) -> Array:
+    """`ways` is 1 for rising alone, -1 for falling alone, and 0 for both."""
+    hit = crossed(sides, values)
+    return hit & (sides.signs != ways.astype(values.dtype)) if ways.any() else hit
+
+
+def moved(sides: Sides, values: Array) -> Sides:
+    stays = (values == 0) | ((sides.floors <= 0) & ~crossed(sides, values) & (sides.signs * values <= 0))
+    return Sides(values, jnp.where(stays, sides.signs, jnp.sign(values)), jnp.where(stays, sides.floors, np.nan))
+
+
+def _may_dip(signs: Array, first: Array, middle: Array, last: Array) -> Array:
+    """Whether the parabola through three values turns inside their span, near or beyond zero."""
+    bend, rise = signs * (first - 2 * middle + last), last - first
+    return (abs(rise) < 2 * bend) & (8 * bend * signs * middle - rise * rise < 2 * bend * bend)
+
+
+class Search(NamedTuple):
+    theta: Array  # How far the step has been searched.
+    width: Array
+    sides: Sides
+    index: Scalar  # Of the function that fires at `theta`, or -1.
+    unresolved: Scalar  # Whether it came back to its last root without being seen to leave it.
+
+
+def first_index(flags: Array) -> Array:
+    return jnp.where(jnp.any(flags), lax.argmax(flags, 0, np.int32), -1)
+
+
+def search(
+    values_at: Callable[[Array], Array], sides: Sides, ways: np.ndarray, precision: Array, wanted: Scalar
+) -> Search:
+    """March through the step in windows of three samples, halving any in which a function fires or may dip.
+
+    That brackets the earliest root to `precision`, and ends on its far side.
+    """
+
+    def look(state: Search) -> Search:
+        theta, width, sides = state[:3]
+        middle, last = values_at(theta + 0.5 * width), values_at(theta + width)
+        between = moved(sides, middle)
+        early, late = fires(sides, middle, ways), fires(between, last, ways)
+        firing, finest = early | late, width <= precision
+        dips = _may_dip(sides.signs, sides.values, middle, last) & (width > _NARROWEST_FOR_DIPS)
+        halves = jnp.any(firing | dips) & ~finest
+        # A function that fires with another keeps its old side, and fires in turn when the solve goes on.
+        after = moved(between, last)
+        after = after._replace(signs=jnp.where(early, sides.signs, jnp.where(late, between.signs, after.signs)))
+        # The width doubles only where that keeps `theta` a multiple of it, so that the search ends at exactly 1.
+        doubled = (theta + width) / (2 * width)
+        wider = jnp.where((doubled == jnp.floor(doubled)) & (width < _WIDEST), 2 * width, width)
+        passed = Search(theta + width, wider, after, first_index(firing), jnp.any(firing & (sides.floors <= 0)))
+        return select(halves, state._replace(width=0.5 * width), passed)
+
+    start = Search(0 * precision, 0 * precision + _WIDEST, sides, jnp.int32(-1), jnp.array(False))
+    return repeat(lambda state: wanted & (state.theta < 1) & (state.index < 0), look, start)

@@ -1,0 +1,130 @@
+"""Error control for the derivative of a solve, through the stand-in tangent that `_loop/watch.py` carries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.results import SUCCESS
+from .._core.trees import cast, real_dtype, select, stop_gradient, zeros_like
+from .._core.types import Packed, Scalar
+from .._loop.build import Watch
+from .._loop.program import Span, Step
+from .driver import Driver
+from .state import Choice, Control, Point
+
+# The tangent's error may be this many times the tolerance. Where it follows the solution's, no step is then changed.
+_SLACK = 20
+# Until the tangent has limited a step, an explicit method pushes it through only one step in so many.
+_SAMPLING = 8
+# After so many vetoes in a row, shorter steps are evidently no cure.
+_MOST_VETOES = 24
+
+
+class _Log(NamedTuple):
+    """It starts as zeros."""
+
+    age: Scalar  # Steps since the tangent was last pushed.
+    longest: Array  # The step that its error then allowed.
+    alarmed: Scalar
+    vetoes: Scalar
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    driver: Driver
+
+    @property
+    def watch(self) -> Watch:
+        return Watch(
+            self.estimate, self.review, _Log(jnp.int32(0), self.driver.times.t0, jnp.array(False), jnp.int32(0))
+        )
+
+    def estimate(self, point: Point, choice: Choice) -> tuple[Point, Packed]:
+        """A step between fixed times, and its error. The first one restarts, as its tangent is arbitrary."""
+        driver, jumped = self.driver, choice.after_jump
+        if driver.stepper.is_constrained or jax.tree.leaves(point.memory):
+            jumped = (choice.index == 0) | (False if jumped is None else jumped)
+        start, _ = driver.restarted(point._replace(t=stop_gradient(point.t)), jumped, choice.pending)
+        step = stop_gradient(driver.pacer.interval(start.t, choice.t_end, jumped))
+        taken, error = driver.stepper.estimate(step, start.y, start.memory, choice.stepper)
+        return Point(choice.t_end, list(taken.y1), taken.memory), list(error)
+
+    def _size(self, error: Packed, before: Packed, after: Packed) -> tuple[Array, Array]:
+        """Of the tangent's error, where 1 is allowed, and of the tangent. Components are held to the largest one."""
+        dtype, tolerances = self.driver.times.t0.dtype, self.driver.pacer.tolerances()
+        rtol, atol = (_reduced(jnp.min, jax.tree.leaves(x), dtype, np.inf) for x in tolerances)
+        size = _reduced(jnp.max, [*map(abs, before), *map(abs, after)], dtype, 0)
+        allowed = rtol * size + atol * jnp.minimum(size + 1e-3, 1)
+        allowed = jnp.maximum(
+            jnp.minimum(_SLACK * allowed, jnp.maximum(allowed, 0.01 * size)), 100 * _eps(error) * size
+        )
+        largest = _reduced(jnp.max, list(map(abs, error)), dtype, 0)
+        return jnp.where(largest == 0, 0, largest / allowed), size
+
+    def review(
+        self,
+        point: Point,
+        control: Control,
+        step: Step,
+        looked: Scalar,
+        tangent: Point,
+        seen: tuple[Point, Packed],
+        log: _Log,
+    ) -> tuple[Step, Point, Scalar, _Log]:
+        """The step, vetoed or with the next one limited; the tangent; whether to push it next time; and the log."""
+        driver, choice, following = self.driver, step.decision.choice, step.control
+        error, size = self._size(driver.stepper.filtered(seen[1], following.cache), tangent.y, seen[0].y)
+        length, order = choice.t_end - point.t, cast(driver.pacer.error_order, np.float32)
+        shrinks = error > 1
+        factor = cast(
+            0.9 * cast(error, np.float32) ** (-1 / jnp.where(shrinks, order, jnp.maximum(order, 6))), error.dtype
+        )
+        shortest = jnp.maximum(driver.pacer.shortest, 1024 * _eps([length]) * abs(choice.t_end))
+        heeded = looked & ~jnp.isnan(error) & (length > shortest) & (log.vetoes < _MOST_VETOES)
+        longest = jnp.where(heeded, jnp.maximum(length * jnp.clip(factor, 0.1, 10), shortest), log.longest)
+        vetoed = heeded & shrinks & (longest < length)
+
+        step = select(vetoed, self._rejected(point, control, step, point.t + longest), step)
+        proposed = step.control.t_end - step.state.t
+        capped = heeded & (proposed > 1.02 * longest)
+        step = step._replace(
+            control=step.control._replace(t_end=jnp.where(capped, step.state.t + longest, step.control.t_end))
+        )
+        # Its size means nothing, and must not overflow. A NaN is no verdict on the step, and ends here.
+        weight = jnp.where(jnp.isfinite(size), jnp.minimum(1e8 / size, 1), 0)
+        advanced = jax.tree.map(lambda x: _scaled(weight, x), seen[0])
+        vetoes = jnp.where(
+            log.vetoes < _MOST_VETOES, jnp.where(vetoed, log.vetoes + 1, jnp.where(looked, 0, log.vetoes)), log.vetoes
+        )
+        log = _Log(jnp.where(looked, 0, log.age + 1), longest, log.alarmed | vetoed, vetoes)
+        due = log.alarmed | (log.age + 1 >= _SAMPLING) | (proposed > longest) | driver.stepper.is_stiff
+        if following.jumped is not None:
+            due |= following.jumped
+        return step, select(looked & ~vetoed, advanced, tangent), due, log
+
+    def _rejected(self, point: Point, control: Control, step: Step, t_end: Array) -> Step:
+        """The step undone, but for the count of its work."""
+        counts = step.control.counts._replace(accepted=control.counts.accepted)
+        status = control.status and control.status._replace(fresh=jnp.array(False))
+        undone = control._replace(t_end=t_end, counts=counts, code=jnp.full_like(control.code, SUCCESS), status=status)
+        spans = tuple(Span(span.start, span.start) for span in step.decision.spans)
+        return Step(point, undone, step.decision._replace(moved=jnp.array(False), spans=spans), step.feeds)
+
+
+def _reduced(reduce: Callable[..., Array], arrays: list[Scalar], dtype: np.dtype, initial: float) -> Array:
+    return reduce(jnp.stack([reduce(cast(x, dtype), initial=initial) for x in (initial, *arrays)]))
+
+
+def _eps(arrays: Packed) -> float:
+    return max((float(jnp.finfo(x.dtype).eps) for x in arrays), default=0.0)
+
+
+def _scaled(weight: Array, x: Array) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    return jnp.where(weight == 0, zeros_like(x), cast(cast(weight, real_dtype(x.dtype)), x.dtype) * x)
