@@ -1,6 +1,5 @@
 """Print the tables of docs/benchmarks.md. Name sections to run only those."""
 
-import functools
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -10,40 +9,24 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 import odesolve
 
-from . import stiff
+from . import events, stiff
 from . import workloads as work
 from .bare_loop import bare_tsit5
+from .compare import LIBRARIES, against_diffrax, check, compiled
 from .timing import VERSUS, Row, duration, first_calls, race, verdict, versus
 from .workloads import Workload, gradient
-
-LIBRARIES = {"odesolve": odesolve, "diffrax": diffrax}
-
-
-def _compiled(workload: Workload, lib: Any) -> Callable[[], Any]:
-    return functools.partial(jax.jit(functools.partial(workload.run, lib)), workload.x)
-
-
-def _check(calls: dict[str, Callable[[], Any]], reference: Any) -> None:
-    """Every answer must be right, and ours within half a digit of each peer's."""
-    exact = ravel_pytree(reference)[0]
-    errors = {
-        name: float(abs(ravel_pytree(call())[0] - exact).max() / abs(exact).max()) for name, call in calls.items()
-    }
-    if not (max(errors.values()) < 1e-4 and errors["odesolve"] <= 10**0.5 * min(errors.values()) + 1e-12):
-        raise SystemExit(f"The answers are wrong, or not equally accurate. Relative errors: {errors}")
 
 
 def _lorenz() -> Iterator[Row]:
     def calls(t1: float) -> dict[str, Callable[[], Any]]:
         workload = work.lorenz(t1)
         bare = jax.jit(lambda y0: bare_tsit5(work.lorenz_field, t1, y0, 1e-8))
-        return {name: _compiled(workload, lib) for name, lib in LIBRARIES.items()} | {"bare": lambda: bare(workload.x)}
+        return {name: compiled(workload, lib) for name, lib in LIBRARIES.items()} | {"bare": lambda: bare(workload.x)}
 
-    _check(calls(10), work.lorenz(10).reference(jnp.ones(3)))  # By t = 100, chaos has erased every digit.
+    check(calls(10), work.lorenz(10).reference(jnp.ones(3)))  # By t = 100, chaos has erased every digit.
     times = race(calls(100))
     yield versus("Lorenz, against the bare loop", times["odesolve"], times["bare"], 0.8)
     yield versus("Lorenz", times["odesolve"], times["diffrax"], 2.4)
@@ -60,9 +43,7 @@ def speed() -> Iterator[Row]:
         ("Neural gradient, width 64, `vmap` of 64", gradient(work.neural_ode(64, 64)), 1.1),
         ("Neural gradient, width 64, 64 in one state", gradient(work.neural_ode(64, 64, one_solve=True)), 1.1),
     ]:
-        calls = {library: _compiled(workload, lib) for library, lib in LIBRARIES.items()}
-        _check(calls, workload.reference(workload.x))
-        yield versus(name, *race(calls).values(), target)
+        yield against_diffrax(name, workload, target)
 
 
 def first() -> Iterator[Row]:
@@ -84,7 +65,7 @@ def eager() -> Iterator[Row]:
         return lambda: lib.diffeqsolve(*arguments, stepsize_controller=controller).ys
 
     calls = {name: call(lib) for name, lib in LIBRARIES.items()}
-    _check(calls, np.exp([-0.1]))
+    check(calls, np.exp([-0.1]))
     yield VERSUS
     yield versus("A repeated call outside `jit`", *race(calls).values(), 2)
 
@@ -101,7 +82,7 @@ def scaling() -> Iterator[Row]:
         ("save times (from 10,000)", lambda n: work.lotka_volterra(saves=n), 10_000),
         ("save times, gradient (from 10,000)", lambda n: gradient(work.lotka_volterra(saves=n)), 10_000),
     ]:
-        small, large = race({str(n): _compiled(make(n), odesolve) for n in (size, 10 * size)}).values()
+        small, large = race({str(n): compiled(make(n), odesolve) for n in (size, 10 * size)}).values()
         yield (
             name,
             duration(small),
@@ -132,6 +113,8 @@ _SECTIONS = (
     first,
     eager,
     scaling,
+    events.events,
+    events.backsolve,
     stiff.precision,
     stiff.stiff,
     stiff.brusselator,

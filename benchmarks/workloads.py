@@ -85,7 +85,7 @@ def pleiades() -> Workload:
     )
 
 
-def neural_ode(width: int, batch: int | None = None, *, one_solve: bool = False) -> Workload:
+def neural_ode(width: int, batch: int | None = None, *, one_solve: bool = False, **options: Any) -> Workload:
     """A tanh network with two hidden layers on 4 states. A batch is `vmap`ped, or is the state of `one_solve`."""
     weights, static = eqx.partition(eqx.nn.MLP(4, 4, width, 2, jnp.tanh, key=jax.random.key(0)), eqx.is_array)
     ts, y0 = np.linspace(0, 10, 20), jax.random.normal(jax.random.key(1), (4,) if batch is None else (batch, 4))
@@ -96,7 +96,7 @@ def neural_ode(width: int, batch: int | None = None, *, one_solve: bool = False)
 
     def run(lib: Any, weights: Any) -> Array:
         def member(y0: Array) -> Array:
-            return solve(lib, field, 10, y0, weights, 1e-8, saveat=lib.SaveAt(ts=ts))
+            return solve(lib, field, 10, y0, weights, 1e-8, saveat=lib.SaveAt(ts=ts), **options)
 
         return member(y0) if batch is None or one_solve else jax.vmap(member, out_axes=1)(y0)
 

@@ -11,17 +11,22 @@ import pytest
 import odesolve
 
 pytestmark = pytest.mark.once
-NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop"}
+NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses"}
+NEW |= {"AutoSwitch", "BDF", "Radau5", "Rodas4", "Rodas4P", "Rodas5P", "Rosenbrock23", "TRBDF2"}
+# Arguments whose default is another object than Diffrax's.
+OWN_DEFAULTS = {"ImplicitAdjoint": "tags", "ImplicitEuler": "root_finder", "SteadyStateEvent": "norm"}
 
 
 def parameters(obj):
     signature = inspect.signature(obj.__init__ if inspect.isclass(obj) else obj)
     plain = (int, float, type(None))
-    return [
-        (p.name, p.kind, p.default if isinstance(p.default, plain) else type(p.default).__name__)
-        for p in signature.parameters.values()
-        if not p.name.startswith("_")
-    ]
+
+    def default(p):
+        if OWN_DEFAULTS.get(obj.__name__) == p.name:
+            return p.default is not p.empty
+        return p.default if isinstance(p.default, plain) else type(p.default).__name__
+
+    return [(p.name, p.kind, default(p)) for p in signature.parameters.values() if not p.name.startswith("_")]
 
 
 @pytest.mark.parametrize("name", sorted(set(odesolve.__all__) - NEW - {"RESULTS"}))

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.common import run_in_child
@@ -32,7 +33,24 @@ def test_batch():
     assert re.search(r"collapsed.* t = 0\.(49999|50000)", printed)
 
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/stiff.md", marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_repeated_doses_recovers_the_truth():
+    fitted, true = np.array(re.findall(r"fitted (\S+), true (\S+)", run_example("repeated_doses")), float).T
+    assert len(fitted) == 4
+    np.testing.assert_allclose(fitted, true, rtol=0.03)
+
+
+@pytest.mark.slow
+def test_bouncing_ball_finds_the_best_angle():
+    """Without drag the range is v² sin 2θ (1 + e + e²) / g. Drag lowers it and the best angle."""
+    still, dragged = np.array(re.findall(r"at (\S+)°, .* at (\S+) m", run_example("bouncing_ball")), float)
+    np.testing.assert_allclose(still, [45, 244 / 9.81], rtol=1e-4)
+    assert (dragged < still).all()
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(pytest.param(f"docs/{x}.md", marks=pytest.mark.slow) for x in ("stiff", "events"))]
+)
 def test_code_in_the_manual(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S))
     assert run_in_child(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []

@@ -70,10 +70,10 @@ def _check_options(options: dict[str, Any]) -> None:
         raise InputError(f"`dtmin` must not exceed `dtmax`, but they are {dtmin} and {dtmax}.")
 
 
-def _power(x: Array, exponent: Scalar) -> Array:
-    """In single precision: a step size needs no more, and in a small system this is a tenth of a step's time."""
+def single_power(x: Array, exponent: Scalar) -> Array:
+    """In single precision, as a step size needs no more, and without `pow`, which XLA:CPU does not vectorise."""
     exponent = exponent if isinstance(exponent, float) else cast(exponent, np.float32)
-    return cast(cast(x, np.float32) ** exponent, x.dtype)
+    return cast(jnp.exp(exponent * jnp.log(cast(x, np.float32))), x.dtype)
 
 
 class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTimes):
@@ -181,13 +181,13 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
             return x if isinstance(x, int | float) else cast(x, error.dtype)
 
         p, i, d, order, safety = map(typed, (self.pcoeff, self.icoeff, self.dcoeff, self._order(advice), self.safety))
-        factor = safety * _power(error, -(p + i + d) / order)
+        factor = safety * single_power(error, -(p + i + d) / order)
         for inverse_error, exponent in zip(history, (-(p + 2 * d) / order, d / order), strict=True):
             if not (isinstance(exponent, float) and exponent == 0):
-                factor *= _power(jnp.clip(inverse_error, 1e-20, 1e20), exponent)
+                factor *= single_power(jnp.clip(inverse_error, 1e-20, 1e20), exponent)
         if isinstance(advice, Advice):
             filters = not all(isinstance(gain, int | float) and gain == 0 for gain in (p, d))
-            change = np.inf if filters else _power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
+            change = np.inf if filters else single_power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
             factor = typed(advice.revise(factor, keep, change))
         grown = jnp.clip(factor, typed(self.factormin) if isinstance(advice, Advice) else 1, typed(self.factormax))
         shrunk = jnp.clip(factor, typed(self.factormin), safety)

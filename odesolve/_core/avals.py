@@ -34,6 +34,18 @@ def zeros_of(avals: PyTree) -> PyTree:
     return jax.tree.map(zeros, avals)
 
 
+def mesh_of(tree: PyTree) -> Any:
+    """The abstract mesh of the first leaf that has one, or `None`."""
+    return next((x.sharding.mesh for x in jax.tree.leaves(avals_of(tree)) if not x.sharding.mesh.empty), None)
+
+
+def on_mesh_of(tree: PyTree, avals: list[Any]) -> list[Any]:
+    """`avals`, of which those that have no mesh get that of `tree`. `vmap` over an explicit axis needs that."""
+    if (mesh := mesh_of(tree)) is None:
+        return avals
+    return [x.update(sharding=jax.NamedSharding(mesh, x.sharding.spec)) if x.sharding.mesh.empty else x for x in avals]
+
+
 def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 

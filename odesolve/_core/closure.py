@@ -1,5 +1,6 @@
 """Closure conversion: a Python function becomes a jaxpr and the arrays that it closed over."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
-from .avals import avals_of, in_shard_map
+from .avals import avals_of, in_shard_map, varying_axes
 from .jaxprs import Environment, apply_equation, inlining, interpret
+from .trees import pick, put
 from .types import Leaves, PyTree
 
 
@@ -44,12 +46,24 @@ def _types(avals: Sequence[Any]) -> list[tuple[Any, Any]]:
     return [(aval.shape, aval.dtype) for aval in avals]
 
 
-def closure_convert(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Converted, Leaves]:
-    """Trace `fn` on pytrees of arrays or abstract values. Return it with the constants that it uses."""
+def closure_convert(fn: Callable[..., PyTree], *args: PyTree, hoist: bool = True) -> tuple[Converted, Leaves]:
+    """Trace `fn` on pytrees of arrays or abstract values. Return it with the constants that it uses.
+
+    Inside `shard_map` there are new constants, which may be tracers even if `fn` holds none, unless `hoist` is false.
+    """
     converted, constants = _trace(fn, avals_of(args))
-    if in_shard_map():
+    if hoist and in_shard_map():
         return _hoist_invariants(converted, constants)
     return converted, constants
+
+
+def with_invariants_hoisted(fn: Callable[[], PyTree]) -> functools.partial[PyTree]:
+    """`fn`, with whatever is the same on every device of a `shard_map` computed now."""
+    converted, constants = _trace(fn, ())
+    varies = [bool(varying_axes(x)) for x in constants]
+    varying = pick(constants, varies)
+    rest, invariants = closure_convert(lambda varying: converted(put(constants, varies, varying)), varying)
+    return functools.partial(rest, invariants, varying)
 
 
 def _trace(fn: Callable[..., PyTree], avals: tuple[PyTree, ...]) -> tuple[Converted, Leaves]:

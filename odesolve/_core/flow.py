@@ -1,14 +1,15 @@
 """Control flow within a step. Its carries also type-check inside `jax.shard_map`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from .avals import vary, varying_axes
-from .closure import closure_convert
-from .trees import stop_gradient
+from .avals import in_shard_map, vary, varying_axes
+from .closure import closure_convert, with_invariants_hoisted
+from .trees import is_traced, stop_gradient
 from .types import PyTree, Scalar
 
 Carry = TypeVar("Carry")
@@ -40,6 +41,23 @@ def when(wanted: Scalar, update: Callable[[Carry], Carry], value: Carry) -> Carr
     if isinstance(wanted, bool):
         return update(value) if wanted else value
     return repeat(lambda carry: carry[0], lambda carry: (jnp.array(False), update(carry[1])), (wanted, value))[1]
+
+
+def switch(index: Scalar, branches: Sequence[Callable[[], PyTree]]) -> PyTree:
+    """`lax.switch`, or `lax.cond` for a boolean."""
+    if in_shard_map():
+        # Under `vmap`, JAX makes every operand of a branch varying, and then fails on any that the branch casts itself.
+        hoisted = [with_invariants_hoisted(fn) for fn in branches]
+        axes = varying_axes((index, [x.args for x in hoisted]))
+        branches = [lambda fn=fn: vary(fn(), axes) for fn in hoisted]  # type: ignore[misc]
+    return lax.cond(index, *branches[::-1]) if jnp.result_type(index) == np.bool_ else lax.switch(index, branches)
+
+
+def branch(predicate: Scalar, on_true: Callable[[], PyTree], on_false: Callable[[], PyTree]) -> PyTree:
+    """`lax.cond`, without compiling anything when the predicate is already known."""
+    if is_traced(predicate):
+        return switch(predicate, [on_false, on_true])
+    return on_true() if predicate else on_false()
 
 
 def frozen(fn: Callable[[], Any]) -> Any:

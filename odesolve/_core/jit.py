@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from .avals import mesh_of
 from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
@@ -72,6 +73,12 @@ class _Entry:
         return is_traced(*jax.make_jaxpr(lambda *xs: self.call(skeleton, list(xs)))(*arrays).consts)
 
 
+def _missing_mesh(arrays: Leaves) -> Any:
+    """An explicit mesh that the arrays are on but that is not set. Constants need it, to join a sharded batch."""
+    mesh = mesh_of([x for x in arrays if is_traced(x)]) if jax.sharding.get_abstract_mesh().empty else None
+    return mesh if mesh is not None and mesh.are_all_axes_explicit else None
+
+
 def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Compile `fn` with its array arguments traced and all other leaves static.
 
@@ -89,6 +96,9 @@ def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @functools.wraps(fn)
     def call(*args: PyTree) -> PyTree:
         arrays, skeleton = split_arrays(args)
+        if is_traced(*arrays) and (mesh := _missing_mesh(arrays)) is not None:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return call(*args)
         watched: list[Any] = []
         key: Any = (
             skeleton.structure,

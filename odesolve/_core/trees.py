@@ -3,7 +3,7 @@
 import functools
 import math
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -135,10 +135,3 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 def scale(factor: Scalar, x: Array) -> Array:
     """`factor * x` in the dtype of `x`, for a real scalar `factor`."""
     return cast(factor, x.dtype) * x
-
-
-def branch(predicate: Scalar, on_true: Callable[[], PyTree], on_false: Callable[[], PyTree]) -> PyTree:
-    """`lax.cond`, without compiling anything when the predicate is already known."""
-    if is_traced(predicate):
-        return lax.cond(predicate, on_true, on_false)
-    return on_true() if predicate else on_false()

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._control.pacer import Pacer, Times, Verdict
-from .._core.avals import vary, varying_axes
-from .._core.flow import when
+from .._core.flow import branch, when
 from .._core.results import RESULTS, SUCCESS, code_of, first_failure
-from .._core.trees import all_finite, branch, cast, select, with_tangent_of
-from .._core.types import PyTree, Scalar
+from .._core.trees import all_finite, cast, select, with_tangent_of
+from .._core.types import Packed, PyTree, Scalar
 from .._loop.program import Decision, Step
 from .._solvers.stepper import Interval, Stepper, Taken, Trial
 from .interruptions import Interruptions, Pending
@@ -59,7 +58,7 @@ class Driver:
         if self.interruptions is not None:
             index = control.status.index  # type: ignore[union-attr]
             verdict, status, hit = self._interrupted(
-                control, step, proposed, start, taken, verdict._replace(start=t_next)
+                control, step, proposed, (point.y, start.y), taken, verdict._replace(start=t_next)
             )
 
         accepted, reached = verdict.accepted, t_next if hit is None else verdict.start
@@ -91,24 +90,20 @@ class Driver:
         start, _ = self.restarted(point, choice.after_jump, choice.pending)
         step = self.pacer.interval(start.t, t_end, choice.after_jump)
         taken = self._densified(step, start, self.stepper.replay(step, start.y, start.memory, choice.stepper))
-        return self._arrive(start, step, taken, t_next, choice)
+        return self._arrive(start, step, taken, t_next, choice, replayed=True)
 
     def restarted(self, point: Point, jumped: Scalar | None, pending: Pending | None) -> tuple[Point, Scalar | None]:
         """Apply any effects. After those, or a jump in the field, the algebraic components of a DAE jump too."""
-        (t, y, memory), axes, code = point, varying_axes(point), None
+        (t, y, memory), code = point, None
         if self.interruptions is not None and pending is not None and self._is_interrupted:
             y = self.interruptions.changed(pending, t, y)
             code = first_failure(SUCCESS, ~all_finite(y), RESULTS.nonfinite_effect)
         if jumped is not None and self.stepper.is_constrained:
             changed, unchanged = y, (list(y), jnp.asarray(SUCCESS))
-            y, found = branch(
-                jumped, lambda: vary(self.stepper.consistent(t, changed), axes), lambda: vary(unchanged, axes)
-            )
+            y, found = branch(jumped, lambda: self.stepper.consistent(t, changed), lambda: unchanged)
             code = found if code is None else jnp.where(code == SUCCESS, found, code)
         if pending is not None and self._is_interrupted and self.stepper.needs_restart:
-            memory = branch(
-                pending.any, lambda: vary(self.stepper.restart(t, y, point.memory), axes), lambda: point.memory
-            )
+            memory = branch(pending.any, lambda: self.stepper.restart(t, y, point.memory), lambda: point.memory)
         return Point(t, y, memory), code
 
     def _next_step(self, start: Point, control: Control) -> tuple[Interval, Array, Scalar]:
@@ -130,12 +125,18 @@ class Driver:
         return taken._replace(stages=self.stepper.densify(step, start.y, taken.stages))
 
     def _interrupted(
-        self, control: Control, step: Interval, proposed: Array, start: Point, taken: Taken, verdict: Verdict
+        self,
+        control: Control,
+        step: Interval,
+        proposed: Array,
+        states: tuple[Packed, Packed],
+        taken: Taken,
+        verdict: Verdict,
     ) -> tuple[Verdict, Any, Any]:
         """A step that is cut short does not count for the controller, whose own step is then finished by the next."""
         interruptions, status, accepted = self.interruptions, control.status, verdict.accepted
         assert interruptions is not None and status is not None
-        hit, sides, code = interruptions.look(status, step, proposed - step.t0, start.y, taken, accepted)
+        hit, sides, code = interruptions.look(status, step, proposed - step.t0, states, taken, accepted)
         t = verdict.start if hit is None else jnp.where(hit.inside, hit.t, verdict.start)
         cut = accepted & (t < proposed)
         status = interruptions.following(status, hit, sides, t, cut, accepted)
@@ -145,11 +146,11 @@ class Driver:
         return Verdict(accepted, t, end, jumped, state, code), status, hit
 
     def _arrive(
-        self, start: Point, step: Interval, taken: Taken, t_next: Array, choice: Choice
+        self, start: Point, step: Interval, taken: Taken, t_next: Array, choice: Choice, replayed: bool = False
     ) -> tuple[Point, PyTree]:
         y_next, triggers = taken.y1, self.interruptions and self.interruptions.triggers
         if triggers and choice.hit is not None:
-            t_next, y_next = triggers.arrival(choice.hit, step, start.y, taken.stages, (t_next, y_next))
+            t_next, y_next = triggers.arrival(choice.hit, step, start.y, taken.stages, (t_next, y_next), replayed)
         event = None if choice.hit is None else choice.hit.index
         segment = Segment(step.t0, step.t1, t_next, start.y, list(taken.y1), list(y_next), taken.stages, event)
         return Point(t_next, list(y_next), taken.memory), self.saver.feeds(segment, choice.dense_stages)
@@ -170,7 +171,7 @@ class Driver:
         test, votes = self.stepper.near_stability_limit(trial), counts.near_stability_limit
         if test is None or self.max_steps is None or not self.pacer.is_adaptive:
             return votes
-        return lax.cond(counts.attempts >= self.max_steps - _VOTERS, lambda: votes + cast(test(), int), lambda: votes)
+        return branch(counts.attempts >= self.max_steps - _VOTERS, lambda: votes + cast(test(), int), lambda: votes)
 
     def looks_stiff(self, counts: Counts, code: Scalar) -> Scalar:
         return (code == code_of(RESULTS.max_steps_reached)) & (2 * counts.near_stability_limit > _VOTERS)

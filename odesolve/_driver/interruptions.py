@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array
 
 from .._control.pacer import Times
-from .._core.avals import vary, varying_axes
 from .._core.direction import directed
-from .._core.flow import when
+from .._core.flow import branch, when
 from .._core.results import RESULTS, SUCCESS, first_failure
-from .._core.trees import branch, cast, read_row, select, stop_gradient
+from .._core.trees import cast, read_row, select, stop_gradient
 from .._core.types import Packed, Scalar
 from .._solvers.stepper import Interval, Taken
 from .._terms.conform import conform
@@ -84,13 +83,13 @@ class Interruptions:
 
     def changed(self, pending: Pending, t: Array, y: Packed) -> Packed:
         """An event acts before an impulse at the same time."""
-        triggers, schedule, axes = self.triggers, self.schedule, varying_axes(t)
+        triggers, schedule = self.triggers, self.schedule
         if triggers is not None and triggers.continues:
             y = triggers.apply(pending.event, t, y)
         if schedule is None:
             return list(y)
         place: Any = pending.cursor
-        return branch(pending.impulse, lambda: vary(schedule.apply(place - 1, t, y), axes), lambda: vary(list(y), axes))
+        return branch(pending.impulse, lambda: schedule.apply(place - 1, t, y), lambda: list(y))
 
     def clipped(self, pending: Pending, t: Array, end: Array) -> Array:
         """A step stops at the next impulse. It has no length if that is at `t`, which gives the time its derivative."""
@@ -105,16 +104,21 @@ class Interruptions:
         return jnp.where((impulse == end) & (end < self.times.t1), impulse, otherwise)
 
     def look(
-        self, status: Status, step: Interval, span: Array, y0: Packed, taken: Taken, accepted: Scalar
+        self, status: Status, step: Interval, span: Array, states: tuple[Packed, Packed], taken: Taken, accepted: Scalar
     ) -> tuple[Hit | None, Sides | None, Scalar]:
-        """Any event in an accepted step, and a `RESULTS` code. `span` is a typical length of a step."""
+        """Any event in an accepted step, and a `RESULTS` code.
+
+        `span` is a typical length of a step, and `states` are those at its start, before and after any change.
+        """
         code: Scalar = jnp.asarray(SUCCESS)
-        triggers, sides = self.triggers, status.sides
+        triggers, sides, y0 = self.triggers, status.sides, states[1]
         if triggers is None or sides is None:
             return None, None, code
         if step.after_jump is not False and triggers.has_reals:
             sides = when(
-                step.after_jump, lambda old: triggers.sides_after(old, status.pending.event, step.t0, y0, span), sides
+                step.after_jump,
+                lambda old: triggers.sides_after(old, status.pending.event, step.t0, *states, span),
+                sides,
             )
         hit, sides, unresolved, is_nan = triggers.find(step, y0, taken.y1, taken.stages, status.sides, sides, accepted)  # type: ignore[arg-type]
         hit = hit._replace(index=jnp.where(accepted, hit.index, -1), inside=hit.inside & accepted)

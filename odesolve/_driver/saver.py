@@ -14,8 +14,9 @@ from .._core.checks import show
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError
+from .._core.flow import branch
 from .._core.memory import require_memory
-from .._core.trees import any_of, branch, cast, is_numeric, nbytes
+from .._core.trees import any_of, cast, is_numeric, nbytes
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import padding, strong
 from .._loop.forward import write_if

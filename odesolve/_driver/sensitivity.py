@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._control.pid import single_power
 from .._core.results import SUCCESS
 from .._core.trees import cast, real_dtype, select, stop_gradient, zeros_like
 from .._core.types import Packed, Scalar
@@ -28,7 +29,7 @@ _MOST_VETOES = 24
 class _Log(NamedTuple):
     """It starts as zeros."""
 
-    age: Scalar  # Steps since the tangent was last pushed.
+    last: Scalar  # The count of steps when the tangent was last pushed.
     longest: Array  # The step that its error then allowed.
     alarmed: Scalar
     vetoes: Scalar
@@ -40,9 +41,13 @@ class Sensitivity:
 
     @property
     def watch(self) -> Watch:
-        return Watch(
-            self.estimate, self.review, _Log(jnp.int32(0), self.driver.times.t0, jnp.array(False), jnp.int32(0))
-        )
+        log = _Log(0, self.driver.times.t0, jnp.array(False), jnp.int32(0))
+        return Watch(self.due, self.estimate, self.review, log)
+
+    def due(self, point: Point, control: Control, log: _Log) -> Scalar:
+        due = log.alarmed | (control.counts.accepted >= log.last + _SAMPLING - 1) | self.driver.stepper.is_stiff
+        due |= control.t_end - point.t > 0.99 * log.longest
+        return due if control.jumped is None else due | control.jumped
 
     def estimate(self, point: Point, choice: Choice) -> tuple[Point, Packed]:
         """A step between fixed times, and its error. The first one restarts, as its tangent is arbitrary."""
@@ -67,45 +72,27 @@ class Sensitivity:
         return jnp.where(largest == 0, 0, largest / allowed), size
 
     def review(
-        self,
-        point: Point,
-        control: Control,
-        step: Step,
-        looked: Scalar,
-        tangent: Point,
-        seen: tuple[Point, Packed],
-        log: _Log,
-    ) -> tuple[Step, Point, Scalar, _Log]:
-        """The step, vetoed or with the next one limited; the tangent; whether to push it next time; and the log."""
-        driver, choice, following = self.driver, step.decision.choice, step.control
-        error, size = self._size(driver.stepper.filtered(seen[1], following.cache), tangent.y, seen[0].y)
+        self, point: Point, control: Control, step: Step, tangent: Point, seen: tuple[Point, Packed], log: _Log
+    ) -> tuple[Step, Point, _Log]:
+        """The step, vetoed or with the next one limited, and the tangent and log to go on with."""
+        driver, choice = self.driver, step.decision.choice
+        error, size = self._size(driver.stepper.filtered(seen[1], step.control.cache), tangent.y, seen[0].y)
         length, order = choice.t_end - point.t, cast(driver.pacer.error_order, np.float32)
-        shrinks = error > 1
-        factor = cast(
-            0.9 * cast(error, np.float32) ** (-1 / jnp.where(shrinks, order, jnp.maximum(order, 6))), error.dtype
-        )
+        factor = 0.9 * single_power(error, -1 / jnp.where(error > 1, order, jnp.maximum(order, 6)))
         shortest = jnp.maximum(driver.pacer.shortest, 1024 * _eps([length]) * abs(choice.t_end))
-        heeded = looked & ~jnp.isnan(error) & (length > shortest) & (log.vetoes < _MOST_VETOES)
+        heeded = ~jnp.isnan(error) & (length > shortest) & (log.vetoes < _MOST_VETOES)
         longest = jnp.where(heeded, jnp.maximum(length * jnp.clip(factor, 0.1, 10), shortest), log.longest)
-        vetoed = heeded & shrinks & (longest < length)
+        vetoed = heeded & (error > 1) & (longest < length)
 
         step = select(vetoed, self._rejected(point, control, step, point.t + longest), step)
-        proposed = step.control.t_end - step.state.t
-        capped = heeded & (proposed > 1.02 * longest)
-        step = step._replace(
-            control=step.control._replace(t_end=jnp.where(capped, step.state.t + longest, step.control.t_end))
-        )
+        capped = heeded & (step.control.t_end - step.state.t > 1.02 * longest)
+        t_end = jnp.where(capped, step.state.t + longest, step.control.t_end)
         # Its size means nothing, and must not overflow. A NaN is no verdict on the step, and ends here.
         weight = jnp.where(jnp.isfinite(size), jnp.minimum(1e8 / size, 1), 0)
-        advanced = jax.tree.map(lambda x: _scaled(weight, x), seen[0])
-        vetoes = jnp.where(
-            log.vetoes < _MOST_VETOES, jnp.where(vetoed, log.vetoes + 1, jnp.where(looked, 0, log.vetoes)), log.vetoes
-        )
-        log = _Log(jnp.where(looked, 0, log.age + 1), longest, log.alarmed | vetoed, vetoes)
-        due = log.alarmed | (log.age + 1 >= _SAMPLING) | (proposed > longest) | driver.stepper.is_stiff
-        if following.jumped is not None:
-            due |= following.jumped
-        return step, select(looked & ~vetoed, advanced, tangent), due, log
+        tangent = select(vetoed, tangent, jax.tree.map(lambda x: _scaled(weight, x), seen[0]))
+        vetoes = jnp.where(log.vetoes < _MOST_VETOES, jnp.where(vetoed, log.vetoes + 1, 0), log.vetoes)
+        log = _Log(step.control.counts.accepted, longest, log.alarmed | vetoed, vetoes)
+        return step._replace(control=step.control._replace(t_end=t_end)), tangent, log
 
     def _rejected(self, point: Point, control: Control, step: Step, t_end: Array) -> Step:
         """The step undone, but for the count of its work."""

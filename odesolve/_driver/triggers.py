@@ -1,5 +1,6 @@
 """An `Event` bound to a solve. Its conditions' elements are numbered in the order of the pytree's leaves."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,14 +16,15 @@ from .._core.checks import show
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError
-from .._core.flow import when
-from .._core.trees import branch, cast, is_numeric, read_row, select, stop_gradient, widest_dtype
+from .._core.flow import branch, switch, when
+from .._core.trees import cast, is_numeric, read_row, select, stop_gradient, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._linalg.implicit import root_of
 from .._solvers.stepper import Interval, Stepper
 from .._terms.conform import conform
 from .crossings import Sides, crossed, fires, first_index, moved, search, sides_at
 from .events import Event, accepted_keywords, entries, mirror
+from .kinks import with_slope_before_jump
 
 
 class Hit(NamedTuple):
@@ -131,10 +133,11 @@ class Triggers:
         leaving = candidates & at_root & (signs * values <= 0)
         return Sides(values, signs, jnp.where(leaving, signs * values, jnp.where(candidates, np.nan, sides.floors)))
 
-    def sides_after(self, sides: Sides, fired: Scalar, t: Array, y: Packed, length: Array) -> Sides:
-        """After the state has jumped to `y`. `fired` is the element whose effect that was, or -1."""
-        own = self._reals == fired
-        return self._leaving(t, y, length, sides._replace(values=self._values(t, y, True)), own, abs(sides.values))
+    def sides_after(self, sides: Sides, fired: Scalar, t: Array, old: Packed, y: Packed, length: Array) -> Sides:
+        """After the state has jumped from `old` to `y`. `fired` is the element whose effect that was, or -1."""
+        # The search and the arrival round the interpolant differently, so each has its own residual.
+        own, residual = self._reals == fired, jnp.maximum(abs(sides.values), abs(self._values(t, old, True)))
+        return self._leaving(t, y, length, sides._replace(values=self._values(t, y, True)), own, residual)
 
     def find(
         self, step: Interval, y0: Packed, y1: Packed, stages: PyTree, before: Sides, sides: Sides, wanted: Scalar
@@ -170,28 +173,33 @@ class Triggers:
         return Found(select(index >= 0, hit, found.hit), sides, unresolved, jnp.any(jnp.isnan(sides.values)))
 
     def arrival(
-        self, hit: Hit, step: Interval, y0: Packed, stages: PyTree, end: tuple[Array, Packed]
+        self, hit: Hit, step: Interval, y0: Packed, stages: PyTree, end: tuple[Array, Packed], replayed: bool
     ) -> tuple[Array, Packed]:
-        """The time and state at which a step ends, if not at `end`, with their derivatives."""
+        """The time and state at which a step ends, if not at `end`. Once `replayed` they have their derivatives."""
         if not self.locates:
             return end
 
         def at_event() -> tuple[Array, Packed]:
-            interpolant, place = (
-                self.stepper.interpolant(step, y0, stages),
-                jnp.sum(self._reals < hit.index, dtype=np.int32),
-            )
+            interpolant = self.stepper.interpolant(step, y0, stages)
+
+            def state(t: Array) -> Packed:
+                return list(self.stepper.interpolate(step, interpolant, t))
+
+            if not replayed:
+                t = jnp.where(hit.at_root, hit.t, step.t0)
+                return t, state(t)
+            approach = with_slope_before_jump(state, self.stepper.rate, hit.t, step)
+            place = jnp.sum(self._reals < hit.index, dtype=np.int32)
 
             def condition(t: Array) -> Array:
-                values = self._values(t, self.stepper.interpolate(step, interpolant, t), True, frozen=False)
+                values = self._values(t, approach(t), True, frozen=False)
                 return cast(jnp.sum(jnp.where(np.arange(len(values), dtype=np.int32) == place, values, 0)), t.dtype)
 
             root = root_of(_residual, _solve, hit.t, Partial(*closure_convert(condition, hit.t)))
             t = jnp.where(hit.at_root, root, step.t0)
-            return t, list(self.stepper.interpolate(step, interpolant, t))
+            return t, approach(t)
 
-        axes = varying_axes(step.t0)
-        return branch(hit.inside, lambda: vary(at_event(), axes), lambda: vary((end[0], list(end[1])), axes))
+        return branch(hit.inside, at_event, lambda: (end[0], list(end[1])))
 
     def apply(self, index: Scalar, t: Array, y: Packed) -> Packed:
         """The effect of element `index`, or nothing for -1."""
@@ -203,8 +211,7 @@ class Triggers:
         distinct = list({id(effect): effect for effect in self._effects if effect is not None}.values())
         numbers = [next((i + 1 for i, x in enumerate(distinct) if x is effect), 0) for effect in self._effects]
         which = read_row(jnp.asarray(np.array([0, *np.array(numbers)[self._owners]], np.int32)), index + 1)
-        axes = varying_axes(t)
-        return lax.switch(which, [lambda: vary(list(y), axes), *(lambda x=x: vary(changed(x), axes) for x in distinct)])
+        return switch(which, [lambda: list(y), *(functools.partial(changed, x) for x in distinct)])
 
     def mask(self, index: Scalar) -> PyTree:
         flags = np.arange(len(self._owners), dtype=np.int32) == jnp.asarray(index)

@@ -31,14 +31,16 @@ class Watch:
     """How a loop's decisions heed its derivative. It runs only when the loop is differentiated: see `watch.py`.
 
     Attributes:
+        due: `(state, control, log)` to whether the tangent is pushed through the coming step, if that moves.
         estimate: `(state, choice)` to the next state and an error, both of which get the stand-in tangent.
-        review: `(state, control, step, pushed, tangent, the estimate's tangents, log)` to the step that stands, the
-            tangent to keep, whether to push it through the next step, and the log.
+        review: `(state, control, step, tangent, the estimate's tangents, log)` to the step that stands, and the
+            tangent and log to keep.
         log: Like the log, which starts as zeros.
     """
 
+    due: Callable[[PyTree, PyTree, PyTree], Scalar]
     estimate: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
-    review: Callable[..., tuple[Step, PyTree, Scalar, PyTree]]
+    review: Callable[..., tuple[Step, PyTree, PyTree]]
     log: PyTree
 
 
@@ -92,7 +94,8 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     cond, cond_constants = convert(loop.cond, state, control)
     decide, decide_constants = convert(loop.decide, state, control)
     step = decide.out_avals
-    watch, review_constants = None, []
+    watch = None
+    watch_constants: tuple[Any, ...] = ()
     if loop.watch is None:
         replay, params = convert(loop.replay, state, step.decision.choice)
     else:
@@ -100,15 +103,15 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         both, params = convert(lambda *x: (loop.replay(*x), loop.watch.estimate(*x)), state, step.decision.choice)  # type: ignore[union-attr]
         replay, estimate = both.part(0), both.part(1)
         log, seen = avals_of(vary(strong(loop.watch.log), axes)), estimate.out_avals
-        review, review_constants = convert(
-            loop.watch.review, state, control, step, step.decision.moved, state, seen, log
-        )
-        watch = BoundWatch(estimate, lambda fixed, *x: review(fixed[2], *x), seen[1], log)
+        due, due_constants = convert(loop.watch.due, state, control, log)
+        review, review_constants = convert(loop.watch.review, state, control, step, state, seen, log)
+        watch = BoundWatch(lambda c, *x: due(c[2], *x), estimate, lambda c, *x: review(c[3], *x), seen[1], log)
+        watch_constants = due_constants, review_constants
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
     rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
 
     inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
-    operands = Operands(inputs, (cond_constants, decide_constants, review_constants), control)
+    operands = Operands(inputs, (cond_constants, decide_constants, *watch_constants), control)
     functions = (cond, decide, replay, *(row for row, _ in rows))
     program = Program(
         cond=lambda fixed, *carry: cond(fixed[0], *carry),
@@ -123,6 +126,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         limits=limits,
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,
+        jaxprs=tuple(fn.jaxpr for fn in functions),
         watch=watch,
     )
     return program, operands

@@ -79,6 +79,20 @@ def run(program: Program, members: Members, operands: Operands) -> Outputs:
     return _run(program, members, operands, lambda *_: None, None)[0]
 
 
+def record_again(program: Program, plan: Plan, members: Members, operands: Operands, old: Tape) -> Tape:
+    """Only the tape, written over an `old` one."""
+
+    def body(carry: tuple[PyTree, PyTree, Tape]) -> tuple[PyTree, PyTree, Tape]:
+        state, control, tape = carry
+        step = advance(program, members, operands.fixed, state, control)
+        tape = record_step(plan, tape, state, control, step.decision, members.any(step.decision.moved))
+        return step.state, step.control, tape
+
+    empty = empty_tape(program, plan)
+    init = operands.inputs.state, operands.control, old._replace(count=empty.count, stride=empty.stride)
+    return program.loop(lambda carry: members.any(program.cond(operands.fixed, *carry[:2])), body, init)[2]
+
+
 def record(program: Program, plan: Plan, members: Members, operands: Operands) -> tuple[Outputs, Tape]:
     """Run the loop, and keep what the reverse sweep needs."""
 

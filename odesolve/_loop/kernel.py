@@ -8,7 +8,7 @@ need the runtime. So a loop gets it only if every operation in it is on a list, 
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,14 +23,18 @@ from .._core.jaxprs import apply_equation, interpret, walk
 from .._core.trees import is_traced, pick, put
 from .._core.types import Leaves
 
-_COMPUTING = frozenset(
+ELEMENTWISE = frozenset(
     """
-    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt
-    ceil clamp complex concatenate conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt imag integer_pow iota is_finite le le_to lgamma log log1p logistic lt lt_to max min mul ne neg
-    nextafter not one_minus_square or pad pow real reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
-    rem reshape rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice
-    split sqrt square squeeze stack sub tan tanh tile transpose unstack xor
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
+    cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le le_to lgamma log
+    log1p logistic lt lt_to max min mul ne neg nextafter not one_minus_square or pow real rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    """.split()  # noqa: SIM905
+)
+_COMPUTING = ELEMENTWISE | frozenset(
+    """
+    argmax argmin bitcast_convert_type broadcast_in_dim concatenate iota pad reduce_and reduce_max reduce_min reduce_or
+    reduce_prod reduce_sum reshape rev slice split squeeze stack tile transpose unstack
     """.split()  # noqa: SIM905
 )
 # These cost nothing themselves, or touch one row of a buffer of any size.
@@ -57,12 +61,16 @@ def _is_matrix_vector(equation: JaxprEqn) -> bool:
     return min(free) == 1 or not contracted[0]
 
 
-def fits_one_kernel(loop: JaxprEqn) -> bool:
+def largest_operation(equations: Iterable[JaxprEqn]) -> int:
+    return max((_size(x) for x in equations if x.primitive.name not in _FREE and x.outvars), default=0)
+
+
+def fits_one_kernel(loop: JaxprEqn, lanes: int = 1) -> bool:
     sizes = [0]
     for equation in walk([loop]):
         name = equation.primitive.name
         if name in _COMPUTING or (name == "dot_general" and _is_matrix_vector(equation)):
-            sizes.append(_size(equation))
+            sizes.append(_size(equation) // (1 if name.startswith("reduce") else lanes))
         elif name not in _FREE:
             return False
     return not loop.effects and max(sizes) <= _MAX_SIZE and bool(np.quantile(sizes, 0.75) <= _MAX_TYPICAL_SIZE)
@@ -95,20 +103,15 @@ def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     return as_one_kernel(kernel)(*lax.optimization_barrier(pick(operands, passed)))
 
 
-def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    if equation.primitive.name == "while" and fits_one_kernel(equation):
-        return _in_one_kernel(equation, operands)
-    return apply_equation(equation, operands)
+def with_kernels(fn: Callable[..., Leaves], *operands: Any, lanes: int = 1) -> Leaves:
+    """`fn(*operands)`, with each of its outermost loops in one kernel if it fits. `fn` runs `lanes` members at once."""
+    if os.environ.get("ODESOLVE_CPU_KERNEL", str(int(lanes > 1 or jax.__version_info__ < (0, 12)))) == "0":
+        return fn(*operands)
 
+    def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+        if equation.primitive.name == "while" and fits_one_kernel(equation, lanes):
+            return _in_one_kernel(equation, operands)
+        return apply_equation(equation, operands)
 
-def wants_kernels(axis_context: Any) -> bool:
-    """Never if XLA will partition the program over devices, as it may then put collectives in the loop."""
-    mesh = getattr(axis_context, "mesh", None)
-    partitioned = axis_context.num_devices > 1 if mesh is None else set(mesh.axis_names) != axis_context.manual_axes
-    return not partitioned and os.environ.get("ODESOLVE_CPU_KERNEL", str(int(jax.__version_info__ < (0, 12)))) != "0"
-
-
-def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:
-    """`fn(*operands)`, with each of its outermost loops in one kernel if it fits."""
     closed = jax.make_jaxpr(fn)(*operands)
-    return interpret(closed.jaxpr, [*closed.consts, *operands], _apply)
+    return interpret(closed.jaxpr, [*closed.consts, *operands], apply)

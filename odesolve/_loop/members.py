@@ -13,9 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import unmapped_aval
 
 from .._core.types import Leaves, Mask, Scalar
 from .gather import everyones
+from .program import Program
 
 
 class Out(enum.Enum):
@@ -36,6 +38,19 @@ class Level:
     spmd_name: Any
     mapped: Mask
     outputs: tuple[Out, ...]
+    mesh_axes: tuple[Hashable, ...] = ()  # Those of an explicit mesh over which it is sharded.
+    mesh: Any = None
+    on_device: bool = False  # Whether it is one device's share of a batch.
+
+    def stacked(self, aval: Any) -> Any:
+        if self.mesh_axes:
+            aval = aval.update(sharding=jax.NamedSharding(self.mesh, aval.sharding.spec))
+        return unmapped_aval(self.size, 0, aval, self.mesh_axes or None)
+
+
+def steps_apart(program: Program, level: Level) -> bool:
+    """Whether the level's members take their own steps. Otherwise it maps tangents or cotangents alone."""
+    return any(level.mapped[: len(jax.tree.leaves(program.avals))])
 
 
 @dataclass(frozen=True)

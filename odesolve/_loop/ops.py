@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .._core.avals import zeros_of
 from .._core.memory import require_memory
@@ -21,13 +22,13 @@ from .._core.trees import nbytes, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
 from .derived import follow_log, only_if, tangent_program, with_tangents
-from .forward import record, run
+from .forward import record, record_again, run
 from .members import Members, Out
 from .primitive import Op
 from .program import Operands, Outputs, Program
 from .pullback import Pool
 from .reverse import Sweep
-from .tape import TAPE_BYTES, Plan, Tape, make_plan, tape_avals
+from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, tape_avals
 from .watch import watchful, watchful_operands
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
@@ -183,6 +184,10 @@ class Record(Op):
             return dataclasses.replace(self, dropped=True), (*outputs, Out.MAPPED, *_all_mapped(tape[1:], Out.SHARED))
         return self, (*outputs, Out.SHARED, Out.SHARED, *_all_mapped(tape[2:]))
 
+    def apart(self) -> Op | None:
+        """The sweep then records each group's tape anew, which needs rows that mean the same whatever the steps."""
+        return None if self.program.limits.rows_follow_steps else self.primal()
+
     def primal(self) -> Op:
         return Run(self.program)
 
@@ -201,6 +206,7 @@ class Derivative(Op):
     hole: int
     stale: bool = False  # Whether to ignore the tape that it is given.
     pool: Pool | None = None
+    fresh: tuple[Plan, Tape] | None = None  # What replaces a stale tape, if it has been recorded already.
 
     @cached_property
     def out_avals(self) -> Leaves:
@@ -220,7 +226,7 @@ class Derivative(Op):
         if self.stale:
             # Under a batched `cond`, a member that took the other branch brings zeros, on which a loop may never end.
             program, loop_operands = only_if(program, loop_operands, tape.count > 0)
-        if len(self.slots) == 2 and self.hole == 1:
+        if not self.nests_loops:
             return self._sweep(program, members, loop_operands, tape, vectors[0])
         if self.plan.log is not None and not self.stale:
             program, loop_operands = follow_log(program, loop_operands, tape)
@@ -230,7 +236,7 @@ class Derivative(Op):
         plan = self.plan
         if self.stale:
             plan = make_plan(program, members.size)
-            _, tape = record(program, plan, members, operands)
+            plan, tape = self.fresh or (plan, record_again(program, plan, members, operands, empty_tape(program, plan)))
         outputs = program.out_avals[:2]
         activity = observed(program, analyse(program, self.slots[1]), _unflatten(outputs, list(self.slots[0])))
         state, rows = put((zeros_of(outputs[0]), outputs[1]), self.slots[0], cotangents)
@@ -291,9 +297,25 @@ class Derivative(Op):
         count_is_mapped = mapped[self.num_loop_operands]
         return dataclasses.replace(self, stale=self.stale or count_is_mapped), _all_mapped(self.out_avals)
 
+    def apart(self) -> Op | None:
+        return None if self.program.limits.rows_follow_steps else dataclasses.replace(self, stale=True)
+
+    @property
+    def nests_loops(self) -> bool:
+        return len(self.slots) != 2 or self.hole != 1
+
+    def scratch_avals(self, members: Members) -> PyTree:
+        return tape_avals(self.program, make_plan(self.program, members.size))[2:]
+
+    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple[Op, PyTree]:
+        plan, ran = make_plan(self.program, members.size), jnp.any(operands[self.num_loop_operands] > 0)
+        program, gated = only_if(self.program, _unflatten(self.program.avals, operands), ran)
+        tape = record_again(program, plan, members, gated, Tape(0, 0, *scratch))
+        return dataclasses.replace(self, fresh=(plan, tape)), tape[2:]
+
     def for_lowering(self, members: Members) -> tuple[Op, Members]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""
-        if len(self.slots) != 2 or self.hole != 1:
+        if self.nests_loops:
             return self, members
         avals = self.program.avals.inputs
         is_param = jax.tree.leaves([jax.tree.map(lambda _, i=i: i in (0, 2), part) for i, part in enumerate(avals)])

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._core.avals import stacked
+from .._core.avals import on_mesh_of, zeros_of
 from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
-from .._core.types import Leaves, Mask
-from .kernel import wants_kernels, with_kernels
-from .members import Level, Members, Out
+from .._core.types import Leaves, Mask, PyTree
+from .devices import as_traced, divisible_level, flat_mesh, is_partitioned, on_devices
+from .kernel import with_kernels
+from .lanes.chunks import in_lanes, suits_lanes
+from .members import Level, Members, Out, steps_apart
 from .program import Program
 
 
@@ -48,6 +50,26 @@ class Op(abc.ABC):
     def for_lowering(self, members: Members) -> tuple["Op", Members]:
         return self, members
 
+    def apart(self) -> "Op | None":
+        """The op for groups of members that run apart, in chunks or on devices, and so share no tape.
+
+        It may give only the leading outputs; the others are then ones. `None` if the members must stay in lockstep.
+        """
+        return self
+
+    @property
+    def nests_loops(self) -> bool:
+        """Whether it evaluates by binding other ops, which then choose for themselves how to run."""
+        return False
+
+    def scratch_avals(self, members: Members) -> PyTree:
+        """Buffers that pass from one chunk of lanes to the next, so that they are cleared only once."""
+        return None
+
+    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple["Op", PyTree]:
+        """The op to evaluate on a chunk, and the scratch after any work on it. Other levels are not yet mapped."""
+        return self, scratch
+
     def primal(self) -> "Op | None":
         """The op that gives this one's leading outputs from its leading operands, if the rest are by-products."""
         return None
@@ -76,16 +98,15 @@ def _out_avals(op: Op, levels: tuple[Level, ...]) -> Leaves:
     avals = op.out_avals
     for level in levels:
         avals = [
-            stacked(aval, level.size) if how is Out.MAPPED else aval
-            for aval, how in zip(avals, level.outputs, strict=True)
+            level.stacked(aval) if how is Out.MAPPED else aval for aval, how in zip(avals, level.outputs, strict=True)
         ]
     return avals
 
 
-def _abstract(*_: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, set[Any]]:
+def _abstract(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, set[Any]]:
     bound = [level.name for level in levels]
     effects = {effect for effect in op.program.effects if getattr(effect, "name", None) not in bound}
-    return pick(_out_avals(op, levels), keep), effects
+    return on_mesh_of(operands, pick(_out_avals(op, levels), keep)), effects
 
 
 def _evaluate(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
@@ -94,11 +115,49 @@ def _evaluate(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> 
     return pick(outputs, keep)
 
 
-def _lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
-    evaluate = functools.partial(_evaluate, **params)
-    if wants_kernels(context.module_context.axis_context):
-        evaluate = functools.partial(with_kernels, evaluate)
-    return mlir.lower_fun(evaluate)(context, *operands)
+def _with_by_products(outputs: Leaves, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    return pick([*outputs, *(zeros + 1 for zeros in zeros_of(_out_avals(op, levels)[len(outputs) :]))], keep)
+
+
+def _evaluate_on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    if (apart := op.apart()) is not None and suits_lanes(op.program, levels):
+        if not apart.nests_loops:
+            return _with_by_products(in_lanes(apart, levels, list(operands)), op, levels, keep)
+        op = apart
+    return with_kernels(functools.partial(_evaluate, op=op, levels=levels, keep=keep), *operands)
+
+
+def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask, devices: int) -> Leaves:
+    apart, candidates = op.apart(), [level for level in levels if steps_apart(op.program, level)]
+    chosen = apart if apart is not None and candidates else op
+    count, mesh = len(chosen.out_avals), flat_mesh(devices, list(operands))
+    if any(level.mesh_axes for level in levels):  # An op that cannot be divided is repeated on each device.
+        axes = [() if apart is None and candidates else level.mesh_axes for level in levels]
+    elif (
+        apart is not None
+        and not op.program.effects
+        and (divided := divisible_level(levels, candidates, mesh, list(operands)))
+    ):
+        axes = [mesh.axis_names if level is divided else () for level in levels]
+    else:
+        return _evaluate(*operands, op=chosen if count == len(keep) else op, levels=levels, keep=keep)
+
+    def bind(operands: Leaves, local: tuple[Level, ...]) -> Leaves:
+        return chosen(*operands, levels=tuple(replace(level, outputs=level.outputs[:count]) for level in local))
+
+    outputs = on_devices(bind, list(operands), levels, _out_avals(op, levels)[:count], mesh, axes)
+    return _with_by_products(outputs, op, levels, keep)
+
+
+def _lower(on_one_device: Any, context: Any, *operands: Any, **params: Any) -> Any:
+    evaluate, axis_context = on_one_device, context.module_context.axis_context
+    if is_partitioned(axis_context) or any(level.mesh_axes for level in params["levels"]):
+        evaluate = functools.partial(_evaluate_on_devices, devices=getattr(axis_context, "num_devices", 1))
+    lower = mlir.lower_fun(functools.partial(evaluate, **params))
+    if not any(level.on_device for level in params["levels"]):
+        return lower(context, *operands)
+    with as_traced(context, next((level.mesh for level in params["levels"] if level.mesh), None)) as local:
+        return lower(local, *operands)
 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, Leaves]:
@@ -123,8 +182,12 @@ def _batch(
 
     op, kinds = op.batched(mapped, Members(levels).size * axis.size)
     name = axis.name if coupled else f"odesolve_members_{len(levels)}"
+    sharded = (tuple(axis.explicit_mesh_axis), flat_mesh(1, list(operands))) if axis.explicit_mesh_axis else ()
     front = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
-    levels = (*levels, Level(axis.size, name, coupled, axis.spmd_name, mapped, kinds))
+    levels = (
+        *levels,
+        Level(axis.size, name, coupled, axis.spmd_name, mapped, kinds, *sharded),
+    )
     require_memory(
         nbytes(_out_avals(op, levels)),
         f"The outputs and checkpoints of a batch of {Members(levels).size:,} loops",
@@ -209,8 +272,8 @@ def _transpose(cotangents: Leaves, *operands: Any, op: Op, levels: tuple[Level, 
 
 loop_p.def_impl(_evaluate)
 loop_p.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(loop_p, mlir.lower_fun(_evaluate))
-mlir.register_lowering(loop_p, _lower_on_cpu, platform="cpu")
+mlir.register_lowering(loop_p, functools.partial(_lower, _evaluate))
+mlir.register_lowering(loop_p, functools.partial(_lower, _evaluate_on_cpu), platform="cpu")
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch

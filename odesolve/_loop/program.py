@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from .._core.avals import Axes, stacked, vary
 from .._core.types import PyTree, Scalar
@@ -80,6 +81,7 @@ class Limits:
 class BoundWatch:
     """A `Watch` whose functions hold no arrays."""
 
+    due: Callable[..., Scalar]  # Takes `fixed` first.
     estimate: Callable[..., PyTree]  # Takes `params` first.
     review: Callable[..., PyTree]  # Takes `fixed` first.
     error_avals: PyTree
@@ -97,6 +99,7 @@ class Program:
     limits: Limits
     effects: frozenset[Any]
     varying: Axes
+    jaxprs: tuple[Jaxpr, ...]  # Of the functions as they were first traced.
     watch: BoundWatch | None = None
 
     @cached_property

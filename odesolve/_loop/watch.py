@@ -67,30 +67,29 @@ def _watchful(program: Program, mask: Mask) -> Program | None:
     if not any(jax.tree.leaves(reached[0][1])):
         return None
     try:
-        pushed, constants = closure_convert(push, params, direction, state, state, choice)
+        pushed, constants = closure_convert(push, params, direction, state, state, choice, hoist=False)
     except (TypeError, NotImplementedError):  # The body has derivatives in reverse mode alone.
         return None
     if any(equation.primitive.name == "custom_lin" for equation in walk(pushed.jaxpr.eqns)):
         return None
 
     def decide(fixed: PyTree, state: PyTree, carried: PyTree) -> Step:
-        (own, params, direction), (control, tangent, due, log) = fixed, carried
+        (own, params, direction), (control, tangent, log) = fixed, carried
+
+        def reviewed(carry: PyTree) -> PyTree:
+            step, tangent, log = carry
+            seen = pushed(constants, params, direction, state, tangent, step.decision.choice)
+            return watch.review(own, state, control, step, tangent, seen, log)
+
         step = program.decide(own, state, control)
-        looks = due & step.decision.moved
-        seen = when(
-            looks,
-            lambda _: pushed(constants, params, direction, state, tangent, step.decision.choice),
-            (tangent, zeros_of(watch.error_avals)),
-        )
-        step, *kept = watch.review(own, state, control, step, looks, tangent, seen, log)
+        step, *kept = when(watch.due(own, state, control, log) & step.decision.moved, reviewed, (step, tangent, log))
         return step._replace(control=(step.control, *kept))
 
-    flag = program.decision_avals.moved
     return dataclasses.replace(
         program,
         cond=lambda fixed, state, carried: program.cond(fixed[0], state, carried[0]),
         decide=decide,
-        avals=Operands(avals.inputs, (avals.fixed, params, direction), (avals.control, state, flag, watch.log_avals)),
+        avals=Operands(avals.inputs, (avals.fixed, params, direction), (avals.control, state, watch.log_avals)),
         watch=None,
     )
 
@@ -101,5 +100,5 @@ def watchful_operands(program: Program, operands: Operands, mask: Mask) -> Opera
     given, inputs = jax.tree.unflatten(jax.tree.structure(operands.inputs), mask), operands.inputs
     tangent = put(zeros_of(avals_of(inputs.state)), given.state, _direction(pick(inputs.state, given.state), 1.1))
     fixed = operands.fixed, stop_gradient(inputs.params), _direction(pick(inputs.params, given.params), 1.3)
-    carried = operands.control, *vary((tangent, jnp.array(True), zeros_of(program.watch.log_avals)), program.varying)
+    carried = operands.control, *vary((tangent, zeros_of(program.watch.log_avals)), program.varying)
     return Operands(inputs, fixed, carried)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from .._core.direction import directed
+from .._core.flow import branch
 from .._core.results import RESULTS
-from .._core.trees import branch, cast, scale
+from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import AbstractFractionInterpolation, fraction
 from .._terms.equation import Equation

@@ -43,7 +43,8 @@ def test_forcing_that_is_switched_off(solver):
 
     rate = np.array([0.0, 1.0])
     exact = (rate * np.sin(150) - 50 * np.cos(150) + 50 * np.exp(-3 * rate)) / (2500 + rate**2)
-    close(jax.vmap(jax.grad(final), (None, 0))(0.0, rate), exact)
+    # A tangent may have 20 times the solution's local error. Only BDF, which does not extrapolate, uses that up.
+    close(jax.vmap(jax.grad(final), (None, 0))(0.0, rate), exact, 20e-7 if isinstance(solver, ode.BDF) else 1e-7)
 
 
 @slow
@@ -61,10 +62,9 @@ def test_a_quiet_component_beside_an_active_one():
     ("field", "solver", "most"),
     [
         (lambda t, y, k: k * jnp.stack([y[1], -jnp.sin(y[0])]), ode.Tsit5(), 1.0),
-        (lambda t, y, k: -200 * k * (y - jnp.cos(t)), ode.Tsit5(), 1.3),
         (lambda t, y, k: -1e7 * k * (y - jnp.cos(k * t)), ode.Rodas5P(), 2.0),
     ],
-    ids=["smooth", "held by stability", "stiff"],
+    ids=["smooth", "stiff"],
 )
 def test_control_adds_few_steps_where_it_is_not_needed(field, solver, most):
     def run(k):
@@ -72,6 +72,26 @@ def test_control_adds_few_steps_where_it_is_not_needed(field, solver, most):
         return sol.ys.sum(), sol.stats["num_steps"]
 
     assert jax.grad(run, has_aux=True)(1.0)[1] <= most * run(1.0)[1]
+
+
+@slow
+def test_steps_at_the_stability_limit():
+    """There the errors do not decay, and their derivative grows. The peer is the sensitivity equation, solved too."""
+
+    def field(t, y, k):
+        return -200 * k * (y - jnp.cos(t))
+
+    def run(k):
+        sol = solve(field, 0, 10, 1.0, k, controller=ode.PIDController(1e-6, 1e-6))
+        return sol.ys[0], sol.stats["num_steps"]
+
+    def augmented(t, y, k):
+        return jnp.stack(jax.jvp(lambda y, k: field(t, y, k), (y[0], k), (y[1], 1.0)))
+
+    got, steps = jax.grad(run, has_aux=True)(1.0)
+    peer = solve(augmented, 0, 10, np.array([1.0, 0]), 1.0, controller=ode.PIDController(1e-6, np.array([1e-6, 2e-7])))
+    close(got, jax.grad(lambda k: (k**2 * np.cos(10) + k * np.sin(10) / 200) / (k**2 + 200**-2))(1.0), 2e-7)
+    assert steps <= 1.3 * peer.stats["num_steps"]
 
 
 @slow
@@ -185,10 +205,10 @@ def test_combinations_that_cannot_be_right_are_refused(adjoint, options, named):
 # y′ = −k y from 1 to t = 1. Each event has its options, and the solution at t = 0.9 or at its stop.
 EVENTS = {
     "none": ({}, lambda k, t: jnp.exp(-k * t)),
-    "stop": ({"event": ode.Event(lambda t, y, k: y - 0.2 * k, optx.Newton(1e-9, 1e-9))}, None),
+    "stop": ({"event": ode.Event(lambda t, y, k: y - 0.3 * k, optx.Newton(1e-9, 1e-9))}, None),
     "effect": (
-        {"event": ode.Event(lambda t, y, k: y - 0.4, effect=lambda t, y, k: k * y)},
-        lambda k, t: k * jnp.exp(-k * t),
+        {"event": ode.Event(lambda t, y, k: y - 0.4, effect=lambda t, y, k: y / k)},
+        lambda k, t: jnp.exp(-k * t) / k,
     ),
     "impulse": ({"impulses": ode.Impulses([0.5], lambda i, t, y, k: k * y)}, lambda k, t: k * jnp.exp(-k * t)),
 }
@@ -233,6 +253,6 @@ def test_the_table_of_gradients(solver, adjoint, saving, event):
         return t + y
 
     def expected(k):
-        return 0.2 * k - jnp.log(0.2 * k) / k if exact is None else exact(k, 0.9 if saving in ("ts", "dense") else 1)
+        return 0.3 * k - jnp.log(0.3 * k) / k if exact is None else exact(k, 0.9 if saving in ("ts", "dense") else 1)
 
     close(derivative(total)(1.3), jax.grad(expected)(1.3), 1e-5)

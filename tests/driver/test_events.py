@@ -133,6 +133,8 @@ BALL = np.array([5.0, 0.6])
 def test_a_bouncing_ball_with_every_solver(solver):
     def outputs(p):
         options = {"dt0": 0.3, "controller": CONSTANT} if isinstance(solver, ode.SSPRK33) else {}
+        if isinstance(solver, ode.Heun | ode.Midpoint | ode.Ralston):  # Exact here, but their estimates are of order 1.
+            options = {"controller": ode.PIDController(1e-4, 1e-4)}
         sol = bouncing(p, solver, saveat=ode.SaveAt(ts=[2.5], dense=True), **options)
         return jnp.stack([*sol.event_ts[:2], sol.ys[0, 0]]), sol
 
@@ -161,20 +163,35 @@ def test_bounces_backwards_in_a_batch_with_second_derivatives(controller):
     )
 
 
+@each(ode.Tsit5(), ode.Vern9(), ode.Rodas4P(), ode.Radau5())
+def test_no_ball_among_many_meets_a_root_twice(solver):
+    """At a root the height is rounding noise, which is larger where the interpolant has large coefficients."""
+    drop, e = np.random.default_rng(0).uniform([[0.01], [0.5]], [[100], [0.99]], (2, 500))
+    landings = np.sqrt(drop / 5)[:, None] * (2 * np.cumsum(e[:, None] ** np.arange(8), axis=1) - 1)
+    ends = landings[:, -2:].mean(axis=1)
+    found = jax.vmap(lambda p, end: bouncing(p, solver, end, max_events=7).event_ts)(np.stack([drop, e], 1), ends)
+    close(found, landings[:, :7])
+
+
 @slow
 def test_constant_steps_keep_their_grid():
-    sol = bouncing(BALL, dt0=0.5, controller=CONSTANT, saveat=ode.SaveAt(steps=True), max_steps=9)
-    close(reached(sol), [0.5, 1, 1.5, 2, 2.2, 2.5, 2.6], 1e-13)
+    sol = bouncing(BALL, dt0=0.6, controller=CONSTANT, saveat=ode.SaveAt(steps=True), max_steps=9)
+    close(reached(sol), [0.6, 1, 1.2, 1.8, 2.2, 2.4, 2.6], 1e-13)
     close(sol.ys[4], [0, -6], 1e-12)
 
 
-@slow
-@pytest.mark.parametrize("floor", [0.0, 1.0, -1e3])
-def test_events_that_pile_up_say_so(floor):
-    event = ode.Event(lambda t, y, args: y[0] - floor, effect=lambda t, y, args: y * np.array([1, -0.5]))
-    sol = solve(fall, 0, 10, np.array([floor + 5, 0]), event=event, throw=False)
-    assert sol.result == ode.RESULTS.events_piled_up
-    close((sol.t_reached, sol.ys[0, 0]), (3, floor), 1e-5)
+@each(ode.Tsit5(), ode.Rodas4P())
+def test_events_that_pile_up_say_so(solver):
+    def rest(floor, drop, e):
+        event = ode.Event(
+            lambda t, y, args: y[0] - floor, effect=lambda t, y, args: y * jnp.stack([1, -e]), max_events=500
+        )
+        return solve(fall, 0, 100, jnp.stack([floor + drop, 0]), solver=solver, event=event, throw=False)
+
+    floor, (drop, e) = np.repeat([0, 1, -1e3], 50), np.random.default_rng(0).uniform(0.1, [[20], [0.8]], (2, 150))
+    sol = jax.vmap(rest)(floor, drop, e)
+    assert (sol.result == ode.RESULTS.events_piled_up).all()
+    close((sol.t_reached, sol.ys[:, 0, 0]), (np.sqrt(drop / 5) * (1 + e) / (1 - e), floor), 1e-5)
 
 
 @slow
@@ -253,6 +270,17 @@ def test_restarting_by_hand_when_only_the_field_knows_the_jump():
         return solve(field, first.ts[0], 2, first.ys[0], s).ys[0]
 
     close(jax.vmap(jax.grad(final))(np.array([0.3, 0.7, 1.0, 1.234])), np.full(4, 3), 1e-6)
+
+
+@each(ode.Tsit5(), ode.Rodas5P())
+def test_an_event_on_the_surface_where_the_field_jumps(solver):
+    def final(p):
+        event = ode.Event(lambda t, y, p: y[0] - p[0], effect=lambda t, y, p: y * np.array([1, 2]))
+        field = lambda t, y, p: jnp.where(y[0] < p[0], jnp.stack([p[1], y[0]]), jnp.array([1.0, 0]))  # noqa: E731
+        return solve(field, 0, 2, np.zeros(2), p, solver=solver, event=event).ys[0].sum()
+
+    p = np.array([1.3, 3.0])
+    close(jax.grad(final)(p), jax.grad(lambda p: p[0] + 2 - p[0] / p[1] + p[0] ** 2 / p[1])(p), 1e-5)
 
 
 @each(ode.Rodas5P(), ode.BDF())

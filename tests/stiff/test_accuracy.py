@@ -188,5 +188,6 @@ def test_switching_both_ways(solver):
     close(stiff.ys[20:], np.sin(ts[20:]), 1e-5)
     close(stiff.evaluate(ts), stiff.ys, 1e-11)
     assert stiff.stats["num_switches"] in (2, 4, 6)
-    assert 0 < stiff.stats["num_stiff_steps"] < 0.7 * stiff.stats["num_steps"]
+    shorter = solve(field, 0, 20, 1e-3, np.array(1e7), **options | {"saveat": ode.SaveAt(ts=ts / 1.5, dense=True)})
+    assert 0 < stiff.stats["num_stiff_steps"] == shorter.stats["num_stiff_steps"]
     assert mild.stats["num_stiff_steps"] == mild.stats["num_jacobian_evals"] == 0

@@ -47,14 +47,15 @@ SOURCES = {
 @each(ode.Rodas5P(), ode.BDF(), ode.Radau5())
 @pytest.mark.parametrize("term", SOURCES.values(), ids=SOURCES)
 def test_each_source_of_derivatives(solver, term):
-    def final(k):
+    def final(k, term):
         sol = solve(term, 0, 1, np.ones(2), k, solver=solver, controller=CONTROLLER)
         return sol.ys[0, 1], sol.stats["num_steps"]
 
-    (value, steps), gradient = jax.value_and_grad(final, has_aux=True)(0.5)
+    (value, steps), gradient = jax.value_and_grad(final, has_aux=True)(0.5, term)
     close((value, gradient), np.exp(-1) * np.array([1, -2]), 1e-6)
-    plain = solve(forced, 0, 1, np.ones(2), 0.5, solver=solver, controller=CONTROLLER)
-    assert steps == pytest.approx(int(plain.stats["num_steps"]), rel=0.1)
+    # Without forward mode there is no tangent for the steps to heed.
+    plain = final if term.vector_field is reverse_only else jax.grad(final, has_aux=True)
+    assert steps == pytest.approx(int(plain(0.5, forced)[1]), rel=0.1)
 
 
 @pytest.mark.parametrize("solver", [ode.Rodas5P(), pytest.param(ode.Radau5(), marks=slow)], ids=["Rodas5P", "Radau5"])

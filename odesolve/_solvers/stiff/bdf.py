@@ -9,8 +9,8 @@ from jax import Array
 from numpy.polynomial import Polynomial
 
 from ..._core.errors import InputError
-from ..._core.flow import when
-from ..._core.trees import branch, cast, read_row, select, stop_gradient
+from ..._core.flow import branch, when
+from ..._core.trees import cast, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Work, newton
 from ..._paths.local import horner

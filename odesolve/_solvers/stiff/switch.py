@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.avals import vary, varying_axes, zeros_of
+from ..._core.avals import zeros_of
 from ..._core.checks import require_instance
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
-from ..._core.flow import when
+from ..._core.flow import branch, when
 from ..._core.results import SUCCESS
-from ..._core.trees import all_finite, any_nonzero, branch, cast, select
+from ..._core.trees import all_finite, any_nonzero, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
 from ..._paths.path import increment
@@ -61,8 +61,7 @@ class _Attempts(NamedTuple):
 def _only_if(wanted: Scalar, fn: Callable[[], PyTree]) -> PyTree:
     """`fn()` or zeros, differentiably."""
     converted, constants = closure_convert(fn)
-    axes = varying_axes(constants)
-    return branch(wanted, lambda: vary(converted(constants), axes), lambda: vary(zeros_of(converted.out_avals), axes))
+    return branch(wanted, lambda: converted(constants), lambda: zeros_of(converted.out_avals))
 
 
 def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = None) -> Trial:

@@ -1,0 +1,136 @@
+"""Which batches run in lanes, and cutting them into chunks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import mapped_aval
+
+from ..._core.avals import avals_of, stacked, vary, zeros_of
+from ..._core.closure import closure_convert
+from ..._core.jaxprs import walk
+from ..._core.types import Leaves, PyTree
+from ..kernel import largest_operation, with_kernels
+from ..members import Level, Members, Out, steps_apart
+from ..program import Program
+from .arrays import Laned, widened
+from .interpreter import Chunk
+
+# LLVM unrolls a loop over fewer before it would vectorise it. More wait longer for their slowest member.
+_LANES = 64
+# A smaller batch runs in lockstep, which compiles sooner.
+_FEWEST_MEMBERS = 16
+# Larger operations fill the SIMD registers by themselves, or are products that a library does better.
+_LARGEST_OPERATION = 800
+_LEFT_TO_LOCKSTEP = frozenset({"ffi_call", "odesolve_loop", "odesolve_raise", "pure_callback"})
+
+
+class Work(Protocol):
+    """See `Op`."""
+
+    @property
+    def program(self) -> Program: ...
+
+    def evaluate(self, members: Members, operands: Leaves) -> Leaves: ...
+
+    def scratch_avals(self, members: Members) -> PyTree: ...
+
+    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple["Work", PyTree]: ...
+
+
+def _is_small(program: Program) -> bool:
+    equations = [equation for jaxpr in program.jaxprs for equation in walk(jaxpr.eqns)]
+    return largest_operation(equations) <= _LARGEST_OPERATION and not any(
+        equation.primitive.name in _LEFT_TO_LOCKSTEP for equation in equations
+    )
+
+
+def suits_lanes(program: Program, levels: Sequence[Level]) -> bool:
+    """It stays true under a further `vmap`, so a sweep can tell whether its run may have been in lanes."""
+    members = math.prod(level.size for level in levels if steps_apart(program, level))
+    return members >= _FEWEST_MEMBERS and not program.effects and _is_small(program)
+
+
+class _Batch:
+    """The levels that step apart, as one flat list of members. Here the outermost level comes first."""
+
+    def __init__(self, program: Program, levels: Sequence[Level]) -> None:
+        self._all = [(level, steps_apart(program, level)) for level in reversed(levels)]
+        self.levels = [level for level, apart in self._all if apart]
+        self.others = Members(tuple(level for level, apart in reversed(self._all) if not apart))
+        self.shape = tuple(level.size for level in self.levels)
+
+    def _axes(self, has_axis: Callable[[Level], bool]) -> list[int]:
+        return [i for i, apart in enumerate(apart for level, apart in self._all if has_axis(level)) if apart]
+
+    def fronted(self, i: int, x: Any) -> tuple[Any, list[bool]]:
+        """Operand `i` with the axes of these levels in front, and which of them it has."""
+        axes = self._axes(lambda level: level.mapped[i])
+        return jnp.moveaxis(x, axes, range(len(axes))) if axes else x, [level.mapped[i] for level in self.levels]
+
+    def collected(self, i: int, x: Array) -> Array:
+        """Output `i`, from a row for each member."""
+        x = x.reshape(*self.shape, *x.shape[1:])
+        if summed := [axis for axis, level in enumerate(self.levels) if level.outputs[i] is Out.SUMMED]:
+            x = x.sum(summed, x.dtype)
+        axes = self._axes(lambda level: level.outputs[i] is Out.MAPPED)
+        return jnp.moveaxis(x, range(len(axes)), axes)
+
+
+def in_lanes(work: Work, levels: Sequence[Level], operands: Leaves) -> Leaves:
+    """The outputs of `work` for all members."""
+    batch, varying = _Batch(work.program, levels), work.program.varying
+    total, fronted = math.prod(batch.shape), [batch.fronted(i, x) for i, x in enumerate(operands)]
+    lanes = Level(min(_LANES, total), "odesolve_lanes", False, None, (), ())
+    scratch_avals = work.scratch_avals(Members((lanes,)))
+
+    def one_member(leaves: Leaves, scratch: PyTree) -> tuple[Leaves, Leaves]:
+        ready, scratch = work.prepared(Members((lanes,)), leaves, scratch)
+        members = Members((*batch.others.levels, lanes))
+        return batch.others.lift(lambda leaves: [ready.evaluate(members, leaves)])(leaves)[0], jax.tree.leaves(scratch)
+
+    member, constants = closure_convert(
+        one_member, [_one_of(avals_of(x), sum(flags)) for x, flags in fronted], scratch_avals
+    )
+
+    def solve(*arrays: Array) -> Leaves:
+        flags = [*(any(flags) for _, flags in fronted), *[True] * (len(arrays) - len(fronted))]
+        given = [Laned(x) if flag else x for x, flag in zip(arrays, flags, strict=True)]
+        return [widened(x, lanes.size) for x in Chunk(lanes).run(member.jaxpr, [*constants, *given])]
+
+    def chunk(i: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
+        # The last chunk overlaps the one before, so that no lane is empty.
+        (outputs, scratch), start = carry, jnp.minimum(i * lanes.size, total - lanes.size)
+        places = _unravelled(start + np.arange(lanes.size, dtype=start.dtype), batch.shape)
+        found = with_kernels(solve, *(_taken(*operand, places) for operand in fronted), *scratch, lanes=lanes.size)
+        written = [
+            lax.dynamic_update_slice_in_dim(old, jnp.moveaxis(new, -1, 0), start, 0)
+            for old, new in zip(outputs, found, strict=False)
+        ]
+        return vary((written, found[len(outputs) :]), varying)
+
+    empty = stacked(member.out_avals[0], total), [stacked(x, lanes.size, x.ndim) for x in member.out_avals[1]]
+    outputs, _ = lax.fori_loop(0, -(-total // lanes.size), chunk, vary(zeros_of(empty), varying))
+    return [batch.collected(i, x) for i, x in enumerate(outputs)]
+
+
+def _one_of(aval: Any, axes: int) -> Any:
+    for _ in range(axes):
+        aval = mapped_aval(aval.shape[0], 0, aval)
+    return aval
+
+
+def _unravelled(numbers: Array, shape: Sequence[int]) -> list[Array]:
+    places: list[Array] = []
+    for size in (np.array(x, numbers.dtype) for x in shape[:0:-1]):
+        numbers, places = lax.div(numbers, size), [lax.rem(numbers, size), *places]
+    return [numbers, *places]
+
+
+def _taken(x: Array, flags: Sequence[bool], places: Sequence[Array]) -> Array:
+    index = tuple(place for place, flag in zip(places, flags, strict=True) if flag)
+    return jnp.moveaxis(x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), 0, -1) if index else x
