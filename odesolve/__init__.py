@@ -4,6 +4,8 @@ from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from ._adjoints.discrete import AbstractAdjoint, DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
 from ._adjoints.steady import ImplicitAdjoint
 from ._api.diffeqsolve import diffeqsolve
+from ._api.ensemble import ensemble
+from ._api.reductions import Histogram
 from ._api.solution import Solution
 from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
 from ._control.clip import ClipStepSizeController
@@ -119,6 +121,7 @@ __all__ = [
     "FourthOrderPolynomialInterpolation",
     "HalfSolver",
     "Heun",
+    "Histogram",
     "ImplicitAdjoint",
     "ImplicitEuler",
     "Impulses",
@@ -155,6 +158,7 @@ __all__ = [
     "VeryChord",
     "adjoint_rms_seminorm",
     "diffeqsolve",
+    "ensemble",
     "is_event",
     "is_okay",
     "is_successful",

@@ -11,7 +11,7 @@ import pytest
 import odesolve
 
 pytestmark = pytest.mark.once
-NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses"}
+NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses", "ensemble", "Histogram"}
 NEW |= {"AutoSwitch", "BDF", "Radau5", "Rodas4", "Rodas4P", "Rodas5P", "Rosenbrock23", "TRBDF2"}
 # Arguments whose default is another object than Diffrax's.
 OWN_DEFAULTS = {"ImplicitAdjoint": "tags", "ImplicitEuler": "root_finder", "SteadyStateEvent": "norm"}

@@ -34,6 +34,14 @@ def test_batch():
 
 
 @pytest.mark.slow
+def test_two_processes_match_one():
+    found = np.array(re.findall(r"(\d) process.*mean (\S+), derivative (\S+)", run_example("two_processes")), float)
+    mean = np.exp(-np.linspace(0, 2, 10_001)).mean()
+    np.testing.assert_allclose(found, [[2, 3 * mean, mean], [1, 3 * mean, mean]], rtol=1e-9)
+    np.testing.assert_allclose(*found[:, 1:], rtol=1e-11)
+
+
+@pytest.mark.slow
 def test_repeated_doses_recovers_the_truth():
     fitted, true = np.array(re.findall(r"fitted (\S+), true (\S+)", run_example("repeated_doses")), float).T
     assert len(fitted) == 4

@@ -39,6 +39,11 @@ def mesh_of(tree: PyTree) -> Any:
     return next((x.sharding.mesh for x in jax.tree.leaves(avals_of(tree)) if not x.sharding.mesh.empty), None)
 
 
+def flat_mesh(devices: int, tree: PyTree) -> Any:
+    """The mesh of `tree`, or else one axis of all devices."""
+    return mesh_of(tree) or jax.sharding.AbstractMesh((devices,), ("odesolve_devices",), (jax.sharding.AxisType.Auto,))
+
+
 def on_mesh_of(tree: PyTree, avals: list[Any]) -> list[Any]:
     """`avals`, of which those that have no mesh get that of `tree`. `vmap` over an explicit axis needs that."""
     if (mesh := mesh_of(tree)) is None:

@@ -3,7 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,14 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from .avals import vary, varying_axes
-from .trees import is_array, is_traced, stop_gradient
-from .types import PyTree, Scalar
+from .avals import flat_mesh, vary, varying_axes
+from .jaxprs import apply_equation, inlining, interpret
+from .trees import is_array, is_traced, read_row, stop_gradient
+from .types import Leaves, PyTree, Scalar
 
 Describe = Callable[..., str]
+
+# The `vmap` over a chunk of an ensemble. A place in it would mean nothing to the user, so no message gives one.
+CHUNK_AXIS = "odesolve_chunk"
 
 
 class InputError(ValueError, eqx.EquinoxRuntimeError):
@@ -42,7 +47,7 @@ def raise_if(failed: Scalar, tree: PyTree, describe: Describe, *details: Scalar)
         if not is_traced(failed):
             _raise_now(failed, *details, describe=describe)
             return tree
-        failed = _raise_p.bind(failed, *stop_gradient(details), describe=describe)
+        failed = _raise_p.bind(failed, *stop_gradient(details), describe=describe, warns=False)
         if not is_traced(failed):
             return tree
     poison = functools.partial(_poison, failed, mode == "nan")
@@ -67,10 +72,17 @@ def _message(describe: Describe, failed: Any, *details: Any) -> str:
     return message
 
 
-def _raise_now(failed: Any, *details: Any, describe: Describe) -> np.bool_:
-    if np.asarray(failed).any():
-        raise eqx.EquinoxRuntimeError(_message(describe, failed, *details))
-    return np.False_
+def _warn(describe: Describe, *operands: Any) -> np.bool_:
+    warnings.warn(f"{_message(describe, *operands)} Members that failed give NaN.", RuntimeWarning, stacklevel=1)
+    return np.True_
+
+
+def _raise_now(failed: Any, *details: Any, describe: Describe, warns: bool = False) -> np.bool_:
+    if not np.asarray(failed).any():
+        return np.False_
+    if warns:
+        return _warn(describe, failed, *details)
+    raise eqx.EquinoxRuntimeError(_message(describe, failed, *details))
 
 
 def _raise_from_runtime(describe: Describe, *operands: Any) -> np.bool_:
@@ -82,28 +94,81 @@ def _raise_from_runtime(describe: Describe, *operands: Any) -> np.bool_:
     raise _EquinoxRuntimeError(message)
 
 
-def _raise_staged(failed: Array, *details: Array, describe: Describe) -> Array:
-    def call_host() -> Array:
-        callback = functools.partial(_raise_from_runtime, describe)
-        raised = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), failed, *details)
+def _raise_staged(failed: Array, *details: Array, describe: Describe, warns: bool, devices: int) -> Array:
+    def call_host(*operands: Array) -> Array:
+        callback = functools.partial(_warn if warns else _raise_from_runtime, describe)
+        raised = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands)
         # A runtime that cannot raise goes on, and the outputs become NaN.
-        return vary(raised, varying_axes(failed)) | jnp.any(failed)
+        return vary(raised, varying_axes(operands[0])) | jnp.any(operands[0])
 
-    return lax.cond(jnp.any(failed), call_host, lambda: vary(np.False_, varying_axes(failed)))
+    def on_every_device(*operands: Array) -> Array:
+        """If only one raised, the others would wait for it in their next collective."""
+        mesh = flat_mesh(devices, operands)
+        if mesh.are_all_axes_explicit:
+            operands = jax.sharding.reshard(operands, jax.NamedSharding(mesh, jax.P()))
+        return jax.shard_map(call_host, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*operands)
+
+    report = functools.partial(on_every_device if devices > 1 else call_host, failed, *details)
+    return lax.cond(jnp.any(failed), report, lambda: vary(np.False_, varying_axes(failed)))
 
 
-def _abstract(failed: Any, *details: Any, describe: Describe) -> Any:
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    return mlir.lower_fun(functools.partial(_raise_staged, devices=devices, **params), multiple_results=False)(
+        context, *operands
+    )
+
+
+def _abstract(failed: Any, *details: Any, **_: Any) -> Any:
     return failed.update(shape=(), sharding=failed.sharding.update(spec=jax.P()))
 
 
-def _batch(operands: Any, axes: Any, *, describe: Describe) -> tuple[Array, None]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    front = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
-    return _raise_p.bind(*front, describe=describe), None
+def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _raise_p.bind(*operands, **params), None
+    front = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for x, dim in zip(operands, dims, strict=True)
+    ]
+    if axis.name != CHUNK_AXIS:
+        return _raise_p.bind(*front, **params), None
+    # The other devices do not know of the failure, and would wait for this one forever if it raised.
+    failed, params = (
+        front[0].reshape(axis.size, -1).any(axis=1),
+        params | {"warns": jax.sharding.get_abstract_mesh().size > 1},
+    )
+    return _raise_p.bind(*read_row(front, jnp.argmax(failed)), **params) & failed, 0
+
+
+def deferring_errors(jaxpr: Jaxpr) -> tuple[Callable[[Leaves], tuple[Leaves, list[Leaves]]], tuple[Describe, ...]]:
+    """A function that runs `jaxpr` and also returns the flag and details of each check, and the checks' messages.
+
+    Checks within a loop or a branch stay where they are.
+    """
+
+    def describers(jaxpr: Jaxpr) -> Iterator[Describe]:
+        for equation in jaxpr.eqns:
+            if equation.primitive is _raise_p:
+                yield equation.params["describe"]
+            elif equation.primitive.name == "jit":
+                yield from describers(equation.params["jaxpr"].jaxpr)
+
+    def run(operands: Leaves) -> tuple[Leaves, list[Leaves]]:
+        checks = []
+
+        def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+            if equation.primitive is not _raise_p:
+                return apply_equation(equation, operands)
+            checks.append([jnp.asarray(x) for x in operands])
+            return [vary(jnp.array(False), varying_axes(operands[0]))]
+
+        return interpret(jaxpr, operands, inlining(apply)), checks
+
+    return run, tuple(describers(jaxpr))
 
 
 _raise_p = Primitive("odesolve_raise")
-_raise_p.def_impl(lambda *operands, describe: jnp.asarray(_raise_now(*operands, describe=describe)))
+_raise_p.def_impl(lambda *operands, **params: jnp.asarray(_raise_now(*operands, **params)))
 _raise_p.def_abstract_eval(_abstract)
-batching.primitive_batchers[_raise_p] = _batch
-mlir.register_lowering(_raise_p, mlir.lower_fun(_raise_staged, multiple_results=False))
+batching.fancy_primitive_batchers[_raise_p] = _batch
+mlir.register_lowering(_raise_p, _lower)

@@ -1,7 +1,7 @@
 """Error control for the derivative of a solve, through the stand-in tangent that `_loop/watch.py` carries."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -51,7 +51,8 @@ class Sensitivity:
 
     def estimate(self, point: Point, choice: Choice) -> tuple[Point, Packed]:
         """A step between fixed times, and its error. The first one restarts, as its tangent is arbitrary."""
-        driver, jumped = self.driver, choice.after_jump
+        # An arbitrary change of a singular mass matrix would make it regular, and has no tangent that steps can follow.
+        driver, jumped = replace(self.driver, stepper=self.driver.stepper.with_fixed_mass()), choice.after_jump
         if driver.stepper.is_constrained or jax.tree.leaves(point.memory):
             jumped = (choice.index == 0) | (False if jumped is None else jumped)
         start, _ = driver.restarted(point._replace(t=stop_gradient(point.t)), jumped, choice.pending)
@@ -85,7 +86,7 @@ class Sensitivity:
         vetoed = heeded & (error > 1) & (longest < length)
 
         step = select(vetoed, self._rejected(point, control, step, point.t + longest), step)
-        capped = heeded & (step.control.t_end - step.state.t > 1.02 * longest)
+        capped = heeded & (log.alarmed | vetoed) & (step.control.t_end - step.state.t > 1.02 * longest)
         t_end = jnp.where(capped, step.state.t + longest, step.control.t_end)
         # Its size means nothing, and must not overflow. A NaN is no verdict on the step, and ends here.
         weight = jnp.where(jnp.isfinite(size), jnp.minimum(1e8 / size, 1), 0)

@@ -13,12 +13,10 @@ from typing import Any
 import jax
 from jax import lax
 
-from .._core.avals import mesh_of
 from .._core.trees import nbytes
 from .._core.types import Leaves
 from .members import Level, Out
 
-_AXIS = "odesolve_devices"
 # Operands that the members share are copied to every device. Larger ones may be sharded because they do not fit.
 _LARGEST_SHARED = 2**28
 
@@ -89,8 +87,3 @@ def as_traced(context: Any, mesh: Any) -> Iterator[Any]:
 
     with jax.sharding.use_abstract_mesh(mesh):
         yield context.replace(avals_in=retyped(context.avals_in), avals_out=retyped(context.avals_out))
-
-
-def flat_mesh(devices: int, operands: Leaves) -> Any:
-    """The mesh of the operands, or else one axis of all devices."""
-    return mesh_of(operands) or jax.sharding.AbstractMesh((devices,), (_AXIS,), (jax.sharding.AxisType.Auto,))

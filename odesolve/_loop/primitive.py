@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive, set_current_trace
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._core.avals import on_mesh_of, zeros_of
+from .._core.avals import flat_mesh, on_mesh_of, zeros_of
+from .._core.jaxprs import walk
 from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
 from .._core.types import Leaves, Mask, PyTree
-from .devices import as_traced, divisible_level, flat_mesh, is_partitioned, on_devices
+from .devices import as_traced, divisible_level, is_partitioned, on_devices
 from .kernel import with_kernels
 from .lanes.chunks import in_lanes, suits_lanes
 from .members import Level, Members, Out, steps_apart
@@ -101,6 +102,17 @@ def _out_avals(op: Op, levels: tuple[Level, ...]) -> Leaves:
             level.stacked(aval) if how is Out.MAPPED else aval for aval, how in zip(avals, level.outputs, strict=True)
         ]
     return avals
+
+
+def working_bytes(jaxpr: Jaxpr) -> int:
+    """A bound on the memory that running `jaxpr` takes: that of all its values, and those of a step of each loop."""
+    total = 0
+    for equation in walk(jaxpr.eqns):
+        total += nbytes([x.aval for x in equation.outvars if hasattr(x.aval, "shape")])
+        if equation.primitive is loop_p:
+            program, members = equation.params["op"].program, Members(equation.params["levels"])
+            total += members.size * sum(map(working_bytes, program.jaxprs))
+    return total
 
 
 def _abstract(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, set[Any]]:

@@ -31,7 +31,7 @@ def _direction(leaves: Leaves, salt: float) -> Leaves:
         size = jnp.where(jnp.isfinite(x), jnp.maximum(abs(x), 1), 0)
         return cast(cast(wave + 0.5 * jnp.sign(wave), real_dtype(x.dtype)) * size, x.dtype)
 
-    return [along(i, x) for i, x in enumerate(stop_gradient(leaves))]
+    return [along(i, jnp.asarray(x)) for i, x in enumerate(stop_gradient(leaves))]
 
 
 def watchful(program: Program, mask: Mask) -> Program | None:

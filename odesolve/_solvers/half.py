@@ -1,5 +1,6 @@
 """An error estimate for any solver, by step doubling."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -133,6 +134,11 @@ class _HalfStepper(Stepper):
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         return self.inner.solver_state(t, y, memory)
+
+    def with_fixed_mass(self) -> Stepper:
+        fixed = copy.copy(self)
+        fixed.inner = self.inner.with_fixed_mass()
+        return fixed
 
     def rate(self, t: Scalar, y: Packed) -> Packed:
         return self.inner.rate(t, y)

@@ -141,6 +141,10 @@ class Stepper(abc.ABC):
         """A test of whether stability bounded the trial's length, or `None` if the method has none."""
         return None
 
+    def with_fixed_mass(self) -> "Stepper":
+        """The stepper with no derivative in its mass matrix."""
+        return self
+
     def rate(self, t: Scalar, y: Packed) -> Packed:
         """dy/dt of an ODE in solver time, for step control. It has no derivative."""
         return [directed(self.equation.direction, x) for x in self.equation.frozen_field(t, y)]

@@ -163,17 +163,21 @@ def test_any_slot_count_gives_the_same_gradient(checkpoints, max_steps):
         close(few(xs), with_every_step_kept(xs), 1e-9)
 
 
-@pytest.mark.parametrize(
-    "derivative", [jacrev, lambda f: lambda k: jax.linearize(f, k)[1](1.0)], ids=["reverse", "linearize"]
-)
+def _linearize(f, has_aux):
+    return lambda k: (lambda _, linear, aux: (linear(1.0), aux))(*jax.linearize(f, k, has_aux=has_aux))
+
+
+@pytest.mark.parametrize("derivative", [jacrev, _linearize], ids=["reverse", "linearize"])
 def test_rows_of_steps_follow_the_log(derivative):
     adjoint = ode.RecursiveCheckpointAdjoint(2)
 
     def steps(k):
-        return solve(decay, 0, 2, 1.0, k, saveat=ode.SaveAt(steps=True), max_steps=32, adjoint=adjoint)
+        sol = solve(decay, 0, 2, 1.0, k, saveat=ode.SaveAt(steps=True), max_steps=32, adjoint=adjoint)
+        return sol.ys, sol.ts
 
-    ts = np.nan_to_num(steps(0.7).ts, posinf=0)
-    close(derivative(lambda k: steps(k).ys)(0.7), -ts * np.exp(-0.7 * ts))
+    found, ts = derivative(steps, has_aux=True)(0.7)
+    ts = np.nan_to_num(ts, posinf=0)
+    close(found, -ts * np.exp(-0.7 * ts))
 
 
 def test_constant_steps_give_the_derivative_of_what_is_computed():

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import mapped_aval
 
-from ..._core.avals import avals_of, stacked, vary, zeros_of
+from ..._core.avals import avals_of, on_mesh_of, stacked, vary, zeros_of
 from ..._core.closure import closure_convert
 from ..._core.jaxprs import walk
 from ..._core.types import Leaves, PyTree
@@ -86,7 +86,8 @@ def in_lanes(work: Work, levels: Sequence[Level], operands: Leaves) -> Leaves:
     batch, varying = _Batch(work.program, levels), work.program.varying
     total, fronted = math.prod(batch.shape), [batch.fronted(i, x) for i, x in enumerate(operands)]
     lanes = Level(min(_LANES, total), "odesolve_lanes", False, None, (), ())
-    scratch_avals = work.scratch_avals(Members((lanes,)))
+    scratch, structure = jax.tree.flatten(work.scratch_avals(Members((lanes,))))
+    scratch_avals = structure.unflatten(on_mesh_of(operands, scratch))
 
     def one_member(leaves: Leaves, scratch: PyTree) -> tuple[Leaves, Leaves]:
         ready, scratch = work.prepared(Members((lanes,)), leaves, scratch)

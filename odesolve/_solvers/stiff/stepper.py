@@ -1,6 +1,7 @@
 """What the stiff steppers share: the system, the cache, the check of dense output, and advice on the next step."""
 
 import abc
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -137,6 +138,14 @@ class StiffStepper(Stepper):
         """y′; for a DAE, that of its differential components."""
         f = self.system(t, y)
         return f if self._constraints is None else self._constraints.slope(f)
+
+    def with_fixed_mass(self) -> Stepper:
+        if self._constraints is None:
+            return self
+        fixed, (scaled, *projections) = copy.copy(self), self._constraints
+        fixed.system, scaled = (x.replace(mass=stop_gradient(x.mass)) for x in (self.system, scaled))
+        fixed._constraints = Constraints(scaled, *stop_gradient(projections))
+        return fixed
 
     def rate(self, t: Scalar, y: Packed) -> Packed:
         if self._constraints is None:
