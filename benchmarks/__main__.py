@@ -12,7 +12,7 @@ import numpy as np
 
 import odesolve
 
-from . import events, stiff
+from . import batches, events, stiff
 from . import workloads as work
 from .bare_loop import bare_tsit5
 from .compare import LIBRARIES, against_diffrax, check, compiled
@@ -115,6 +115,8 @@ _SECTIONS = (
     scaling,
     events.events,
     events.backsolve,
+    batches.batches,
+    batches.ensemble,
     stiff.precision,
     stiff.stiff,
     stiff.brusselator,

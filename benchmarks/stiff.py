@@ -29,7 +29,7 @@ def _jitted(lib: Any, method: str, problem: Problem) -> Solve:
     return functools.partial(run, jnp.asarray(problem.y0), jnp.asarray(problem.args))
 
 
-def _matched(solve: Solve, score: Callable[[Any], float], digits: tuple[int, ...], on_device: bool) -> dict[int, Call]:
+def matched(solve: Solve, score: Callable[[Any], float], digits: tuple[int, ...], on_device: bool) -> dict[int, Call]:
     """The call at the loosest tolerance that gives each number of digits, as do the next four: luck does not count."""
     scores: list[float] = []
     tolerances = [jnp.asarray(x) if on_device else float(x) for x in _TOLERANCES]
@@ -54,7 +54,7 @@ def _times(problem: Problem) -> dict[int, dict[str, float]]:
         in_jax["Diffrax"] = _jitted(diffrax, "Kvaerno5", problem)
     solves = in_jax | {name: build(problem) for name, build in PEERS.items()}
     score = functools.partial(correct_digits, problem)
-    calls = {name: _matched(solve, score, _DIGITS, name in in_jax) for name, solve in solves.items()}
+    calls = {name: matched(solve, score, _DIGITS, name in in_jax) for name, solve in solves.items()}
     return {n: race({name: x[n] for name, x in calls.items() if n in x}, 6 if n == 6 else 2) for n in _DIGITS}
 
 
@@ -128,7 +128,7 @@ def brusselator() -> Iterator[Row]:
     def score(y: Any) -> float:
         return -np.log10(np.max(abs(y - reference) / (1 + abs(reference))))
 
-    times = race({name: _matched(solve, score, (5,), name == "odesolve")[5] for name, solve in solves.items()}, 10)
+    times = race({name: matched(solve, score, (5,), name == "odesolve")[5] for name, solve in solves.items()}, 10)
     yield VERSUS
     yield versus("Brusselator at 5 digits: BDF against SciPy's", times["odesolve"], times["SciPy"], 2)
     ours, cvode = times["odesolve"], times["CVODE"]

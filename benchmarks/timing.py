@@ -11,10 +11,9 @@ import jax
 
 Row = tuple[str, ...]
 VERSUS = ("Work", "odesolve", "Peer", "Ratio", "Target", "")
-_BURST = 5
 
 
-def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0) -> dict[str, float]:
+def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0, burst: int = 5) -> dict[str, float]:
     """The best time of each call. They take turns in short bursts, so that all see the same conditions."""
     for call in calls.values():
         jax.block_until_ready(call())
@@ -22,7 +21,7 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0) -> dict[s
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         for name, call in calls.items():
-            for _ in range(_BURST):
+            for _ in range(burst):
                 start = time.perf_counter()
                 jax.block_until_ready(call())
                 best[name] = min(best[name], time.perf_counter() - start)

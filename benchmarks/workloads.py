@@ -50,6 +50,15 @@ def lorenz(t1: float = 100) -> Workload:
     )
 
 
+def saved_lorenz(saves: int) -> Workload:
+    ts = np.linspace(0, 10, saves)
+    return Workload(
+        lambda lib, y0: solve(lib, lorenz_field, 10, y0, None, 1e-8, saveat=lib.SaveAt(ts=ts)),
+        jnp.ones(3),
+        lambda y0: _accurate(lorenz_field, ts, y0, None),
+    )
+
+
 def lotka_volterra_field(t: Any, y: dict[str, Array], rates: Array) -> dict[str, Array]:
     meetings = y["prey"] * y["predator"]
     return {
