@@ -111,6 +111,14 @@ def reached(solution):
     return ts[np.isfinite(ts)]
 
 
+def two_devices():
+    return jax.devices()[:2] if jax.device_count() > 1 else jax.devices("cpu")[:2]
+
+
+def mesh_of_two(name="members", axis_type=jax.sharding.AxisType.Auto):
+    return jax.make_mesh((2,), (name,), (axis_type,), devices=two_devices())
+
+
 def run_in_child(code, timeout=120):
     """Run `code` in a fresh process, for checks that could hang, abort, or need JAX's default settings."""
     done = subprocess.run(

@@ -57,7 +57,8 @@ def test_bouncing_ball_finds_the_best_angle():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(pytest.param(f"docs/{x}.md", marks=pytest.mark.slow) for x in ("stiff", "events"))]
+    "page",
+    ["README.md", *(pytest.param(f"docs/{x}.md", marks=pytest.mark.slow) for x in ("stiff", "events", "ensembles"))],
 )
 def test_code_in_the_manual(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S))

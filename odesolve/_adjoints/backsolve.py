@@ -201,7 +201,7 @@ def _backward(backwards: _Backwards, residuals: PyTree, cotangents: PyTree) -> t
     blank = jnp.where(largest(of_ys) == 0, 0, np.nan)
     of_params, *others = jax.tree.map(lambda x: jnp.where(failed, cast(blank, x.dtype), x), gradients)
     of_field = jax.tree.unflatten(jax.tree.structure(saved.field), spread(flags, of_params))
-    return None, _Saved(of_field, *others, None, None, None)  # type: ignore[call-arg, arg-type]
+    return None, _Saved(of_field, *others, None, None, None)  # type: ignore[call-arg]
 
 
 _with_adjoint.defvjp(_forward, _backward, symbolic_zeros=True)

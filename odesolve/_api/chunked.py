@@ -17,7 +17,7 @@ from .._core.jit import Skeleton, split_arrays
 from .._core.memory import require_memory
 from .._core.trees import is_array, is_numeric, nbytes, pick
 from .._core.types import Leaves, PyTree
-from .._loop.primitive import working_bytes
+from .._loop.op import working_bytes
 from .reductions import FirstFailure, Reduction, is_choice, reduction_of
 
 _CHUNK_BYTES = 2**28

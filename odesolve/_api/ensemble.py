@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._core.avals import in_shard_map, mesh_of
@@ -127,7 +128,7 @@ def _ensemble(
 
     each = -(-total // workers)
     operands = (
-        each * np.arange(workers),
+        each * jnp.arange(workers),
         [x if total == each * workers else padded(_placed(x, mesh), each * workers) for x in arrays],
     )
     if mesh is None:

@@ -119,6 +119,7 @@ class _Spread(Reduction):
 
 
 def _as_edges(edges: Any) -> Any:
+    array: Any
     if is_traced(*jax.tree.leaves(edges)):
         array, increasing = jnp.asarray(edges), True
     else:

@@ -49,7 +49,7 @@ def switch(index: Scalar, branches: Sequence[Callable[[], PyTree]]) -> PyTree:
         # Under `vmap`, JAX makes every operand of a branch varying, and then fails on any that the branch casts itself.
         hoisted = [with_invariants_hoisted(fn) for fn in branches]
         axes = varying_axes((index, [x.args for x in hoisted]))
-        branches = [lambda fn=fn: vary(fn(), axes) for fn in hoisted]  # type: ignore[misc]
+        branches = [lambda fn=fn: vary(fn(), axes) for fn in hoisted]
     return lax.cond(index, *branches[::-1]) if jnp.result_type(index) == np.bool_ else lax.switch(index, branches)
 
 

@@ -191,7 +191,8 @@ def _finish(problem: Problem, driver: Driver, point: Point, control: Control, ro
     filled = dict(zip(saver.recorders, zip(rows, control.cursors, strict=True), strict=True))
     ending = Ending(point.t, point.y, counts.accepted, filled)
     code = driver.final_code(point, control)
-    events, triggers, fired = (None,) * 4, driver.interruptions and driver.interruptions.triggers, jnp.array(False)
+    events: Any = (None,) * 4
+    triggers, fired = driver.interruptions and driver.interruptions.triggers, jnp.array(False)
     if triggers:
         last: Any = control.status.pending.event  # type: ignore[union-attr]
         fired = last >= 0

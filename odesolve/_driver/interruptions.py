@@ -136,7 +136,7 @@ class Interruptions:
     ) -> Status:
         """The status after a step to `t`."""
         pending = Pending(None if hit is None else hit.index, None, None)
-        if self.schedule is not None:
+        if self.schedule is not None and status.pending.cursor is not None:
             due = read_row(self.schedule.ts, status.pending.cursor) <= t
             pending = pending._replace(impulse=due, cursor=status.pending.cursor + cast(due, np.int32))
         events = status.events + (0 if hit is None else cast(hit.index >= 0, np.int32))

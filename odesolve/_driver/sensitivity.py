@@ -20,7 +20,7 @@ from .state import Choice, Control, Point
 
 # The tangent's error may be this many times the tolerance. Where it follows the solution's, no step is then changed.
 _SLACK = 20
-# Until the tangent has limited a step, an explicit method pushes it through only one step in so many.
+# Until the tangent has limited a step, an explicit method pushes it through only one step in so many: a power of 2.
 _SAMPLING = 8
 # After so many vetoes in a row, shorter steps are evidently no cure.
 _MOST_VETOES = 24
@@ -29,8 +29,8 @@ _MOST_VETOES = 24
 class _Log(NamedTuple):
     """It starts as zeros."""
 
-    last: Scalar  # The count of steps when the tangent was last pushed.
-    longest: Array  # The step that its error then allowed.
+    due: Scalar  # The attempt from which the tangent is to be pushed again.
+    longest: Array  # The step that its error last allowed.
     alarmed: Scalar
     vetoes: Scalar
 
@@ -45,7 +45,8 @@ class Sensitivity:
         return Watch(self.due, self.estimate, self.review, log)
 
     def due(self, point: Point, control: Control, log: _Log) -> Scalar:
-        due = log.alarmed | (control.counts.accepted >= log.last + _SAMPLING - 1) | self.driver.stepper.is_stiff
+        # Attempts, unlike accepted steps, are counted alike in all members of a batch, which so are due together.
+        due = log.alarmed | (control.counts.attempts >= log.due) | self.driver.stepper.is_stiff
         due |= control.t_end - point.t > 0.99 * log.longest
         return due if control.jumped is None else due | control.jumped
 
@@ -92,7 +93,7 @@ class Sensitivity:
         weight = jnp.where(jnp.isfinite(size), jnp.minimum(1e8 / size, 1), 0)
         tangent = select(vetoed, tangent, jax.tree.map(lambda x: _scaled(weight, x), seen[0]))
         vetoes = jnp.where(log.vetoes < _MOST_VETOES, jnp.where(vetoed, log.vetoes + 1, 0), log.vetoes)
-        log = _Log(step.control.counts.accepted, longest, log.alarmed | vetoed, vetoes)
+        log = _Log((control.counts.attempts | (_SAMPLING - 1)) + 1, longest, log.alarmed | vetoed, vetoes)
         return step._replace(control=step.control._replace(t_end=t_end)), tangent, log
 
     def _rejected(self, point: Point, control: Control, step: Step, t_end: Array) -> Step:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._core.avals import zeros_of
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
+from .gather import everyones
 from .members import Members
 from .program import Operands, Outputs, Program, Span, Step, Stream
 from .tape import Plan, Tape, empty_tape, record_step
@@ -56,11 +57,32 @@ def _write_rows(program: Program, members: Members, operands: Operands, step: St
     return tuple(map(write_stream, program.streams, params, inputs, step.feeds, step.decision.spans, rows))
 
 
+def _until_done(
+    program: Program, members: Members, running: Callable[[Log], Scalar], body: Callable[[Log], Log], init: Log
+) -> Log:
+    """Stragglers are an eighth of the members or fewer, who have run alone for as long as they ran with the others."""
+    if (patience := members.patience) is None:
+        return program.loop(lambda carry: members.any(running(carry)), body, init)
+
+    def count(carry: Log) -> Scalar:
+        return jnp.sum(everyones(running(carry), members.levels[0]), dtype=jnp.int32)
+
+    def step(counted: tuple[Log, Scalar, Scalar]) -> tuple[Log, Scalar, Scalar]:
+        carry, left, credit = counted
+        carry = body(carry)
+        return carry, count(carry), credit + jnp.where(8 * left > members.size, 1, -1).astype(credit.dtype)
+
+    start = init, count(init), jnp.int32(8)
+    final = program.loop(lambda counted: (counted[1] > 0) & ((counted[2] > 0) | patience.endless), step, start)[0]
+    patience.abandoned = running(final)
+    return final
+
+
 def _run(
     program: Program, members: Members, operands: Operands, observe: Callable[[Log, Outputs, Step], Log], log: Log
 ) -> tuple[Outputs, Log]:
-    def cond(carry: tuple[Outputs, Log]) -> Scalar:
-        return members.any(program.cond(operands.fixed, carry[0].state, carry[0].control))
+    def running(carry: tuple[Outputs, Log]) -> Scalar:
+        return program.cond(operands.fixed, carry[0].state, carry[0].control)
 
     def body(carry: tuple[Outputs, Log]) -> tuple[Outputs, Log]:
         before, log = carry
@@ -72,7 +94,7 @@ def _run(
         return jnp.full_like(zeros, value) if value else zeros
 
     rows = jax.tree.map(pad, zeros_of(program.out_avals.rows), tuple(s.padding for s in program.streams))
-    return program.loop(cond, body, (Outputs(operands.inputs.state, rows, operands.control), log))
+    return _until_done(program, members, running, body, (Outputs(operands.inputs.state, rows, operands.control), log))
 
 
 def run(program: Program, members: Members, operands: Operands) -> Outputs:
@@ -90,7 +112,7 @@ def record_again(program: Program, plan: Plan, members: Members, operands: Opera
 
     empty = empty_tape(program, plan)
     init = operands.inputs.state, operands.control, old._replace(count=empty.count, stride=empty.stride)
-    return program.loop(lambda carry: members.any(program.cond(operands.fixed, *carry[:2])), body, init)[2]
+    return _until_done(program, members, lambda carry: program.cond(operands.fixed, *carry[:2]), body, init)[2]
 
 
 def record(program: Program, plan: Plan, members: Members, operands: Operands) -> tuple[Outputs, Tape]:

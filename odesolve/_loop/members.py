@@ -53,11 +53,20 @@ def steps_apart(program: Program, level: Level) -> bool:
     return any(level.mapped[: len(jax.tree.leaves(program.avals))])
 
 
+@dataclass
+class Patience:
+    """Lets a loop in lanes end without its stragglers, which are then run again among themselves."""
+
+    endless: Scalar
+    abandoned: Scalar | None = None  # The loop sets it.
+
+
 @dataclass(frozen=True)
 class Members:
     """The levels, innermost first, as the code for one member sees them."""
 
     levels: tuple[Level, ...] = ()
+    patience: Patience | None = None  # Only with a single level.
 
     def __bool__(self) -> bool:
         return bool(self.levels)

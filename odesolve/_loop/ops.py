@@ -24,7 +24,7 @@ from .activity import Activity, analyse, observed
 from .derived import follow_log, only_if, tangent_program, with_tangents
 from .forward import record, record_again, run
 from .members import Members, Out
-from .primitive import Op
+from .op import Op
 from .program import Operands, Outputs, Program
 from .pullback import Pool
 from .reverse import Sweep

@@ -1,175 +1,28 @@
-"""The one JAX primitive behind every loop. An `Op` says what it computes; the rules here are generic."""
+"""The rules of the one JAX primitive behind every loop. An `Op` says what it computes, so they are generic."""
 
-import abc
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, set_current_trace
+from jax.extend.core import JaxprEqn, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._core.avals import flat_mesh, on_mesh_of, zeros_of
-from .._core.jaxprs import walk
+from .._core.avals import flat_mesh, on_mesh_of
 from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
-from .._core.types import Leaves, Mask, PyTree
-from .devices import as_traced, divisible_level, is_partitioned, on_devices
-from .kernel import with_kernels
-from .lanes.chunks import in_lanes, suits_lanes
-from .members import Level, Members, Out, steps_apart
-from .program import Program
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Op(abc.ABC):
-    """A computation on one member, from a flat list of operands to a flat list of outputs."""
-
-    program: Program
-
-    def __repr__(self) -> str:
-        return type(self).__name__
-
-    @property
-    @abc.abstractmethod
-    def out_avals(self) -> Leaves: ...
-
-    @abc.abstractmethod
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
-        """Compute the outputs. `members` has been mapped over already."""
-
-    @abc.abstractmethod
-    def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
-        """Bind ops for the outputs and their tangents. `None` is a symbolic zero."""
-
-    def batched(self, mapped: Mask, members: int) -> tuple["Op", tuple[Out, ...]]:
-        """The op to use once `mapped` operands gain an axis, for `members` in all, and its outputs' kinds."""
-        return self, (Out.MAPPED,) * len(self.out_avals)
-
-    def for_lowering(self, members: Members) -> tuple["Op", Members]:
-        return self, members
-
-    def apart(self) -> "Op | None":
-        """The op for groups of members that run apart, in chunks or on devices, and so share no tape.
-
-        It may give only the leading outputs; the others are then ones. `None` if the members must stay in lockstep.
-        """
-        return self
-
-    @property
-    def nests_loops(self) -> bool:
-        """Whether it evaluates by binding other ops, which then choose for themselves how to run."""
-        return False
-
-    def scratch_avals(self, members: Members) -> PyTree:
-        """Buffers that pass from one chunk of lanes to the next, so that they are cleared only once."""
-        return None
-
-    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple["Op", PyTree]:
-        """The op to evaluate on a chunk, and the scratch after any work on it. Other levels are not yet mapped."""
-        return self, scratch
-
-    def primal(self) -> "Op | None":
-        """The op that gives this one's leading outputs from its leading operands, if the rest are by-products."""
-        return None
-
-    def split(self, operands: Leaves, members: int) -> Leaves:
-        """Bind `primal`'s part and then a part that is linear in the other operands."""
-        raise NotImplementedError
-
-    def transpose(self, cotangents: Mask, linear: Mask) -> tuple["Op", list[int], list[int]]:
-        """The transposed op, where its operands are in `[*operands, *cotangents]`, and whose cotangents it gives."""
-        raise NotImplementedError("A loop is not linear in its inputs. Use `jax.vjp`, not `jax.linear_transpose`.")
-
-    @property
-    def num_loop_operands(self) -> int:
-        return len(jax.tree.leaves(self.program.avals))
-
-    def __call__(self, *operands: Any, levels: tuple[Level, ...] = ()) -> Leaves:
-        return loop_p.bind(*operands, op=self, levels=levels, keep=(True,) * len(self.out_avals))
-
-
-loop_p = Primitive("odesolve_loop")
-loop_p.multiple_results = True
-
-
-def _out_avals(op: Op, levels: tuple[Level, ...]) -> Leaves:
-    avals = op.out_avals
-    for level in levels:
-        avals = [
-            level.stacked(aval) if how is Out.MAPPED else aval for aval, how in zip(avals, level.outputs, strict=True)
-        ]
-    return avals
-
-
-def working_bytes(jaxpr: Jaxpr) -> int:
-    """A bound on the memory that running `jaxpr` takes: that of all its values, and those of a step of each loop."""
-    total = 0
-    for equation in walk(jaxpr.eqns):
-        total += nbytes([x.aval for x in equation.outvars if hasattr(x.aval, "shape")])
-        if equation.primitive is loop_p:
-            program, members = equation.params["op"].program, Members(equation.params["levels"])
-            total += members.size * sum(map(working_bytes, program.jaxprs))
-    return total
+from .._core.types import Leaves, Mask
+from .lowering import evaluate, evaluate_on_cpu, lower
+from .members import Level, Members, Out
+from .op import Op, batched_out_avals, loop_p
 
 
 def _abstract(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, set[Any]]:
     bound = [level.name for level in levels]
     effects = {effect for effect in op.program.effects if getattr(effect, "name", None) not in bound}
-    return on_mesh_of(operands, pick(_out_avals(op, levels), keep)), effects
-
-
-def _evaluate(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    op, members = op.for_lowering(Members(levels))
-    (outputs,) = members.lift(lambda leaves: [op.evaluate(members, leaves)])(list(operands))
-    return pick(outputs, keep)
-
-
-def _with_by_products(outputs: Leaves, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    return pick([*outputs, *(zeros + 1 for zeros in zeros_of(_out_avals(op, levels)[len(outputs) :]))], keep)
-
-
-def _evaluate_on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    if (apart := op.apart()) is not None and suits_lanes(op.program, levels):
-        if not apart.nests_loops:
-            return _with_by_products(in_lanes(apart, levels, list(operands)), op, levels, keep)
-        op = apart
-    return with_kernels(functools.partial(_evaluate, op=op, levels=levels, keep=keep), *operands)
-
-
-def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask, devices: int) -> Leaves:
-    apart, candidates = op.apart(), [level for level in levels if steps_apart(op.program, level)]
-    chosen = apart if apart is not None and candidates else op
-    count, mesh = len(chosen.out_avals), flat_mesh(devices, list(operands))
-    if any(level.mesh_axes for level in levels):  # An op that cannot be divided is repeated on each device.
-        axes = [() if apart is None and candidates else level.mesh_axes for level in levels]
-    elif (
-        apart is not None
-        and not op.program.effects
-        and (divided := divisible_level(levels, candidates, mesh, list(operands)))
-    ):
-        axes = [mesh.axis_names if level is divided else () for level in levels]
-    else:
-        return _evaluate(*operands, op=chosen if count == len(keep) else op, levels=levels, keep=keep)
-
-    def bind(operands: Leaves, local: tuple[Level, ...]) -> Leaves:
-        return chosen(*operands, levels=tuple(replace(level, outputs=level.outputs[:count]) for level in local))
-
-    outputs = on_devices(bind, list(operands), levels, _out_avals(op, levels)[:count], mesh, axes)
-    return _with_by_products(outputs, op, levels, keep)
-
-
-def _lower(on_one_device: Any, context: Any, *operands: Any, **params: Any) -> Any:
-    evaluate, axis_context = on_one_device, context.module_context.axis_context
-    if is_partitioned(axis_context) or any(level.mesh_axes for level in params["levels"]):
-        evaluate = functools.partial(_evaluate_on_devices, devices=getattr(axis_context, "num_devices", 1))
-    lower = mlir.lower_fun(functools.partial(evaluate, **params))
-    if not any(level.on_device for level in params["levels"]):
-        return lower(context, *operands)
-    with as_traced(context, next((level.mesh for level in params["levels"] if level.mesh), None)) as local:
-        return lower(local, *operands)
+    return on_mesh_of(operands, pick(batched_out_avals(op, levels), keep)), effects
 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, Leaves]:
@@ -201,7 +54,7 @@ def _batch(
         Level(axis.size, name, coupled, axis.spmd_name, mapped, kinds, *sharded),
     )
     require_memory(
-        nbytes(_out_avals(op, levels)),
+        nbytes(batched_out_avals(op, levels)),
         f"The outputs and checkpoints of a batch of {Members(levels).size:,} loops",
         "Use smaller batches, save less, or lower `max_steps`.",
     )
@@ -282,10 +135,10 @@ def _transpose(cotangents: Leaves, *operands: Any, op: Op, levels: tuple[Level, 
     return results
 
 
-loop_p.def_impl(_evaluate)
+loop_p.def_impl(evaluate)
 loop_p.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(loop_p, functools.partial(_lower, _evaluate))
-mlir.register_lowering(loop_p, functools.partial(_lower, _evaluate_on_cpu), platform="cpu")
+mlir.register_lowering(loop_p, functools.partial(lower, evaluate))
+mlir.register_lowering(loop_p, functools.partial(lower, evaluate_on_cpu), platform="cpu")
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch

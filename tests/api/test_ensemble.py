@@ -1,4 +1,4 @@
-"""`ensemble` against closed forms and NumPy's reductions. The tests see two devices."""
+"""`ensemble` against closed forms and NumPy's reductions."""
 
 import equinox as eqx
 import jax
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from tests.common import close, decay, run_in_child, solve
+from tests.common import close, decay, mesh_of_two, run_in_child, solve, two_devices
 
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 3, 101)
@@ -107,7 +107,9 @@ def test_a_failure_inside_a_scan_is_reported_too():
 
     starts = np.array([0.5, 0.5, 0.5, 2])
     with pytest.warns(RuntimeWarning, match="collapsed"):
-        rows, total = jax.block_until_ready(ode.ensemble(lambda x: (member(x),) * 2, starts, reduce=(None, "sum")))
+        rows, total = jax.block_until_ready(
+            ode.ensemble(lambda x: (member(x),) * 2, starts, reduce=(None, "sum"), devices=two_devices())
+        )
     np.testing.assert_allclose([*rows, total], [1, 1, 1, np.nan, np.nan], rtol=1e-7)
     with pytest.raises(Exception, match="collapsed") as raised:
         jax.block_until_ready(ode.ensemble(member, starts, devices=jax.devices()[:1]))
@@ -117,7 +119,7 @@ def test_a_failure_inside_a_scan_is_reported_too():
 @slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_on_the_users_mesh(axis_type):
-    mesh = jax.make_mesh((2,), ("members",), (axis_type,))
+    mesh = mesh_of_two(axis_type=axis_type)
     rates = jax.device_put(RATES[:100], jax.NamedSharding(mesh, jax.P("members")))
     rows = ode.ensemble(decayed, rates)
     close(rows, np.exp(-RATES[:100]))
@@ -128,7 +130,7 @@ def test_on_the_users_mesh(axis_type):
 
 @slow
 def test_chosen_devices_and_committed_inputs():
-    first, second = jax.devices()
+    first, second = two_devices()
     rows = ode.ensemble(decayed, jax.device_put(RATES, first), devices=[second])
     close(rows, np.exp(-RATES))
     assert rows.devices() == {second}
@@ -139,7 +141,7 @@ def test_inside_shard_map_and_vmap():
     def total(rates):
         return ode.ensemble(decayed, rates, reduce="sum", chunk_size=20)[None]
 
-    mesh, expected = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), np.exp(-RATES[:100]).reshape(2, 50)
+    mesh, expected = mesh_of_two("i"), np.exp(-RATES[:100]).reshape(2, 50)
     close(
         jax.jit(jax.shard_map(total, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))(RATES[:100]),
         expected.sum(1),
@@ -149,7 +151,7 @@ def test_inside_shard_map_and_vmap():
 
 def test_progress(capfd):
     for _ in range(2):
-        ode.ensemble(jnp.sin, RATES, chunk_size=11, progress=True).block_until_ready()
+        ode.ensemble(jnp.sin, RATES, chunk_size=11, devices=two_devices(), progress=True).block_until_ready()
         jax.effects_barrier()
         percents = [int(x[-4:-1]) for x in capfd.readouterr().err.strip().split("\r") if x]
         assert len(percents) == 10

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import odesolve as ode
-from tests.common import close, decay, run_in_child, solve
+from tests.common import close, decay, mesh_of_two, run_in_child, solve
 
 Pair = collections.namedtuple("Pair", "x v")
 
@@ -133,7 +133,7 @@ def test_a_solve_within_a_field():
 @pytest.mark.parametrize(("passed", "check_vma"), [("closure", True), ("args", True), ("closure", False)])
 def test_inside_shard_map(passed, check_vma):
     """The devices take different numbers of steps, so a collective in the loop would deadlock."""
-    mesh = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,))
+    mesh = mesh_of_two()
     rates = np.array([0.1, 0.2, 5.0, 9.0])
 
     def member(shared, rate):
@@ -158,7 +158,7 @@ def test_inside_shard_map(passed, check_vma):
 
 
 def sharded_rates(axis_type):
-    mesh = jax.make_mesh((2,), ("members",), (axis_type,))
+    mesh = mesh_of_two(axis_type=axis_type)
     return mesh, jax.device_put(np.array([0.1, 0.2, 5.0, 9.0]), NamedSharding(mesh, P("members")))
 
 

@@ -386,6 +386,7 @@ def test_float32_without_leaks_and_inside_shard_map():
         import jax
         jax.config.update("jax_num_cpu_devices", 2)
         import jax.numpy as jnp, odesolve as ode
+        from tests.common import mesh_of_two
 
         def landing(e):
             event = ode.Event(lambda t, y, args: y[0], effect=lambda t, y, args: y * jnp.stack([1, -e]), max_events=3)
@@ -397,7 +398,7 @@ def test_float32_without_leaks_and_inside_shard_map():
 
         with jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
             print(*jax.value_and_grad(landing)(0.6))
-        mesh = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,))
+        mesh = mesh_of_two()
         split = jax.P("members")
         both = jax.shard_map(jax.vmap(jax.grad(landing)), mesh=mesh, in_specs=split, out_specs=split)
         print(*jax.jit(both)(jnp.array([0.5, 0.6])))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from tests.common import close, decay, each, run_in_child, solve
+from tests.common import close, decay, each, mesh_of_two, run_in_child, solve
 
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 30, 70)
@@ -18,7 +18,7 @@ AXIS_TYPES = pytest.mark.parametrize(
 
 
 def sharded(x, axis_type):
-    return jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), ("members",), (axis_type,)), jax.P("members")))
+    return jax.device_put(x, jax.NamedSharding(mesh_of_two(axis_type=axis_type), jax.P("members")))
 
 
 def collectives_in_loops(compiled):
@@ -58,7 +58,7 @@ def test_lanes_inside_shard_map():
     def device(y0, rates):
         return jax.vmap(jax.grad(lambda rate: solve(decay, 0, 1, y0, rate).ys[0]))(rates)
 
-    mesh, split = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,)), jax.P("members")
+    mesh, split = mesh_of_two(), jax.P("members")
     compiled = (
         jax.jit(jax.shard_map(device, mesh=mesh, in_specs=(jax.P(), split), out_specs=split))
         .lower(2.0, RATES)

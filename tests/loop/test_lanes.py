@@ -20,7 +20,7 @@ def _lanes_are_used(monkeypatch):
     runs, run = [], chunks.Chunk.run
     monkeypatch.setattr(chunks.Chunk, "run", lambda *arguments: runs.append(None) or run(*arguments))
     yield
-    assert runs
+    assert bool(runs) == (jax.default_backend() == "cpu")
 
 
 def forced(t, y, k):
@@ -96,6 +96,21 @@ def test_nested_batches_that_map_different_operands():
     jax.tree.map(close, *(jax.value_and_grad(f, (0, 1))(RATES[:23], RATES[:3]) for f in (total, expected)))
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
+def test_stragglers_are_run_again(derivative):
+    def final(w):
+        ys = solve(
+            lambda t, y, w: w * jnp.stack([y[1], -y[0]]), 0, 1, np.array([0.0, 1]), w, saveat=ode.SaveAt(ts=TS)
+        ).ys
+        return ys[-1, 0], ys[:, 0]
+
+    # More than a chunk of stragglers, and the last member among them.
+    w = np.where(np.arange(700) % 10 == 9, 50, 1) * np.linspace(1, 1.2, 700)
+    gradients, rows = jax.jit(jax.vmap(derivative(final, has_aux=True)))(w)
+    close(gradients, np.cos(w), 1e-6)
+    close(rows, np.sin(np.outer(w, TS)), 1e-6)
+
+
 def test_a_failed_member_spoils_no_other():
     def loss(k, starts):
         sol = jax.vmap(lambda y0: solve(lambda t, y, k: k * y**2, 0, 1, y0, k, throw=False))(starts)
@@ -132,6 +147,7 @@ def _looped(x):
 
 OPERATIONS = {
     "set": lambda x: jnp.zeros(3).at[0].set(x[1]).at[1:].add(x[:2]).at[-1].mul(x[0]),
+    "places": lambda x: jnp.outer(x, x).at[1, 2].set(x[0]).at[:, 0].add(x).at[5].set(x)[1].at[7].add(x[1], mode="clip"),
     "indices": lambda x: x[np.array([2, 0, 0])].at[np.array([1, 1])].add(x[:2]),
     "lookup": lambda x: x[jnp.argmax(x)] * x.at[jnp.argmin(x)].set(0.5) + jnp.interp(x, TS, TS**2),
     "products": lambda x: jnp.outer(x, x) @ x + x @ np.tri(3) + jnp.einsum("ij,ij->j", jnp.outer(x, x), np.tri(3)),

@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from odesolve import while_loop
+from tests.common import mesh_of_two
 
 
 def test_any_carry():
@@ -65,7 +66,7 @@ def test_ordered_effects_keep_their_order():
 
 
 def test_inside_shard_map():
-    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    mesh = mesh_of_two("i")
 
     def total(body, p):
         def device(p, limit):

@@ -9,7 +9,7 @@ from jax import P
 
 import odesolve as ode
 from benchmarks.published import POLLU, ROBER
-from tests.common import STIFF_METHODS, close, each, name_of, run_in_child, solve, terms_for
+from tests.common import STIFF_METHODS, close, each, mesh_of_two, name_of, run_in_child, solve, terms_for
 
 FAMILIES = ode.Rodas5P(), ode.Radau5(), ode.BDF(), ode.Kvaerno5(), ode.KenCarp4(), ode.AutoSwitch()
 EVERY = *(solver for solver, *_ in STIFF_METHODS), ode.BDF(), ode.AutoSwitch()
@@ -121,7 +121,7 @@ def test_a_batch_with_a_failed_member(solver):
     ids=name_of,
 )
 def test_inside_shard_map(solver, options):
-    mesh, rates = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,)), np.array([0.1, 0.2, 5.0, 900.0])
+    mesh, rates = mesh_of_two(), np.array([0.1, 0.2, 5.0, 900.0])
 
     def member(shared, rate):
         size = 50 if options else 2

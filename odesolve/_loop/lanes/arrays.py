@@ -203,6 +203,29 @@ def _dynamic_update_slice(equation: JaxprEqn, operands: Leaves, lanes: int) -> S
     return count(lanes, write, (x,))
 
 
+def _scatter(combine: Callable[[Array, Array], Array]) -> Rule:
+    def rule(equation: JaxprEqn, operands: Leaves, lanes: int) -> Sequence[Array]:
+        """A write to one place on a short axis, as `x.at[0].set(v)` makes, is a selection that XLA can fold."""
+        shape, (axis, *others) = (
+            _out_shape(equation),
+            equation.params["dimension_numbers"].scatter_dims_to_operand_dims or (0, 0),
+        )
+        whole_row = shape_of(operands[1]) == (1,) and shape_of(operands[2]) == shape[:axis] + shape[axis + 1 :]
+        if others or not whole_row or not _is_short(shape, [axis]):
+            return _by_vmap(equation, operands, lanes)
+        x, (index,), update = (widened(x, lanes) for x in operands)
+        if equation.params["mode"] == lax.GatherScatterMode.CLIP:
+            index = jnp.clip(index, 0, shape[axis] - 1)
+        index = jnp.broadcast_to(index, update.shape)
+        return [
+            jnp.stack(
+                [lax.select(index == i, combine(row, update), row) for i, row in enumerate(_parts(x, [axis]))], axis
+            )
+        ]
+
+    return rule
+
+
 def _bitcast(equation: JaxprEqn, operands: Leaves, lanes: int) -> Sequence[Array]:
     return (_elementwise if shape_of(operands[0]) == _out_shape(equation) else _by_vmap)(equation, operands, lanes)
 
@@ -223,6 +246,8 @@ _RULES: dict[str, Rule] = {
     "reduce_or": _reduction(lax.bitwise_or),
     "reduce_sum": _reduction(lax.add),
     "reshape": _reshape,
+    "scatter": _scatter(lambda _, new: new),
+    "scatter-add": _scatter(jnp.add),
     "squeeze": _reshape,
     "transpose": _transpose,
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.extend.core import mapped_aval
 
 from ..._core.avals import avals_of, on_mesh_of, stacked, vary, zeros_of
-from ..._core.closure import closure_convert
+from ..._core.closure import Converted, closure_convert
 from ..._core.jaxprs import walk
 from ..._core.types import Leaves, PyTree
 from ..kernel import largest_operation, with_kernels
-from ..members import Level, Members, Out, steps_apart
+from ..members import Level, Members, Out, Patience, steps_apart
 from ..program import Program
 from .arrays import Laned, widened
 from .interpreter import Chunk
@@ -81,42 +81,70 @@ class _Batch:
         return jnp.moveaxis(x, range(len(axes)), axes)
 
 
+def _one_chunk(work: Work, others: Members, lanes: Level, avals: Leaves, impatient: bool) -> tuple[Converted, Leaves]:
+    """One member's program, from its operands, scratch and patience to its outputs, scratch and whether it was left."""
+    scratch, structure = jax.tree.flatten(work.scratch_avals(Members((lanes,))))
+
+    def member(leaves: Leaves, scratch: Leaves, endless: Array) -> tuple[Leaves, Leaves, Array]:
+        patience = Patience(endless)
+        alone = Members((lanes,), patience if impatient else None)
+        ready, kept = work.prepared(alone, leaves, structure.unflatten(scratch))
+        members = Members((*others.levels, lanes)) if others or ready is not work else alone
+        outputs = others.lift(lambda leaves: [ready.evaluate(members, leaves)])(leaves)[0]
+        return outputs, jax.tree.leaves(kept), jnp.array(False) if patience.abandoned is None else patience.abandoned
+
+    return closure_convert(member, avals, on_mesh_of(avals, scratch), np.False_)
+
+
 def in_lanes(work: Work, levels: Sequence[Level], operands: Leaves) -> Leaves:
-    """The outputs of `work` for all members."""
+    """The outputs of `work` for all members. They wait in a queue, which the stragglers join again."""
     batch, varying = _Batch(work.program, levels), work.program.varying
     total, fronted = math.prod(batch.shape), [batch.fronted(i, x) for i, x in enumerate(operands)]
     lanes = Level(min(_LANES, total), "odesolve_lanes", False, None, (), ())
-    scratch, structure = jax.tree.flatten(work.scratch_avals(Members((lanes,))))
-    scratch_avals = structure.unflatten(on_mesh_of(operands, scratch))
-
-    def one_member(leaves: Leaves, scratch: PyTree) -> tuple[Leaves, Leaves]:
-        ready, scratch = work.prepared(Members((lanes,)), leaves, scratch)
-        members = Members((*batch.others.levels, lanes))
-        return batch.others.lift(lambda leaves: [ready.evaluate(members, leaves)])(leaves)[0], jax.tree.leaves(scratch)
-
-    member, constants = closure_convert(
-        one_member, [_one_of(avals_of(x), sum(flags)) for x, flags in fronted], scratch_avals
-    )
+    avals = [_one_of(avals_of(x), sum(flags)) for x, flags in fronted]
+    member, constants = _one_chunk(work, batch.others, lanes, avals, total > 2 * lanes.size)
+    laned = [*(any(flags) for _, flags in fronted), *[True] * len(member.out_avals[1]), False]
 
     def solve(*arrays: Array) -> Leaves:
-        flags = [*(any(flags) for _, flags in fronted), *[True] * (len(arrays) - len(fronted))]
-        given = [Laned(x) if flag else x for x, flag in zip(arrays, flags, strict=True)]
+        given = [Laned(x) if flag else x for x, flag in zip(arrays, laned, strict=True)]
         return [widened(x, lanes.size) for x in Chunk(lanes).run(member.jaxpr, [*constants, *given])]
 
-    def chunk(i: Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
-        # The last chunk overlaps the one before, so that no lane is empty.
-        (outputs, scratch), start = carry, jnp.minimum(i * lanes.size, total - lanes.size)
-        places = _unravelled(start + np.arange(lanes.size, dtype=start.dtype), batch.shape)
-        found = with_kernels(solve, *(_taken(*operand, places) for operand in fronted), *scratch, lanes=lanes.size)
+    def chunk(carry: tuple[_Queue, Leaves, Leaves]) -> tuple[_Queue, Leaves, Leaves]:
+        queue, outputs, scratch = carry
+        numbers, again = queue.front(lanes.size, total), queue.start >= total
+        taken = [_taken(*operand, _unravelled(numbers, batch.shape)) for operand in fronted]
+        *found, abandoned = with_kernels(solve, *taken, *scratch, again, lanes=lanes.size)
         written = [
-            lax.dynamic_update_slice_in_dim(old, jnp.moveaxis(new, -1, 0), start, 0)
+            old.at[numbers].set(jnp.moveaxis(new, -1, 0), mode="promise_in_bounds", wrap_negative_indices=False)
             for old, new in zip(outputs, found, strict=False)
         ]
-        return vary((written, found[len(outputs) :]), varying)
+        return vary((queue.advanced(numbers, abandoned, total), written, found[len(outputs) :]), varying)
 
     empty = stacked(member.out_avals[0], total), [stacked(x, lanes.size, x.ndim) for x in member.out_avals[1]]
-    outputs, _ = lax.fori_loop(0, -(-total // lanes.size), chunk, vary(zeros_of(empty), varying))
+    start = _Queue(jnp.arange(2 * total + lanes.size, dtype=np.int32), jnp.int32(0), jnp.int32(total)), *zeros_of(empty)
+    _, outputs, _ = lax.while_loop(lambda carry: carry[0].start < carry[0].stop, chunk, vary(start, varying))
     return [batch.collected(i, x) for i, x in enumerate(outputs)]
+
+
+class _Queue(NamedTuple):
+    """All `total` members, and then those that were abandoned. No chunk mixes the two."""
+
+    numbers: Array
+    start: Array
+    stop: Array
+
+    def _end(self, total: int) -> Array:
+        return jnp.where(self.start < total, total, self.stop)
+
+    def front(self, lanes: int, total: int) -> Array:
+        """Spare lanes repeat the last member."""
+        return self.numbers[jnp.minimum(self.start + np.arange(lanes, dtype=np.int32), self._end(total) - 1)]
+
+    def advanced(self, front: Array, abandoned: Array, total: int) -> "_Queue":
+        abandoned &= self.start + np.arange(len(front), dtype=np.int32) < total
+        ranks = jnp.cumsum(abandoned, dtype=np.int32)
+        numbers = self.numbers.at[jnp.where(abandoned, self.stop + ranks - 1, len(self.numbers) - 1)].set(front)
+        return _Queue(numbers, jnp.minimum(self.start + len(front), self._end(total)), self.stop + ranks[-1])
 
 
 def _one_of(aval: Any, axes: int) -> Any:
