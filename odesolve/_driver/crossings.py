@@ -88,5 +88,11 @@ def search(
         passed = Search(theta + width, wider, after, first_index(firing), jnp.any(firing & (sides.floors <= 0)))
         return select(halves, state._replace(width=0.5 * width), passed)
 
-    start = Search(0 * precision, 0 * precision + _WIDEST, sides, jnp.int32(-1), jnp.array(False))
+    # Most steps are far from any root. Their two windows need none of that bookkeeping.
+    a, b, c, d = (values_at(0 * precision + theta) for theta in (0.25, 0.5, 0.75, 1))
+    signs = sides.signs
+    apart = (signs * a > 0) & (signs * b > 0) & (signs * c > 0) & (signs * d > 0)
+    clear = wanted & jnp.all(apart & ~_may_dip(signs, sides.values, a, b) & ~_may_dip(signs, b, c, d))
+    sides = select(clear, Sides(d, signs, jnp.full_like(d, np.nan)), sides)
+    start = Search(clear.astype(precision.dtype), 0 * precision + _WIDEST, sides, jnp.int32(-1), jnp.array(False))
     return repeat(lambda state: wanted & (state.theta < 1) & (state.index < 0), look, start)
