@@ -16,7 +16,7 @@ from .._core.jit import cached_jit, split_arrays
 from .._core.trees import is_traced
 from .._core.types import Leaves, PyTree
 from .chunked import Chunked, padded
-from .reductions import is_choice, reduction_of
+from .reductions import Reduction, is_choice, reduction_of
 
 _AXIS = "odesolve_ensemble"
 
@@ -85,7 +85,7 @@ def _mesh(devices: Any, arrays: Leaves) -> Any:
     if devices is None:
         if in_shard_map():
             return None
-        found = (mesh_of(arrays) if given.empty else given) if arrays else None
+        found = mesh_of(arrays) if given.empty else given
         if found is not None or jax.device_count() == 1:
             return found
         devices = jax.devices()
@@ -138,14 +138,12 @@ def _ensemble(
         divided = jax.shard_map(lambda *x: share(*x), mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
         parts, recipe = divided(*_placed(operands, mesh, mesh.axis_names))
 
-    results = [
-        reduction.result(reduction.merged(_placed(x, mesh)))
-        if reduction
-        else x
-        if len(x) == total
-        else _placed(x, mesh)[:total]
-        for reduction, x in zip(recipe.reductions(reduce), parts, strict=True)
-    ]
+    def whole(reduction: Reduction | None, part: PyTree) -> PyTree:
+        if reduction is not None:
+            return reduction.result(reduction.merged(_placed(part, mesh)))
+        return part if len(part) == total else _placed(part, mesh)[:total]
+
+    results = list(map(whole, recipe.reductions(reduce), parts))
     count = len(results) - len(recipe.describers)
     describers = [functools.partial(_describe, x, total) for x in recipe.describers]
     return recipe.skeleton.fill(results[:count]), list(zip(describers, results[count:], strict=True))

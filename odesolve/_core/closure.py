@@ -1,16 +1,17 @@
 """Closure conversion: a Python function becomes a jaxpr and the arrays that it closed over."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from .avals import avals_of, in_shard_map, varying_axes
-from .jaxprs import Environment, apply_equation, inlining, interpret
+from .jaxprs import Environment, apply_equation, inlining, interpret, walk
 from .trees import pick, put
 from .types import Leaves, PyTree
 
@@ -58,7 +59,7 @@ def closure_convert(fn: Callable[..., PyTree], *args: PyTree, hoist: bool = True
 
 
 def with_invariants_hoisted(fn: Callable[[], PyTree]) -> functools.partial[PyTree]:
-    """`fn`, with whatever is the same on every device of a `shard_map` computed now."""
+    """`fn`, with its casts of values that are the same on every device of a `shard_map` made now."""
     converted, constants = _trace(fn, ())
     varies = [bool(varying_axes(x)) for x in constants]
     varying = pick(constants, varies)
@@ -87,11 +88,29 @@ def _trace(fn: Callable[..., PyTree], avals: tuple[PyTree, ...]) -> tuple[Conver
     return Converted(jaxpr, avals, out_structures[0].unflatten(closed.out_avals)), constants
 
 
-def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
-    """Compute now whatever depends on the constants alone.
+def _communicating(equations: Sequence[JaxprEqn], constants: Sequence[Any]) -> list[bool]:
+    """Flags the casts and collectives that depend on the constants alone, and whatever they need."""
+    needed: set[Any] = set()
+    known, flags = set(constants), []
+    for equation in equations:
+        is_pure = all(hasattr(effect, "name") for effect in equation.effects)
+        flags.append(is_pure and all(isinstance(x, Literal) or x in known for x in equation.invars))
+        known.update(equation.outvars if flags[-1] else ())
+    for i, equation in reversed(list(enumerate(equations))):
+        flags[i] = flags[i] and (
+            bool(equation.effects)
+            or any(x in needed for x in equation.outvars)
+            or any(x.primitive.name == "pvary" for x in walk([equation]))
+        )
+        needed.update(x for x in equation.invars if flags[i] and not isinstance(x, Literal))
+    return flags
 
-    That includes the casts which make a replicated constant varying. Their transposes are collectives,
-    and would deadlock inside a loop whose length differs from device to device.
+
+def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
+    """Compute now the collectives on constants, and the casts which make a replicated constant varying.
+
+    The casts' transposes are collectives, and would deadlock inside a loop whose length differs from device to device.
+    Nothing else is hoisted: a loop's watch perturbs each constant alone, so a Jacobian must not become one.
     """
 
     def inlined(*args: PyTree) -> Leaves:
@@ -99,13 +118,9 @@ def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converte
 
     flat, values = _trace(inlined, converted.in_avals)
     environment = Environment(flat.jaxpr.invars[: len(values)], values)
-    dependent = []
-    for equation in flat.jaxpr.eqns:
-        has_side_effect = any(not hasattr(effect, "name") for effect in equation.effects)
-        if not has_side_effect and all(map(environment.knows, equation.invars)):
-            environment.run([equation], apply_equation)
-        else:
-            dependent.append(equation)
+    early = _communicating(flat.jaxpr.eqns, flat.jaxpr.invars[: len(values)])
+    environment.run(itertools.compress(flat.jaxpr.eqns, early), apply_equation)
+    dependent = [equation for equation, flag in zip(flat.jaxpr.eqns, early, strict=True) if not flag]
 
     def remainder(*args: PyTree) -> PyTree:
         environment.write(flat.jaxpr.invars[len(values) :], jax.tree.leaves(args))

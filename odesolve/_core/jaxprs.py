@@ -17,9 +17,6 @@ class Environment:
     def __init__(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         self._values = dict(zip(variables, values, strict=True))
 
-    def knows(self, atom: Any) -> bool:
-        return isinstance(atom, Literal) or atom in self._values
-
     def read(self, atoms: Sequence[Any]) -> Leaves:
         return [atom.val if isinstance(atom, Literal) else self._values[atom] for atom in atoms]
 

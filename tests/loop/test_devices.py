@@ -68,6 +68,24 @@ def test_lanes_inside_shard_map():
     assert not collectives_in_loops(compiled)
 
 
+@slow
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_stiff_gradient_takes_the_same_steps_inside_shard_map(check_vma):
+    def run(shared, rate):
+        sol = solve(lambda t, y, _: -jnp.exp(shared) * rate * y, 0, 1, 1.0, solver=ode.Rodas5P())
+        return sol.ys[0], sol.stats["num_steps"]
+
+    def batch(shared, rates):
+        return jax.vmap(run, (None, 0))(shared, rates)
+
+    def steps(fn):
+        return jax.jit(lambda *x: jax.vjp(fn, *x, has_aux=True)[2])(0.0, RATES[:4])
+
+    split = jax.P("members")
+    divided = jax.shard_map(batch, mesh=mesh_of_two(), in_specs=(jax.P(), split), out_specs=split, check_vma=check_vma)
+    np.testing.assert_allclose(steps(divided), steps(batch), rtol=0.2)
+
+
 def test_a_failure_on_one_device_raises():
     """If only that device raised, the runtime would abort the process."""
     printed = run_in_child("""
