@@ -16,6 +16,7 @@ from .._core.errors import InputError
 from .._core.layout import Layout
 from .._core.norms import rms_norm
 from .._core.overrides import keeps, replace_fields
+from .._core.power import single_power
 from .._core.results import RESULTS
 from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
@@ -68,12 +69,6 @@ def _check_options(options: dict[str, Any]) -> None:
     dtmin, dtmax = options["dtmin"], options["dtmax"]
     if dtmin is not None and dtmax is not None and not is_traced(dtmin, dtmax) and float(dtmin) > float(dtmax):
         raise InputError(f"`dtmin` must not exceed `dtmax`, but they are {dtmin} and {dtmax}.")
-
-
-def single_power(x: Array, exponent: Scalar) -> Array:
-    """In single precision, as a step size needs no more, and without `pow`, which XLA:CPU does not vectorise."""
-    exponent = exponent if isinstance(exponent, float) else cast(exponent, np.float32)
-    return cast(jnp.exp(exponent * jnp.log(cast(x, np.float32))), x.dtype)
 
 
 class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTimes):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._control.pid import single_power
+from .._core.power import single_power
 from .._core.results import SUCCESS
 from .._core.trees import cast, real_dtype, select, stop_gradient, zeros_like
 from .._core.types import Packed, Scalar
@@ -20,7 +20,8 @@ from .state import Choice, Control, Point
 
 # The tangent's error may be this many times the tolerance. Where it follows the solution's, no step is then changed.
 _SLACK = 20
-# Until the tangent has limited a step, an explicit method pushes it through only one step in so many: a power of 2.
+# Unless the tangent has limited one of the last so many steps, an explicit method pushes it through only one of them.
+# It is a power of 2.
 _SAMPLING = 8
 # After so many vetoes in a row, shorter steps are evidently no cure.
 _MOST_VETOES = 24
@@ -31,7 +32,7 @@ class _Log(NamedTuple):
 
     due: Scalar  # The attempt from which the tangent is to be pushed again.
     longest: Array  # The step that its error last allowed.
-    alarmed: Scalar
+    alarm: Scalar  # For how many more steps it is pushed through each.
     vetoes: Scalar
 
 
@@ -41,12 +42,12 @@ class Sensitivity:
 
     @property
     def watch(self) -> Watch:
-        log = _Log(0, self.driver.times.t0, jnp.array(False), jnp.int32(0))
+        log = _Log(0, self.driver.times.t0, jnp.int32(0), jnp.int32(0))
         return Watch(self.due, self.estimate, self.review, log)
 
     def due(self, point: Point, control: Control, log: _Log) -> Scalar:
         # Attempts, unlike accepted steps, are counted alike in all members of a batch, which so are due together.
-        due = log.alarmed | (control.counts.attempts >= log.due) | self.driver.stepper.is_stiff
+        due = (log.alarm > 0) | (control.counts.attempts >= log.due) | self.driver.stepper.is_stiff
         due |= control.t_end - point.t > 0.99 * log.longest
         return due if control.jumped is None else due | control.jumped
 
@@ -71,6 +72,8 @@ class Sensitivity:
             jnp.minimum(_SLACK * allowed, jnp.maximum(allowed, 0.01 * size)), 100 * _eps(error) * size
         )
         largest = _reduced(jnp.max, list(map(abs, error)), dtype, 0)
+        # The solution's RMS norm lets one error in n be √n times the tolerance. The tangent gets a little of that.
+        allowed *= float(np.clip(np.sqrt(sum(x.size for x in error)) / 2, 1, 4))
         return jnp.where(largest == 0, 0, largest / allowed), size
 
     def review(
@@ -87,13 +90,14 @@ class Sensitivity:
         vetoed = heeded & (error > 1) & (longest < length)
 
         step = select(vetoed, self._rejected(point, control, step, point.t + longest), step)
-        capped = heeded & (log.alarmed | vetoed) & (step.control.t_end - step.state.t > 1.02 * longest)
+        capped = heeded & ((log.alarm > 0) | vetoed) & (step.control.t_end - step.state.t > 1.02 * longest)
         t_end = jnp.where(capped, step.state.t + longest, step.control.t_end)
         # Its size means nothing, and must not overflow. A NaN is no verdict on the step, and ends here.
         weight = jnp.where(jnp.isfinite(size), jnp.minimum(1e8 / size, 1), 0)
         tangent = select(vetoed, tangent, jax.tree.map(lambda x: _scaled(weight, x), seen[0]))
         vetoes = jnp.where(log.vetoes < _MOST_VETOES, jnp.where(vetoed, log.vetoes + 1, 0), log.vetoes)
-        log = _Log((control.counts.attempts | (_SAMPLING - 1)) + 1, longest, log.alarmed | vetoed, vetoes)
+        alarm = jnp.where(vetoed | capped, _SAMPLING, jnp.maximum(log.alarm - 1, 0))
+        log = _Log((control.counts.attempts | (_SAMPLING - 1)) + 1, longest, alarm, vetoes)
         return step._replace(control=step.control._replace(t_end=t_end)), tangent, log
 
     def _rejected(self, point: Point, control: Control, step: Step, t_end: Array) -> Step:

@@ -226,6 +226,11 @@ def _scatter(combine: Callable[[Array, Array], Array]) -> Rule:
     return rule
 
 
+def _power(equation: JaxprEqn, operands: Leaves, lanes: int) -> Sequence[Array]:
+    base, exponent = (widened(x, lanes) for x in operands)
+    return [jnp.exp(exponent * jnp.log(base))]
+
+
 def _bitcast(equation: JaxprEqn, operands: Leaves, lanes: int) -> Sequence[Array]:
     return (_elementwise if shape_of(operands[0]) == _out_shape(equation) else _by_vmap)(equation, operands, lanes)
 
@@ -239,6 +244,7 @@ _RULES: dict[str, Rule] = {
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
+    "odesolve_power": _power,
     "pad": _pad,
     "reduce_and": _reduction(lax.bitwise_and),
     "reduce_max": _reduction(lax.max),
@@ -256,6 +262,8 @@ _RULES: dict[str, Rule] = {
 def apply_in_lanes(equation: JaxprEqn, operands: Leaves, lanes: int) -> list[Laned]:
     """An equation without control flow, of whose operands at least one is `Laned`."""
     name = equation.primitive.name
-    cost = sum(x.cost for x in operands if is_laned(x)) + (name in ELEMENTWISE or name.startswith(("reduce", "dot")))
+    cost = sum(x.cost for x in operands if is_laned(x)) + (
+        name in ELEMENTWISE or name.startswith(("reduce", "dot", "odesolve_power"))
+    )
     outputs = _RULES.get(name, _by_vmap)(equation, operands, lanes)
     return [Laned(x, 0 if name == "odesolve_materialise" else cost) for x in outputs]
