@@ -40,8 +40,8 @@ _COMPUTING = ELEMENTWISE | frozenset(
 # These cost nothing themselves, or touch one row of a buffer of any size.
 _FREE = frozenset(
     """
-    closed_call cond custom_jvp_call custom_vjp_call dynamic_slice dynamic_update_slice gather jit name
-    odesolve_materialise optimization_barrier pvary remat2 scan stop_gradient while
+    closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call dynamic_slice dynamic_update_slice gather jit
+    name odesolve_materialise optimization_barrier pvary remat2 scan stop_gradient while
     """.split()  # noqa: SIM905
 )
 # From 4,096 elements XLA hands reductions to a library, which a kernel cannot call.
