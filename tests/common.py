@@ -51,6 +51,18 @@ STIFF_METHODS = [
 ]
 
 
+# One method of each adaptive family.
+FAMILIES = (
+    ode.Tsit5(),
+    ode.Rodas5P(),
+    ode.Radau5(),
+    ode.BDF(),
+    ode.Kvaerno5(),
+    ode.KenCarp4(),
+    ode.AutoSwitch(),
+)
+
+
 def each(*solvers, quick=()):
     """Parametrise `solver`. Only those named in `quick` run in `make test`."""
     marked = [pytest.param(x, marks=() if name_of(x) in quick else pytest.mark.slow) for x in solvers]

@@ -10,22 +10,12 @@ import optimistix as optx
 import pytest
 
 import odesolve as ode
-from tests.common import close, decay, each, solve
+from tests.common import FAMILIES, close, decay, each, solve
 
 slow = pytest.mark.slow
-FAMILIES = (
-    ode.Tsit5(),
-    ode.Vern9(),
-    ode.Rodas5P(),
-    ode.Radau5(),
-    ode.BDF(),
-    ode.Kvaerno5(),
-    ode.KenCarp4(),
-    ode.AutoSwitch(),
-)
 
 
-@each(*FAMILIES, ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
+@each(*FAMILIES, ode.Vern9(), ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
 @pytest.mark.parametrize("derivative", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
 def test_the_sensitivity_of_an_equilibrium(solver, derivative):
     got = derivative(lambda y0: solve(lambda t, y, _: 1 - y, 0, 10, y0, solver=solver).ys[0])(1.0)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from tests.common import close, decay, each, mesh_of_two, run_in_child, solve
+from tests.common import FAMILIES, close, decay, each, mesh_of_two, run_in_child, solve
 
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 30, 70)
@@ -110,19 +110,6 @@ def test_a_failure_on_one_device_raises():
     assert len(re.findall(r"collapsed.*member 3.*; 1 of 4 failed", printed)) == 3
 
 
-FAMILIES = (
-    ode.Tsit5(),
-    ode.Euler(),
-    ode.HalfSolver(ode.Heun()),
-    ode.Rodas5P(),
-    ode.Radau5(),
-    ode.BDF(),
-    ode.Kvaerno5(),
-    ode.KenCarp4(),
-    ode.AutoSwitch(),
-)
-
-
 def in_float32(solver):
     """A batch of values and gradients."""
 
@@ -137,7 +124,7 @@ def in_float32(solver):
     return jax.jit(lambda rates: (jax.vmap(final)(rates), jax.vmap(jax.grad(final))(rates)))
 
 
-@each(*FAMILIES, quick=["Tsit5"])
+@each(*FAMILIES, ode.Euler(), ode.HalfSolver(ode.Heun()), quick=["Tsit5"])
 def test_programs_for_accelerators_hold_nothing_of_the_cpu(solver):
     program = jax.export.export(in_float32(solver), platforms=["cuda", "tpu"])(np.ones(70, np.float32)).mlir_module()
     assert not re.findall(r"xla_cpu|lapack|callback|optimization_barrier", program)

@@ -8,7 +8,7 @@ from jax import lax
 
 import odesolve as ode
 from odesolve._loop.lanes import chunks
-from tests.common import close, decay, each, solve
+from tests.common import FAMILIES, close, decay, each, solve
 
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 3, 131)
@@ -37,18 +37,7 @@ def saved(k, **options):
 
 
 @pytest.mark.optimised
-@each(
-    ode.Tsit5(),
-    ode.Vern9(),
-    ode.HalfSolver(ode.Bosh3()),
-    ode.Rodas5P(),
-    ode.Radau5(),
-    ode.BDF(),
-    ode.Kvaerno5(),
-    ode.KenCarp4(),
-    ode.AutoSwitch(),
-    quick=["Tsit5"],
-)
+@each(*FAMILIES, ode.Vern9(), ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
 def test_values_and_gradients_in_every_family(solver):
     def with_gradient(fn):
         return jax.jit(jax.vmap(jax.grad(lambda k: (lambda ys: (ys.sum(), ys))(fn(k)), has_aux=True)))(RATES)
