@@ -1,8 +1,10 @@
 """Differential equation solvers for JAX. These names are the whole public API."""
 
 from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
-from ._adjoints.discrete import AbstractAdjoint, DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
+from ._adjoints.base import AbstractAdjoint
+from ._adjoints.discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
 from ._adjoints.steady import ImplicitAdjoint
+from ._api.citation import citation, citation_rules
 from ._api.diffeqsolve import diffeqsolve
 from ._api.ensemble import ensemble
 from ._api.reductions import Histogram
@@ -23,14 +25,25 @@ from ._driver.events import (
 from ._driver.progress import NoProgressMeter
 from ._driver.saveat import SaveAt, SubSaveAt
 from ._loop.while_loop import while_loop
+from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
 from ._paths.dense import DenseInterpolation
+from ._paths.levy import (
+    AbstractBrownianIncrement,
+    AbstractSpaceTimeLevyArea,
+    AbstractSpaceTimeTimeLevyArea,
+    BrownianIncrement,
+    SpaceTimeLevyArea,
+    SpaceTimeTimeLevyArea,
+)
 from ._paths.local import (
     AbstractLocalInterpolation,
     FourthOrderPolynomialInterpolation,
     LocalLinearInterpolation,
     ThirdOrderHermitePolynomialInterpolation,
 )
+from ._paths.missing import backward_hermite_coefficients, linear_interpolation, rectilinear_interpolation
 from ._paths.path import AbstractPath
+from ._paths.splines import AbstractGlobalInterpolation, CubicInterpolation, LinearInterpolation
 from ._solvers.base import (
     AbstractAdaptiveSolver,
     AbstractImplicitSolver,
@@ -76,61 +89,91 @@ from ._solvers.stiff.diagonal_methods import (
 )
 from ._solvers.stiff.methods import BDF, Radau5, Rodas4, Rodas4P, Rodas5P, Rosenbrock23
 from ._solvers.stiff.switch import AutoSwitch
+from ._solvers.stochastic.langevin import ALIGN, QUICSORT, AbstractFosterLangevinSRK, ShOULD
+from ._solvers.stochastic.milstein import EulerHeun, ItoMilstein, StratonovichMilstein
+from ._solvers.stochastic.runge_kutta import SEA, SRA1, AbstractSRK, GeneralShARK, ShARK, SlowRK, SPaRK
+from ._solvers.stochastic.tableau import AdditiveCoeffs, GeneralCoeffs, StochasticButcherTableau
+from ._solvers.symplectic import KahanLi8, SemiImplicitEuler, Verlet, Yoshida4, Yoshida6
 from ._solvers.tableau import ButcherTableau, MultiButcherTableau
+from ._solvers.two_step import LeapfrogMidpoint, ReversibleHeun
 from ._terms.base import AbstractTerm, MultiTerm, ODETerm
+from ._terms.control import ControlTerm, WeaklyDiagonalControlTerm
+from ._terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm
 
 __all__ = [
+    "ALIGN",
     "BDF",
     "DOP853",
+    "QUICSORT",
     "RESULTS",
+    "SEA",
+    "SRA1",
     "SSPRK33",
     "TRBDF2",
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
     "AbstractAdjoint",
+    "AbstractBrownianIncrement",
+    "AbstractBrownianPath",
     "AbstractDIRK",
     "AbstractDiscreteTerminatingEvent",
     "AbstractERK",
     "AbstractESDIRK",
+    "AbstractFosterLangevinSRK",
+    "AbstractGlobalInterpolation",
     "AbstractImplicitSolver",
     "AbstractItoSolver",
     "AbstractLocalInterpolation",
     "AbstractPath",
     "AbstractRungeKutta",
     "AbstractSDIRK",
+    "AbstractSRK",
     "AbstractSolver",
+    "AbstractSpaceTimeLevyArea",
+    "AbstractSpaceTimeTimeLevyArea",
     "AbstractStepSizeController",
     "AbstractStratonovichSolver",
     "AbstractTerm",
     "AbstractWrappedSolver",
+    "AdditiveCoeffs",
     "AutoSwitch",
     "BacksolveAdjoint",
     "Bosh3",
+    "BrownianIncrement",
     "ButcherTableau",
     "CalculateJacobian",
     "ClipStepSizeController",
     "ConstantStepSize",
+    "ControlTerm",
+    "CubicInterpolation",
     "DenseInterpolation",
     "DirectAdjoint",
     "DiscreteTerminatingEvent",
     "Dopri5",
     "Dopri8",
     "Euler",
+    "EulerHeun",
     "Event",
     "ForwardMode",
     "FourthOrderPolynomialInterpolation",
+    "GeneralCoeffs",
+    "GeneralShARK",
     "HalfSolver",
     "Heun",
     "Histogram",
     "ImplicitAdjoint",
     "ImplicitEuler",
     "Impulses",
+    "ItoMilstein",
+    "KahanLi8",
     "KenCarp3",
     "KenCarp4",
     "KenCarp5",
     "Kvaerno3",
     "Kvaerno4",
     "Kvaerno5",
+    "LeapfrogMidpoint",
+    "LinearInterpolation",
     "LocalLinearInterpolation",
     "Midpoint",
     "MultiButcherTableau",
@@ -141,27 +184,50 @@ __all__ = [
     "Radau5",
     "Ralston",
     "RecursiveCheckpointAdjoint",
+    "ReversibleHeun",
     "Rodas4",
     "Rodas4P",
     "Rodas5P",
     "Rosenbrock23",
+    "SPaRK",
     "SaveAt",
+    "SemiImplicitEuler",
+    "ShARK",
+    "ShOULD",
     "Sil3",
+    "SlowRK",
     "Solution",
+    "SpaceTimeLevyArea",
+    "SpaceTimeTimeLevyArea",
     "SteadyStateEvent",
     "StepTo",
+    "StochasticButcherTableau",
+    "StratonovichMilstein",
     "SubSaveAt",
     "ThirdOrderHermitePolynomialInterpolation",
     "Tsit5",
+    "UnderdampedLangevinDiffusionTerm",
+    "UnderdampedLangevinDriftTerm",
+    "UnsafeBrownianPath",
+    "Verlet",
     "Vern7",
     "Vern9",
     "VeryChord",
+    "VirtualBrownianTree",
+    "WeaklyDiagonalControlTerm",
+    "Yoshida4",
+    "Yoshida6",
     "adjoint_rms_seminorm",
+    "backward_hermite_coefficients",
+    "citation",
+    "citation_rules",
     "diffeqsolve",
     "ensemble",
     "is_event",
     "is_okay",
     "is_successful",
+    "linear_interpolation",
+    "rectilinear_interpolation",
     "steady_state_event",
     "while_loop",
     "with_stepsize_controller_tols",

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.tree_util import Partial
 
 from .._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
 from .._control.clip import ClipStepSizeController
@@ -23,14 +22,16 @@ from .._core.jit import split_arrays
 from .._core.norms import rms_norm
 from .._core.overrides import replace_fields
 from .._core.results import SUCCESS, result_of, text_of
-from .._core.trees import cast, pick, put, read_row, spread, with_tangent_of
+from .._core.trees import cast, pick, read_row, spread, with_tangent_of
 from .._core.types import Mask, PyTree, Scalar
 from .._driver.integrate import Integrate, Outcome, Problem, Resume
 from .._driver.saveat import SaveAt, is_sub, save_y
-from .._solvers.base import AbstractSolver
-from .._terms.base import AbstractTerm, ODETerm
-from .discrete import AbstractAdjoint
-from .field import closed_field, largest, refuse
+from .._paths.brownian import UnsafeBrownianPath
+from .._solvers.base import AbstractItoSolver, AbstractSolver
+from .._terms.base import AbstractTerm, ODETerm, brownian_paths
+from .base import AbstractAdjoint, AbstractBuiltInAdjoint
+from .field import largest, refuse
+from .system import Closed, adjoint_term, closed_equation
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "solver", "stepsize_controller", "throw")
 _STRAYED = -1
@@ -44,7 +45,7 @@ def adjoint_rms_seminorm(x: tuple[PyTree, PyTree, PyTree, PyTree]) -> Scalar:
     return rms_norm(x[:2])
 
 
-class BacksolveAdjoint(AbstractAdjoint):
+class BacksolveAdjoint(AbstractBuiltInAdjoint):
     """Solve the state and its adjoint backwards from each saved time. Its memory does not grow with the steps.
 
     Choose it only when even a few checkpoints are too large. It is for reverse mode, is accurate only to the
@@ -86,7 +87,9 @@ class BacksolveAdjoint(AbstractAdjoint):
             options.get("stepsize_controller", problem.controller),
         )
         _check(problem, solver, controller)
-        field, y0 = closed_field("BacksolveAdjoint", problem)
+        if is_sde := bool(brownian_paths(problem.terms)):
+            _check_noise(problem, solver)
+        equation, y0 = closed_equation("BacksolveAdjoint", problem)
         outcome, sub = frozen(lambda: integrate(problem, None)), problem.saveat.subs
         if sub is None:
             return outcome
@@ -94,9 +97,9 @@ class BacksolveAdjoint(AbstractAdjoint):
         ts = jnp.concatenate([cast(part, problem.t0.dtype) for part in parts])
         arrays, skeleton = split_arrays((solver, _for_any_state(controller), options.get("dt0", problem.dt0)))
         max_steps = optional_count("max_steps", options.get("max_steps", problem.max_steps), 0)
-        backwards = _Backwards(integrate, skeleton.fill, max_steps, options.get("throw", throw))
+        backwards = _Backwards(integrate, skeleton.fill, max_steps, options.get("throw", throw), is_sde)
         jumps = getattr(problem.controller, "jump_ts", None)
-        saved = _Saved(field, y0, problem.t0, ts, jumps, arrays, outcome.code == SUCCESS)
+        saved = _Saved(equation, y0, problem.t0, ts, jumps, arrays, outcome.code == SUCCESS)
         ys, solver_state = _with_adjoint(backwards, (outcome.ys, outcome.resume.solver_state), saved)
         resume = outcome.resume._replace(solver_state=solver_state)
         return outcome._replace(ts=with_tangent_of(ts, outcome.ts), ys=ys, resume=resume)
@@ -117,6 +120,13 @@ def _check(problem: Problem, solver: AbstractSolver, controller: AbstractStepSiz
             not in (AbstractTerm, ODETerm),
         },
     )
+
+
+def _check_noise(problem: Problem, solver: AbstractSolver) -> None:
+    """Only a Stratonovich SDE keeps its form when time is reversed."""
+    is_unsafe = any(isinstance(path, UnsafeBrownianPath) for path in brownian_paths(problem.terms))
+    is_ito = any(isinstance(x, AbstractItoSolver) for x in (problem.solver, solver))
+    refuse("BacksolveAdjoint", {"`UnsafeBrownianPath`": is_unsafe, "an SDE and an Itô solver": is_ito})
 
 
 def _for_any_state(controller: Any) -> AbstractStepSizeController:
@@ -143,10 +153,11 @@ class _Backwards(NamedTuple):
     fill: Callable[..., Any]  # From the arrays of the solver, the controller and the first step to those.
     max_steps: int | None
     throw: bool
+    is_sde: bool
 
 
 class _Saved(NamedTuple):
-    field: Partial
+    equation: Closed
     y0: PyTree
     t0: Array
     ts: Array
@@ -158,9 +169,10 @@ class _Saved(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Perturbed:
-    """Which of the field's constants are being differentiated."""
+    """Which of the field's constants are being differentiated, and whether any time is."""
 
     flags: Mask
+    times: bool
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -169,66 +181,65 @@ def _with_adjoint(backwards: _Backwards, outputs: PyTree, saved: _Saved) -> PyTr
 
 
 def _forward(backwards: _Backwards, outputs: PyTree, saved: _Saved) -> tuple[PyTree, PyTree]:
-    if saved.jump_ts is not None and saved.jump_ts.perturbed:
-        raise InputError("`BacksolveAdjoint` cannot differentiate `jump_ts`. Use the default adjoint.")
-    perturbed = _Perturbed(tuple(leaf.perturbed for leaf in saved.field.args[0]))
+    times = saved.t0.perturbed or saved.ts.perturbed  # type: ignore[attr-defined]
+    for name, part in (("`jump_ts`", saved.jump_ts), ("a term's control", saved.equation.control)):
+        if any(leaf.perturbed for leaf in jax.tree.leaves(part)):
+            raise InputError(f"`BacksolveAdjoint` cannot differentiate {name}. Use the default adjoint.")
+    if times and backwards.is_sde:
+        raise InputError("`BacksolveAdjoint` cannot differentiate the times of an SDE. Use the default adjoint.")
+    perturbed = _Perturbed(tuple(leaf.perturbed for leaf in saved.equation.field.args[0]), times)
     outputs, saved = jax.custom_derivatives.custom_vjp_primal_tree_values((outputs, saved))
     outputs = _with_adjoint(backwards, outputs, saved)  # So that second derivatives reach the saved states.
     return outputs, (outputs[0], saved, perturbed)
 
 
 def _backward(backwards: _Backwards, residuals: PyTree, cotangents: PyTree) -> tuple[None, _Saved]:
-    ys, saved, flags = residuals[0], residuals[1], residuals[2].flags
+    ys, saved, flags, field = residuals[0], residuals[1], residuals[2].flags, residuals[1].equation.field
     if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(cotangents[1])):
         raise InputError("`BacksolveAdjoint` cannot differentiate `solver_state`. Use the default adjoint.")
     of_ys = jax.tree.map(lambda x, y: jnp.zeros_like(y) if isinstance(x, SymbolicZero) else x, cotangents[0], ys)
     earlier = jax.tree.map(lambda x0, x: jnp.concatenate([x0[None], x[:-1]]), (saved.t0, saved.y0), (saved.ts, ys))
+
+    def power(cotangent: PyTree, t: Array, y: PyTree) -> Array:
+        products = jax.tree.map(_inner, cotangent, saved.equation.rate(t, y)) if residuals[2].times else ()
+        return sum((cast(x, t.dtype) for x in jax.tree.leaves(products)), jnp.zeros_like(t))
 
     def segment(carry: PyTree, row: PyTree) -> tuple[PyTree, Array]:
         (adjoint, of_params, code, t_failed), (t, y, cotangent, (t_earlier, y_earlier)) = carry, row
         state = y, jax.tree.map(jnp.add, adjoint, cotangent), of_params, None
         (_, adjoint, of_params, _), new = _solve_back(backwards, saved, flags, (t, t_earlier), state, y_earlier)
         failure = (jnp.where(code == SUCCESS, x, old) for x, old in ((new, code), (t, t_failed)))
-        return (adjoint, of_params, *failure), _power(cotangent, saved.field(t, y), t.dtype)
+        return (adjoint, of_params, *failure), power(cotangent, t, y)
 
-    start = *zeros_of(avals_of((saved.y0, pick(saved.field.args[0], flags)))), jnp.asarray(SUCCESS), saved.t0
+    start = *zeros_of(avals_of((saved.y0, pick(field.args[0], flags)))), jnp.asarray(SUCCESS), saved.t0
     (of_y0, of_params, code, t), of_ts = lax.scan(segment, start, (saved.ts, ys, of_ys, earlier), reverse=True)
-    gradients = of_params, of_y0, -_power(of_y0, saved.field(saved.t0, saved.y0), t.dtype), of_ts
+    gradients = of_params, of_y0, -power(of_y0, saved.t0, saved.y0), of_ts
     failed = (code != SUCCESS) | ~saved.succeeded
     if backwards.throw:
         gradients = raise_if(failed & saved.succeeded, gradients, _describe, code, t)
     # A failed solve has no gradient, unless nothing asks for one.
     blank = jnp.where(largest(of_ys) == 0, 0, np.nan)
     of_params, *others = jax.tree.map(lambda x: jnp.where(failed, cast(blank, x.dtype), x), gradients)
-    of_field = jax.tree.unflatten(jax.tree.structure(saved.field), spread(flags, of_params))
-    return None, _Saved(of_field, *others, None, None, None)  # type: ignore[call-arg]
+    of_field = jax.tree.unflatten(jax.tree.structure(field), spread(flags, of_params))
+    return None, _Saved(Closed(of_field, None), *others, None, None, None)  # type: ignore[call-arg]
 
 
 _with_adjoint.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _power(cotangent: PyTree, rate: PyTree, dtype: Any) -> Array:
-    products = jax.tree.map(lambda a, f: cast(jnp.sum(a * f).real, dtype), cotangent, rate)
-    return sum(jax.tree.leaves(products), jnp.zeros((), dtype))
+def _inner(cotangent: Array, rate: Array) -> Array:
+    return jnp.sum(cotangent * rate).real
 
 
 def _solve_back(
     backwards: _Backwards, saved: _Saved, flags: Mask, ends: tuple[Array, Array], state: PyTree, expected: PyTree
 ) -> tuple[PyTree, Scalar]:
     """The adjoint system at the earlier end, and a code that also says whether the state came back to `expected`."""
-    function, constants = saved.field.func, saved.field.args[0]
-
-    def adjoint_field(t: Array, state: PyTree, _: None) -> PyTree:
-        rate, pull = jax.vjp(
-            lambda y, active: function(put(constants, flags, active), t, y), state[0], pick(constants, flags)
-        )
-        return rate, *pull(jax.tree.map(jnp.negative, state[1])), None
-
     solver, controller, dt0 = backwards.fill(saved.options)
     start, end = ends[0], jnp.where(saved.succeeded, ends[1], ends[0])
     dt0 = None if dt0 is None else jnp.where(end < start, -1, 1) * abs(cast(dt0, start.dtype))
     problem = Problem(
-        ODETerm(adjoint_field), solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps,
+        adjoint_term(saved.equation, flags, backwards.is_sde), solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps,
         Resume(None, None, None), None, None,
     )  # fmt: skip
     outcome = backwards.integrate(problem, None)

@@ -1,21 +1,13 @@
 """Adjoints that differentiate the solver's own steps."""
 
-import abc
-
 import equinox as eqx
 
 from .._core.checks import optional_count
 from .._driver.integrate import Integrate, Outcome, Problem
+from .base import AbstractBuiltInAdjoint
 
 
-class AbstractAdjoint(eqx.Module):
-    """How a solve is differentiated."""
-
-    @abc.abstractmethod
-    def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome: ...
-
-
-class RecursiveCheckpointAdjoint(AbstractAdjoint):
+class RecursiveCheckpointAdjoint(AbstractBuiltInAdjoint):
     """The exact derivative of the accepted steps, in forward and reverse mode and at any order. The default.
 
     Args:
@@ -44,7 +36,7 @@ class RecursiveCheckpointAdjoint(AbstractAdjoint):
         return integrate(problem, optional_count("checkpoints", self.checkpoints, 1))
 
 
-class _AbstractAlias(AbstractAdjoint):
+class _AbstractAlias(AbstractBuiltInAdjoint):
     def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome:
         return integrate(problem._replace(watches=True), None)
 

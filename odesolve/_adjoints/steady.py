@@ -26,7 +26,7 @@ from .._linalg.dense import product
 from .._linalg.implicit import linear_solve, root_of
 from .._linalg.lineax import LineaxDirect, is_iterative, solve_iteratively
 from .._terms.flat import Flat
-from .discrete import AbstractAdjoint
+from .base import AbstractBuiltInAdjoint
 from .field import closed_field, largest, refuse
 
 _SINGULAR = (
@@ -43,7 +43,7 @@ def _as_set(tags: Any) -> frozenset[object]:
     return frozenset(tags) if isinstance(tags, Iterable) else frozenset([tags])
 
 
-class ImplicitAdjoint(AbstractAdjoint):
+class ImplicitAdjoint(AbstractBuiltInAdjoint):
     """Differentiate the equation f(y) = 0 that the final state satisfies, and none of the steps that led there.
 
     Choose it for a solve that runs to an isolated steady state, saving only `t1`. The derivative in `y0` is zero.

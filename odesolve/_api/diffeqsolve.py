@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._adjoints.discrete import AbstractAdjoint, RecursiveCheckpointAdjoint
+from .._adjoints.base import AbstractAdjoint, solve_with
+from .._adjoints.discrete import RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_instance
@@ -129,9 +130,8 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 
 @cached_jit
 def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any]:
-    outcome = (adjoint or _DEFAULT_ADJOINT)._solve(
-        integrate, problem._replace(saveat=problem.saveat or _FINAL_STATE), throw
-    )
+    problem = problem._replace(saveat=problem.saveat or _FINAL_STATE)
+    outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
     attempts, accepted, evaluations, _, solver_counts = outcome.counts
     stats = {
         "num_steps": attempts,
@@ -139,6 +139,7 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool)
         "num_rejected_steps": attempts - accepted,
         "num_vf_evals": evaluations,
         **solver_counts,
+        **further_stats,
         "max_steps": problem.max_steps,
     }
     result = result_of(outcome.code)

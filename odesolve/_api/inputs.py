@@ -20,7 +20,9 @@ from .._driver.events import Event, Impulses
 from .._driver.integrate import Problem
 from .._driver.saveat import SaveAt, is_sub
 from .._solvers.base import AbstractSolver
+from .._terms.base import ODETerm
 from .._terms.structure import check_terms
+from .noise import check_noise, summed_if_paired
 
 
 def normalise(given: Problem) -> Problem:
@@ -28,8 +30,10 @@ def normalise(given: Problem) -> Problem:
 
     This runs on every call outside `jit`. Reading a field of a module is slow, so it reads each one once.
     """
+    if type(given.terms) is tuple:
+        given = given._replace(terms=summed_if_paired(given.terms, given.solver))
     _check_kinds(given)
-    terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, _, _, event, impulses, _ = given
+    terms, _, t0, t1, dt0, y0, _, saveat, controller, max_steps, resume, _, _, _, impulses, *_ = given
     subs = saveat.subs
     subs = [subs] if is_sub(subs) else jax.tree.leaves(subs, is_leaf=is_sub)
     max_steps = optional_count("max_steps", max_steps, 0)
@@ -44,10 +48,9 @@ def normalise(given: Problem) -> Problem:
     y0, direction = _as_state(y0, dtype), _direction(given, t0, t1)
     if isinstance(resume.made_jump, bool):
         resume = resume._replace(made_jump=np.bool_(resume.made_jump))
-    problem = Problem(
-        terms, solver, t0, t1, dt0, y0, args, saveat, controller, max_steps, resume, direction, None, event, impulses
-    )
-    refusal = enforce(_conditions(problem, save_ts))
+    problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=y0, max_steps=max_steps, resume=resume, direction=direction)
+    of_noise = [] if type(terms) is ODETerm else check_noise(problem)
+    refusal = enforce([*_conditions(problem, save_ts), *of_noise])
     return problem if refusal is None else problem._replace(refusal=refusal)
 
 

@@ -1,7 +1,7 @@
 """Adaptive steps by a PID controller: Söderlind, "Digital filters in adaptive time-stepping", ACM TOMS 29 (2003)."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._core.dtypes import time_dtype
 from .._core.errors import InputError
 from .._core.layout import Layout
 from .._core.norms import rms_norm
-from .._core.overrides import keeps, replace_fields
+from .._core.overrides import ModuleMeta, keeps, replace_fields
 from .._core.power import single_power
 from .._core.results import RESULTS
 from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
@@ -27,10 +27,8 @@ from .clip import ClipStepSizeController
 from .first_step import first_step
 from .tolerance import error_size, packed, per_leaf, tolerance_conditions
 
-_ModuleMeta: Any = type if TYPE_CHECKING else type(eqx.Module)
 
-
-class _TakesClipTimes(_ModuleMeta):
+class _TakesClipTimes(ModuleMeta):
     def __call__(cls, *args: Any, step_ts: Any = None, jump_ts: Any = None, **kwargs: Any) -> Any:
         controller = super().__call__(*args, **kwargs)
         if step_ts is None and jump_ts is None:

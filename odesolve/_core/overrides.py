@@ -1,14 +1,17 @@
 """Working with built-in classes that users may have subclassed."""
 
 import inspect
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import equinox as eqx
 
 Module = TypeVar("Module")
+ModuleMeta: Any = type if TYPE_CHECKING else type(eqx.Module)
 
 
 def keeps(instance: Any, base: type, *methods: str) -> bool:
     """Whether `instance` is a `base` whose class overrides none of `methods`."""
-    return isinstance(instance, base) and all(
+    return base in type(instance).__mro__ and all(
         inspect.getattr_static(type(instance), name) is inspect.getattr_static(base, name) for name in methods
     )
 

@@ -72,6 +72,15 @@ with warnings.catch_warnings():
             "The Jacobian or `mass_matrix` has a nonzero entry outside `jacobian_sparsity`. Complete the pattern: "
             "row i lists the components that equation i reads."
         )
+        invalid_brownian_tree = "A `VirtualBrownianTree` needs finite `t0 < t1` and a positive `tol`."
+        outside_brownian_tree = (
+            "A `VirtualBrownianTree` is defined only from its own `t0` to `t1`. Widen that interval."
+        )
+        invalid_langevin_terms = "The Langevin drift and diffusion terms must have the same `gamma` and `u`."
+
+
+# Diffrax's older name. As a member of its own it would have another number.
+setattr(RESULTS, "discrete_terminating_event_occurred", RESULTS.event_occurred)  # noqa: B010
 
 
 def code_of(result: Any) -> Scalar:

@@ -59,6 +59,7 @@ class Problem(NamedTuple):
     refusal: Scalar | None  # The `RESULTS` code of the checks that had to wait for run time, if any did.
     event: Event | None = None
     impulses: Impulses | None = None
+    progress_meter: Any = None  # `None` stands for `NoProgressMeter()`.
     watches: bool = False  # Whether derivatives are under error control.
 
 

@@ -27,8 +27,8 @@ ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
     cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le le_to lgamma log
-    log1p logistic lt lt_to max min mul ne neg nextafter not one_minus_square or pow real rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    log1p logistic lt lt_to max min mul ne neg nextafter not odesolve_threefry one_minus_square or pow real rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
     """.split()  # noqa: SIM905
 )
 _COMPUTING = ELEMENTWISE | frozenset(

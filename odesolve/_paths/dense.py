@@ -13,10 +13,11 @@ from .._core.jit import cached_jit
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
 from .local import AbstractLocalInterpolation
-from .path import AbstractPath, as_time, increment
+from .path import as_time, increment
+from .splines import AbstractGlobalInterpolation
 
 
-class DenseInterpolation(AbstractPath):
+class DenseInterpolation(AbstractGlobalInterpolation):
     """The local interpolants of all steps, as `SaveAt(dense=True)` stores them. It is NaN outside their span.
 
     Attributes:

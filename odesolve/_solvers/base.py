@@ -9,18 +9,27 @@ import jax
 import optimistix as optx
 
 from .._core.errors import InputError
+from .._core.overrides import ModuleMeta
 from .._core.types import PyTree, Scalar
 from .._paths.local import AbstractLocalInterpolation
-from .._terms.base import is_term, ode_terms
+from .._terms.base import brownian_paths, is_term, ode_terms
 from .._terms.directed import is_ode
 from .._terms.equation import Equation
+from .._terms.structure import no_keywords
 from .root_finder import with_tolerances
 from .stepper import Accuracy, ProtocolStepper, Stepper
 
 SolverState = TypeVar("SolverState")
 
 
-class AbstractSolver(eqx.Module, Generic[SolverState]):
+class _SeesThroughWrappers(ModuleMeta):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """A wrapped solver counts as the one inside too: `HalfSolver(Euler())` is an `AbstractItoSolver`."""
+        wraps = AbstractWrappedSolver in type(instance).__mro__
+        return super().__instancecheck__(instance) or (wraps and isinstance(getattr(instance, "solver", None), cls))
+
+
+class AbstractSolver(eqx.Module, Generic[SolverState], metaclass=_SeesThroughWrappers):
     """A method for one step.
 
     A subclass sets `term_structure`, a pytree of the term classes that it takes, and `interpolation_cls`, which
@@ -34,7 +43,7 @@ class AbstractSolver(eqx.Module, Generic[SolverState]):
     @property
     def term_compatible_contr_kwargs(self) -> PyTree:
         """The keyword arguments that the solver passes to each term's `contr`."""
-        return jax.tree.map(lambda _: {}, self.term_structure)
+        return jax.tree.map(no_keywords, self.term_structure)
 
     def order(self, terms: PyTree) -> int | None:
         """The order of convergence on an ODE."""
@@ -46,7 +55,10 @@ class AbstractSolver(eqx.Module, Generic[SolverState]):
 
     def error_order(self, terms: PyTree) -> Scalar | None:
         """The power of the step size at which the error estimate shrinks."""
-        return self.order(terms)
+        if not brownian_paths(terms):
+            return self.order(terms)
+        order = self.strong_order(terms)
+        return None if order is None else order + 0.5
 
     @abc.abstractmethod
     def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> SolverState:

@@ -16,6 +16,7 @@ from .._core.trees import select
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import AbstractLocalInterpolation
 from .._paths.path import increment
+from .._terms.base import brownian_paths
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver, AbstractSolver, AbstractWrappedSolver
 from .stepper import Accuracy, Interval, Stepper, Taken, Trial
@@ -181,6 +182,8 @@ class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
         return self.solver.strong_order(terms)
 
     def error_order(self, terms: PyTree) -> Scalar | None:
+        if brownian_paths(terms):
+            return super().error_order(terms)
         order = self.order(terms)
         return None if order is None else order + 1
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._core.direction import directed
 from .._core.errors import InputError
@@ -174,8 +175,9 @@ class ProtocolStepper(Stepper):
     def _step(self, step: Interval, y0: Packed, memory: PyTree) -> tuple[Any, ...]:
         equation = self.equation
         y, state = equation.layout.unpack(y0), self._skeleton.fill(memory)
+        jumped = np.False_ if step.after_jump is False else jnp.asarray(step.after_jump)
         y1, error, info, state, result = self.solver.step(
-            equation.terms, step.t0, step.t1, y, equation.args, state, jnp.asarray(step.after_jump)
+            equation.terms, step.t0, step.t1, y, equation.args, state, jumped
         )
         source = f"`{type(self.solver).__name__}.step`"
         memory, skeleton = split_arrays(state, is_numeric)

@@ -13,6 +13,7 @@ from .._core.checks import require_function, require_instance
 from .._core.errors import InputError
 from .._core.trees import scale
 from .._core.types import PyTree, Scalar
+from .._paths.brownian import AbstractBrownianPath
 from .conform import conform
 from .options import as_mass_matrix, as_sparsity, check_derivatives
 
@@ -136,6 +137,12 @@ class MultiTerm(AbstractTerm, Generic[Terms]):
 
 def is_term(x: Any) -> bool:
     return isinstance(x, AbstractTerm)
+
+
+def brownian_paths(terms: PyTree) -> list[AbstractBrownianPath]:
+    """Those that drive a term. One that an `ODETerm`'s field reads makes a random ODE, and no SDE."""
+    leaves = jax.tree.leaves(terms, is_leaf=lambda x: isinstance(x, AbstractBrownianPath) or type(x) is ODETerm)
+    return [x for x in leaves if isinstance(x, AbstractBrownianPath)]
 
 
 def ode_terms(terms: PyTree) -> list[ODETerm]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from .._core.direction import directed, is_forward
 from .._core.overrides import keeps
 from .._core.types import PyTree, Scalar
+from .._paths.levy import traversed
 from .base import AbstractTerm, MultiTerm, ODETerm, is_term
 
 
@@ -49,7 +50,7 @@ class DirectedTerm(AbstractTerm):
         return self.term.vf(self._true(t), y, args)
 
     def contr(self, t0: Scalar, t1: Scalar, **kwargs: Any) -> PyTree:
-        return jax.tree.map(self._true, self.term.contr(*self._interval(t0, t1), **kwargs))
+        return traversed(self.direction, self.term.contr(*self._interval(t0, t1), **kwargs))
 
     def prod(self, vf: PyTree, control: PyTree) -> PyTree:
         return self.term.prod(vf, control)

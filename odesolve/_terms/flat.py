@@ -29,6 +29,11 @@ class Flat:
         self.sources = np.concatenate([np.arange(layout.size), np.flatnonzero(np.repeat(self._complex, self._sizes))])
         self.size = len(self.sources)
 
+    @classmethod
+    def of(cls, tree: PyTree) -> "Flat":
+        layout = Layout.of(tree)
+        return cls(layout, layout.pack(tree))
+
     def ravel(self, y: Packed) -> Array:
         return self.ravel_tree(self.layout.unpack(y))
 

@@ -1,0 +1,71 @@
+"""Counter-based random numbers that fuse into the code around them.
+
+`jax.random` runs Threefry as a loop on CPU, and a Brownian tree needs dozens of numbers in every step.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from .avals import vary, varying_axes
+from .materialise import materialise
+
+Words = tuple[Any, Any]
+"""64 bits, as two arrays of `uint32`."""
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+# Threefry-2×32 passes the BigCrush tests from 13 rounds. A key that the user chose, such as 0 or 1, gets the usual 20.
+_KEY_ROUNDS, _SAMPLE_ROUNDS = 20, 13
+
+
+def _threefry(k0: Array, k1: Array, x0: Array, x1: Array, *, rounds: int, word: int) -> Array:
+    """Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", SC11."""
+    schedule = k0, k1, k0 ^ k1 ^ _PARITY
+    x0, x1 = x0 + k0, x1 + k1
+    for i in range(rounds):
+        x0, turn = x0 + x1, _ROTATIONS[i % 8]
+        x1 = x0 ^ (lax.shift_left(x1, np.uint32(turn)) | lax.shift_right_logical(x1, np.uint32(32 - turn)))
+        if i % 4 == 3:
+            n = i // 4 + 1
+            x0, x1 = x0 + schedule[n % 3], x1 + schedule[(n + 1) % 3] + np.uint32(n)
+    return (x0, x1)[word]
+
+
+def _hashed(key: Words, counter: Words, rounds: int, word: int) -> Array:
+    shape = jnp.broadcast_shapes(*map(np.shape, (*key, *counter)))
+    operands = [jnp.broadcast_to(x, shape) for x in (*key, *counter)]
+    return materialise(_threefry_p.bind(*vary(operands, varying_axes(operands)), rounds=rounds, word=word))
+
+
+def derive(key: Words, counter: Words) -> Words:
+    """An independent key for each counter. All words broadcast together."""
+    return _hashed(key, counter, _KEY_ROUNDS, 0), _hashed(key, counter, _KEY_ROUNDS, 1)
+
+
+def normal(key: Words, counter: Words) -> Array:
+    """A standard normal number in single precision for each derived key and counter."""
+    bits = lax.bitcast_convert_type(_hashed(key, counter, _SAMPLE_ROUNDS, 0), np.int32)
+    odd = lax.shift_right_arithmetic(bits, np.int32(7)) | np.int32(1)  # Symmetric about 0, and exact as a float.
+    return materialise(np.float32(np.sqrt(2)) * lax.erf_inv(odd.astype(np.float32) * np.float32(2.0**-24)))
+
+
+def _batch(operands: Any, dims: Any, **params: int) -> tuple[Array, int]:
+    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+    mapped = next(jax.typeof(x).sharding.spec[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+    fronted = [batching.bdim_at_front(x, dim, size, mapped) for x, dim in zip(operands, dims, strict=True)]
+    return _threefry_p.bind(*fronted, **params), 0
+
+
+# As one operation it is traced quickly, and lanes do not store its intermediate values.
+_threefry_p = Primitive("odesolve_threefry")
+_threefry_p.def_impl(lambda *operands, **params: functools.partial(_threefry, **params)(*map(jnp.asarray, operands)))
+_threefry_p.def_abstract_eval(lambda *avals, **_: avals[0])
+batching.primitive_batchers[_threefry_p] = _batch
+mlir.register_lowering(_threefry_p, mlir.lower_fun(_threefry, multiple_results=False))

@@ -1,0 +1,1 @@
+"""Solvers that take a drift and a diffusion apart."""
