@@ -7,6 +7,7 @@ from ._adjoints.steady import ImplicitAdjoint
 from ._api.citation import citation, citation_rules
 from ._api.diffeqsolve import diffeqsolve
 from ._api.ensemble import ensemble
+from ._api.ivp.solve_ivp import solve_ivp
 from ._api.reductions import Histogram
 from ._api.solution import Solution
 from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
@@ -22,7 +23,7 @@ from ._driver.events import (
     SteadyStateEvent,
     steady_state_event,
 )
-from ._driver.progress import NoProgressMeter
+from ._driver.progress import AbstractProgressMeter, NoProgressMeter, TextProgressMeter, TqdmProgressMeter
 from ._driver.saveat import SaveAt, SubSaveAt
 from ._loop.while_loop import while_loop
 from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
@@ -125,6 +126,7 @@ __all__ = [
     "AbstractItoSolver",
     "AbstractLocalInterpolation",
     "AbstractPath",
+    "AbstractProgressMeter",
     "AbstractRungeKutta",
     "AbstractSDIRK",
     "AbstractSRK",
@@ -204,7 +206,9 @@ __all__ = [
     "StochasticButcherTableau",
     "StratonovichMilstein",
     "SubSaveAt",
+    "TextProgressMeter",
     "ThirdOrderHermitePolynomialInterpolation",
+    "TqdmProgressMeter",
     "Tsit5",
     "UnderdampedLangevinDiffusionTerm",
     "UnderdampedLangevinDriftTerm",
@@ -228,6 +232,7 @@ __all__ = [
     "is_successful",
     "linear_interpolation",
     "rectilinear_interpolation",
+    "solve_ivp",
     "steady_state_event",
     "while_loop",
     "with_stepsize_controller_tols",

@@ -13,6 +13,8 @@ import odesolve
 pytestmark = pytest.mark.once
 NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses", "ensemble", "Histogram"}
 NEW |= {"AutoSwitch", "BDF", "Radau5", "Rodas4", "Rodas4P", "Rodas5P", "Rosenbrock23", "TRBDF2"}
+NEW |= {"Verlet", "Yoshida4", "Yoshida6", "KahanLi8", "AdditiveCoeffs", "GeneralCoeffs", "solve_ivp"}
+PUBLIC = [name for name, value in vars(diffrax).items() if not (name.startswith("_") or inspect.ismodule(value))]
 # Arguments whose default is another object than Diffrax's.
 OWN_DEFAULTS = {"ImplicitAdjoint": "tags", "ImplicitEuler": "root_finder", "SteadyStateEvent": "norm"}
 
@@ -24,15 +26,53 @@ def parameters(obj):
     def default(p):
         if OWN_DEFAULTS.get(obj.__name__) == p.name:
             return p.default is not p.empty
-        return p.default if isinstance(p.default, plain) else type(p.default).__name__
+        kind = p.default if inspect.isclass(p.default) else type(p.default)
+        return p.default if isinstance(p.default, plain) else kind.__name__
 
     return [(p.name, p.kind, default(p)) for p in signature.parameters.values() if not p.name.startswith("_")]
 
 
-@pytest.mark.parametrize("name", sorted(set(odesolve.__all__) - NEW - {"RESULTS"}))
+def test_every_public_name_is_there():
+    assert sorted(set(odesolve.__all__) - NEW) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(getattr(diffrax, name))])
+def test_classes_have_diffraxs_bases_attributes_and_methods(name):
+    ours, theirs = getattr(odesolve, name), getattr(diffrax, name)
+    bases = [base.__name__ for base in theirs.__mro__ if base.__name__ in PUBLIC]
+    assert [base for base in bases if not issubclass(ours, getattr(odesolve, base))] == []
+    fields = getattr(ours, "__dataclass_fields__", {})
+    for member in {*dir(theirs), *getattr(theirs, "__dataclass_fields__", ())}:
+        if not member.startswith("_"):
+            assert member in fields or hasattr(ours, member), member
+            if inspect.isfunction(method := inspect.getattr_static(theirs, member, None)) and member != "loop":
+                assert [x[0] for x in parameters(getattr(ours, member))] == [x[0] for x in parameters(method)], member
+
+
+@pytest.mark.parametrize("name", sorted(set(PUBLIC) - {"RESULTS", "citation_rules"}))
 def test_signatures_start_with_diffraxs(name):
     theirs = parameters(getattr(diffrax, name))
     assert parameters(getattr(odesolve, name))[: len(theirs)] == theirs
+
+
+def test_a_wrapped_solver_counts_as_the_one_inside():
+    for lib in (odesolve, diffrax):
+        half = lib.HalfSolver(lib.Heun())
+        assert isinstance(half, lib.AbstractStratonovichSolver) and not isinstance(half, lib.AbstractItoSolver)
+
+
+def test_citation(capsys, monkeypatch):
+    monkeypatch.setattr(odesolve._api.citation, "citation_rules", [*odesolve.citation_rules, lambda t1: f"% To {t1}"])
+    controller = odesolve.PIDController(1e-3, 1e-3, jump_ts=[1.0])
+    odesolve.citation(None, odesolve.HalfSolver(odesolve.AutoSwitch()), 0, 7, None, stepsize_controller=controller)
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("Tsitouras", "Steinebach", "Söderlind", "% To 7"))
+    assert printed.count("@misc{hairer1993") == 1 and printed.count("{") == printed.count("}")
+    for name in odesolve.__all__:
+        kind = getattr(odesolve, name)
+        if inspect.isclass(kind) and issubclass(kind, odesolve.AbstractSolver) and not name.startswith(("Abs", "Half")):
+            odesolve.citation(solver=kind())
+            assert "% The method" in capsys.readouterr().out, name
 
 
 def test_results_keep_their_numbers():

@@ -238,10 +238,10 @@ def _solve_back(
     solver, controller, dt0 = backwards.fill(saved.options)
     start, end = ends[0], jnp.where(saved.succeeded, ends[1], ends[0])
     dt0 = None if dt0 is None else jnp.where(end < start, -1, 1) * abs(cast(dt0, start.dtype))
+    term, resume = adjoint_term(saved.equation, flags, backwards.is_sde), Resume(None, None, None)
     problem = Problem(
-        adjoint_term(saved.equation, flags, backwards.is_sde), solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps,
-        Resume(None, None, None), None, None,
-    )  # fmt: skip
+        term, solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps, resume, None, None
+    )
     outcome = backwards.integrate(problem, None)
     reached, code = read_row(outcome.ys, 0), outcome.code
     if isinstance(controller, AbstractAdaptiveStepSizeController):

@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 
 from .._core.types import PyTree, Scalar
 from .._driver.integrate import Integrate, Outcome, Problem
+from .._driver.progress import NoProgressMeter
 
 # The keywords of `loop` that are fields of a `Problem`, and their names there.
 _FIELDS = {name: name for name in ("args", "terms", "solver", "event", "saveat", "t0", "t1", "dt0", "max_steps")} | {
@@ -61,11 +62,14 @@ class AbstractBuiltInAdjoint(AbstractAdjoint):
 
     def loop(self, *, init_state: PyTree, throw: bool, **others: Any) -> tuple[PyTree, dict[str, Any]]:  # type: ignore[override]
         integrate, rest = init_state
+        if type(others["progress_meter"]) is NoProgressMeter:
+            others["progress_meter"] = None
         return self._solve(integrate, rest._replace(**{_FIELDS[name]: others[name] for name in _FIELDS}), throw), {}
 
 
 def solve_with(adjoint: AbstractAdjoint, integrate: Integrate, problem: Problem, throw: bool) -> tuple[Outcome, Any]:
     rest = problem._replace(**dict.fromkeys(_FIELDS.values()))  # type: ignore[arg-type]
+    problem = problem._replace(progress_meter=problem.progress_meter or NoProgressMeter())
     return adjoint.loop(
         **{name: getattr(problem, field) for name, field in _FIELDS.items()},
         throw=throw,

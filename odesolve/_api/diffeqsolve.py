@@ -17,7 +17,7 @@ from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.events import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
 from .._driver.integrate import Problem, Resume, integrate
-from .._driver.progress import NoProgressMeter
+from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
@@ -42,7 +42,7 @@ def diffeqsolve(
     event: Event | None = None,
     max_steps: int | None = 4096,
     throw: bool = True,
-    progress_meter: NoProgressMeter = NoProgressMeter(),
+    progress_meter: AbstractProgressMeter = NoProgressMeter(),
     solver_state: PyTree = None,
     controller_state: PyTree = None,
     made_jump: Scalar | None = None,
@@ -68,7 +68,7 @@ def diffeqsolve(
         event: Conditions at which to stop, or to change the state and go on.
         max_steps: The most steps to attempt, or `None` for no limit.
         throw: Whether a failed solve raises. Otherwise check `result`; all that was saved is kept.
-        progress_meter: Must be `NoProgressMeter()`.
+        progress_meter: `TextProgressMeter()` or `TqdmProgressMeter()`, to watch a long solve.
         solver_state: With the next two, the states of an earlier `Solution` from which to resume.
         controller_state: See `solver_state`.
         made_jump: See `solver_state`.
@@ -85,7 +85,7 @@ def diffeqsolve(
         [1.    0.368 0.135 0.05 ]
     """
     require_instance("adjoint", adjoint, AbstractAdjoint, "RecursiveCheckpointAdjoint()")
-    require_instance("progress_meter", progress_meter, NoProgressMeter, "NoProgressMeter()")
+    require_instance("progress_meter", progress_meter, AbstractProgressMeter, "TextProgressMeter()")
     if discrete_terminating_event is not None:
         event = _from_deprecated(discrete_terminating_event, event)
     resume = Resume(solver_state, controller_state, made_jump)
@@ -105,6 +105,7 @@ def diffeqsolve(
         None,
         event,
         impulses,
+        None if type(progress_meter) is NoProgressMeter else progress_meter,
     )
     problem = normalise(given)
     # The defaults go as `None`, which saves flattening and hashing them on every call.

@@ -23,6 +23,7 @@ from .._solvers.base import AbstractSolver
 from .._terms.base import ODETerm
 from .._terms.structure import check_terms
 from .noise import check_noise, summed_if_paired
+from .precision import check_precision
 
 
 def normalise(given: Problem) -> Problem:
@@ -49,6 +50,7 @@ def normalise(given: Problem) -> Problem:
     if isinstance(resume.made_jump, bool):
         resume = resume._replace(made_jump=np.bool_(resume.made_jump))
     problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=y0, max_steps=max_steps, resume=resume, direction=direction)
+    check_precision(problem)
     of_noise = [] if type(terms) is ODETerm else check_noise(problem)
     refusal = enforce([*_conditions(problem, save_ts), *of_noise])
     return problem if refusal is None else problem._replace(refusal=refusal)

@@ -68,6 +68,6 @@ def _tree_conditions(tree: VirtualBrownianTree, problem: Problem) -> Iterator[Co
     step = np.median(abs(np.diff(given))) if np.ndim(given) else abs(given)
     if 0 < step < tree.resolution:
         raise InputError(
-            f"Steps of {step:.3g} are too short for a `VirtualBrownianTree` with `tol={tree.tol:.3g}`: their noise would "
-            "be too weak. Lower `tol` to about the step."
+            f"Steps of {step:.3g} are too short for a `VirtualBrownianTree` with `tol={tree.tol:.3g}`: their noise "
+            "would be too weak. Lower `tol` to about the step."
         )

@@ -1,15 +1,20 @@
 """The result of a solve."""
 
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._core.errors import InputError
-from .._core.results import SUCCESS, code_of, result_of, text_of
-from .._core.trees import is_traced
+from .._core.overrides import replace_fields
+from .._core.results import SUCCESS, code_of, is_okay, result_of, text_of
+from .._core.trees import is_array, is_traced
 from .._core.types import PyTree, Scalar
 from .._paths.dense import DenseInterpolation
 from .._paths.path import AbstractPath
+from .plot import plot
 
 _STIFF = (
     "The maximum number of solver steps was reached, and the problem looks stiff: stability, not accuracy, holds "
@@ -21,6 +26,18 @@ def describe(code: Scalar, t: Scalar, looks_stiff: Scalar) -> str:
     if code == SUCCESS:
         return f"The solve reached t = {t!s}."
     return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))} The solve stopped at t = {t!s}."
+
+
+def _in_use(ts: Any, rows: PyTree) -> PyTree:
+    """The rows for which any member has a time."""
+    ts = np.asarray(ts)
+    kept = (slice(None),) * (ts.ndim - 1) + (slice(np.max(np.sum(ts < np.inf, axis=-1), initial=0)),)
+    return jax.tree.map(lambda x: x[kept], rows)
+
+
+def _shapes(tree: PyTree) -> str:
+    described = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else x, tree)
+    return textwrap.shorten(str(described).replace("'", ""), 100, placeholder=" ...")
 
 
 class Solution(AbstractPath):
@@ -72,6 +89,56 @@ class Solution(AbstractPath):
         code, t, stiff = np.broadcast_arrays(*details)
         texts = [describe(code[i], t[i], stiff[i]) for i in np.ndindex(code.shape)]
         return np.array(texts, dtype=object).reshape(code.shape).tolist()
+
+    def _require_known(self, what: str) -> None:
+        if is_traced(*jax.tree.leaves((self.ts, self.result, self.stats))):
+            raise InputError(f"`{what}` needs known values. Call it outside `jit`, `vmap` and `grad`.")
+
+    def trimmed(self) -> "Solution":
+        """This solution without the padding of `ts`, `ys` and the events. A batch keeps that of its longest member.
+
+        Example:
+            >>> from odesolve import Euler, ODETerm, SaveAt, diffeqsolve
+            >>> term = ODETerm(lambda t, y, args: y)
+            >>> print(diffeqsolve(term, Euler(), 0, 2, 1, 1.0, saveat=SaveAt(steps=True)).trimmed().ys)
+            [2. 4.]
+        """
+        self._require_known("trimmed")
+        events = [jax.tree.map(_in_use, self.event_ts, x) for x in (self.event_ts, self.event_ys, self.event_indices)]
+        ts, ys = (jax.tree.map(_in_use, self.ts, x) for x in (self.ts, self.ys))
+        return replace_fields(self, ts=ts, ys=ys, event_ts=events[0], event_ys=events[1], event_indices=events[2])
+
+    def plot(
+        self, kind: str = "trajectory", components: Sequence[int | str] | None = None, *, ax: Any = None, **style: Any
+    ) -> Any:
+        """Draw what was saved, or the dense output, and return the Matplotlib axes. It needs the extra `plot`.
+
+        Args:
+            kind: "trajectory" against time, "phase" for one component against another, or "steps" for their sizes.
+            components: Which to draw, by their places in the flattened state or their names in the legend. A phase plot
+                takes two or three, by default the first two.
+            ax: The axes to draw on. By default, those of a new figure.
+            **style: Passed on to `Axes.plot`.
+        """
+        self._require_known("plot")
+        return plot(self, kind, components, ax, style)
+
+    def __repr__(self) -> str:
+        counts = [self.stats.get(f"num_{name}") for name in ("accepted_steps", "rejected_steps", "vf_evals")]
+        details = [*counts, *jax.tree.leaves((self.result, self.t_reached, self.ts))]
+        lines = {"ts": _shapes(self.ts), "ys": _shapes(self.ys)}
+        if not all(is_array(x) and not is_traced(x) for x in details):
+            return "\n".join(["Solution, not yet computed", *(f"  {name}: {text}" for name, text in lines.items())])
+        okay, totals = np.asarray(is_okay(self.result)), [int(np.sum(x)) for x in counts]
+        title = f"A batch of shape {okay.shape}, of which {np.sum(~okay)} failed." if okay.ndim else self.message
+        if is_array(self.ts) and (used := _in_use(self.ts, self.ts).shape[-1]) < self.ts.shape[-1]:
+            lines["ts"] += f", of which {used:,} in use"
+        lines["steps"] = "{:,} accepted, {:,} rejected, {:,} evaluations".format(*totals)
+        if is_array(self.event_ts):
+            lines["events"] = f"{np.isfinite(self.event_ts).sum():,}"
+        if self.interpolation is not None:
+            lines["dense output"] = "call `evaluate(t)`"
+        return "\n".join([f"Solution: {title}", *(f"  {name}: {text}" for name, text in lines.items())])
 
     def _dense(self) -> DenseInterpolation:
         if self.interpolation is None:

@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir
 
 from .avals import vary, varying_axes
 from .materialise import materialise
+from .trees import horner
 
 Words = tuple[Any, Any]
 """64 bits, as two arrays of `uint32`."""
@@ -23,6 +24,9 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # Threefry-2×32 passes the BigCrush tests from 13 rounds. A key that the user chose, such as 0 or 1, gets the usual 20.
 _KEY_ROUNDS, _SAMPLE_ROUNDS = 20, 13
+# A minimax fit of √2 erf⁻¹(u) / u in w = −log(1 − u²) on [0, 16.1], with a relative error of 1.4e-8.
+_NUMERATOR = (1.25331415, 0.433732816, 0.0843282398, 0.0109897807, 0.000911092261, 3.42750945e-05)
+_DENOMINATOR = (1.0, 0.0842697191, 0.0321886827, 0.0018811048, 0.000179240527, 1.28508737e-06)
 
 
 def _threefry(k0: Array, k1: Array, x0: Array, x1: Array, *, rounds: int, word: int) -> Array:
@@ -49,11 +53,17 @@ def derive(key: Words, counter: Words) -> Words:
     return _hashed(key, counter, _KEY_ROUNDS, 0), _hashed(key, counter, _KEY_ROUNDS, 1)
 
 
+def quantile(u: Array) -> Array:
+    """√2 erf⁻¹(u) for `float32`, in half the time of `lax.erf_inv`."""
+    w = -jnp.log((1 - u) * (1 + u))
+    return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
+
+
 def normal(key: Words, counter: Words) -> Array:
     """A standard normal number in single precision for each derived key and counter."""
     bits = lax.bitcast_convert_type(_hashed(key, counter, _SAMPLE_ROUNDS, 0), np.int32)
     odd = lax.shift_right_arithmetic(bits, np.int32(7)) | np.int32(1)  # Symmetric about 0, and exact as a float.
-    return materialise(np.float32(np.sqrt(2)) * lax.erf_inv(odd.astype(np.float32) * np.float32(2.0**-24)))
+    return materialise(_quantile_p.bind(odd.astype(np.float32) * np.float32(2.0**-24)))
 
 
 def _batch(operands: Any, dims: Any, **params: int) -> tuple[Array, int]:
@@ -63,9 +73,15 @@ def _batch(operands: Any, dims: Any, **params: int) -> tuple[Array, int]:
     return _threefry_p.bind(*fronted, **params), 0
 
 
-# As one operation it is traced quickly, and lanes do not store its intermediate values.
+# As single operations they are traced quickly, and lanes do not store their intermediate values.
 _threefry_p = Primitive("odesolve_threefry")
 _threefry_p.def_impl(lambda *operands, **params: functools.partial(_threefry, **params)(*map(jnp.asarray, operands)))
 _threefry_p.def_abstract_eval(lambda *avals, **_: avals[0])
 batching.primitive_batchers[_threefry_p] = _batch
 mlir.register_lowering(_threefry_p, mlir.lower_fun(_threefry, multiple_results=False))
+
+_quantile_p = Primitive("odesolve_quantile")
+_quantile_p.def_impl(quantile)
+_quantile_p.def_abstract_eval(lambda aval: aval)
+batching.defvectorized(_quantile_p)
+mlir.register_lowering(_quantile_p, mlir.lower_fun(quantile, multiple_results=False))

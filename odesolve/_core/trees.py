@@ -135,3 +135,11 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 def scale(factor: Scalar, x: Array) -> Array:
     """`factor * x` in the dtype of `x`, for a real scalar `factor`."""
     return cast(factor, x.dtype) * x
+
+
+def horner(coefficients: Sequence[Any], x: Array) -> Array:
+    """The polynomial with `coefficients` from the constant term upwards."""
+    value = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        value = coefficient + x * value
+    return value

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,6 +15,7 @@ from .._core.types import Packed, PyTree, Scalar
 from .._loop.program import Decision, Step
 from .._solvers.stepper import Interval, Stepper, Taken, Trial
 from .interruptions import Interruptions, Pending
+from .progress import AbstractProgressMeter
 from .recorders import Progress, Segment
 from .saver import Saver
 from .state import Choice, Control, Counts, Point
@@ -30,6 +32,7 @@ class Driver:
     times: Times
     max_steps: int | None
     interruptions: Interruptions | None
+    meter: AbstractProgressMeter | None  # Only one that the loop cannot report for.
 
     @property
     def _is_interrupted(self) -> bool:
@@ -44,6 +47,14 @@ class Driver:
         if self.times.may_be_empty:
             running |= self.times.empty & (control.counts.attempts == 0)
         return running & (control.code == SUCCESS)
+
+    def progress(self, t: Array) -> Array:
+        t0, t1 = self.times.t0, self.times.t1
+        return jnp.where(t < t1, (t - t0) / (t1 - t0), 1)
+
+    def _metered(self, state: PyTree, t: Array) -> PyTree:
+        new = self.meter.step(state, self.progress(t))  # type: ignore[union-attr]
+        return jax.tree.map(lambda x, old: cast(x, old.dtype), new, state)
 
     def decide(self, point: Point, control: Control) -> Step:
         start, restart_code = self.restarted(point, control.jumped, control.pending)
@@ -79,6 +90,7 @@ class Driver:
             self._counted(control.counts._replace(accepted=count), trial, dense_stages),
             verdict.code,
             status,
+            None if self.meter is None else self._metered(control.meter, jnp.where(accepted, arrived.t, point.t)),
         )
         return Step(select(accepted, arrived, point), following, Decision(choice, accepted, spans), feeds)
 

@@ -17,7 +17,7 @@ from .._core.results import RESULTS, SUCCESS, code_of, first_failure
 from .._core.trees import all_finite, cast, select
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Loop, run_loop
-from .._loop.program import Limits
+from .._loop.program import Limits, Meter
 from .._paths.dense import DenseInterpolation
 from .._solvers.base import AbstractSolver, require_mass_support
 from .._solvers.stepper import Interval, Stepper
@@ -79,23 +79,31 @@ Integrate = Callable[[Problem, int | None], Outcome]
 
 
 def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
+    problem, driver, point, control = begin(problem)
+    bound = None if driver.max_steps is None else max(driver.max_steps, 1)
+    limits = Limits(bound, checkpoints, driver.saver.rows_follow_steps)
+    point, rows, control = run_loop(loop_of(problem, driver), point, control, limits)
+    if driver.meter is not None:
+        driver.meter.close(control.meter)
+    return _finish(problem, driver, point, control, rows)
+
+
+def begin(problem: Problem) -> tuple[Problem, Driver, Point, Control]:
+    """The problem as it is solved, its driver, and the loop's first carry."""
     problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
     if in_shard_map():
         problem = _varying_alike(problem)
     driver, y0, code = _assemble(problem)
-    point, control = _start(problem, driver, y0, code)
-    bound = None if driver.max_steps is None else max(driver.max_steps, 1)
-    point, rows, control = run_loop(
-        _loop(problem, driver), point, control, Limits(bound, checkpoints, driver.saver.rows_follow_steps)
-    )
-    return _finish(problem, driver, point, control, rows)
+    return problem, driver, *_start(problem, driver, y0, code)
 
 
-def _loop(problem: Problem, driver: Driver) -> Loop:
+def loop_of(problem: Problem, driver: Driver) -> Loop:
     buffers = [recorder.buffer for recorder in driver.saver.recorders]
     watches = problem.watches and driver.pacer.is_adaptive and driver.pacer.error_order is not None
     watch = Sensitivity(driver).watch if watches else None
-    return Loop(driver.cond, driver.decide, driver.replay, buffers, driver.saver.require_memory, watch)
+    display = None if problem.progress_meter is None else problem.progress_meter._display()
+    meter = None if display is None else Meter(display, lambda point, _: driver.progress(point.t))
+    return Loop(driver.cond, driver.decide, driver.replay, buffers, driver.saver.require_memory, watch, meter)
 
 
 def _varying_alike(problem: Problem) -> Problem:
@@ -132,7 +140,13 @@ def _assemble(problem: Problem) -> tuple[Driver, Packed, Scalar]:
     interruptions = _interruptions(problem, stepper, times)
     saver = Saver(problem.saveat, stepper, times, y0, problem.max_steps, interruptions and interruptions.triggers)  # type: ignore[arg-type]
     countable = problem.max_steps is not None and problem.max_steps <= jnp.iinfo(jnp.result_type(int)).max
-    return Driver(stepper, pacer, saver, times, problem.max_steps if countable else None, interruptions), y0, code
+    meter = problem.progress_meter
+    meter = None if meter is None or meter._display() is not None else meter
+    return (
+        Driver(stepper, pacer, saver, times, problem.max_steps if countable else None, interruptions, meter),
+        y0,
+        code,
+    )
 
 
 def _locates(problem: Problem) -> bool:
@@ -184,7 +198,9 @@ def _start(problem: Problem, driver: Driver, y0: Packed, code: Scalar) -> tuple[
     code = first_failure(code, (times.t0 < times.t1) & ~(t_end > times.t0), RESULTS.step_size_collapsed)
     cursors = tuple(first_cursor() for _ in driver.saver.recorders)
     counts = Counts(0, 0, probes + evaluations, 0, dict.fromkeys(driver.stepper.counters, 0))
-    return Point(times.t0, list(y0), memory), Control(t_end, jumped, cache, controller, cursors, counts, code, status)
+    meter = None if driver.meter is None else driver.meter.init()
+    control = Control(t_end, jumped, cache, controller, cursors, counts, code, status, meter)
+    return Point(times.t0, list(y0), memory), control
 
 
 def _finish(problem: Problem, driver: Driver, point: Point, control: Control, rows: Any) -> Outcome:

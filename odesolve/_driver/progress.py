@@ -1,7 +1,156 @@
-"""Reporting progress."""
+"""Progress meters."""
+
+import abc
+import functools
+import importlib.util
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import io_callback
+
+from .._core.checks import optional_count, show
+from .._core.conditions import require_real_scalar
+from .._core.display import Display, Screen, close_screen, open_screen, screen_of
+from .._core.errors import InputError
+from .._core.overrides import keeps
+from .._core.trees import is_traced
+from .._core.types import Scalar
+
+MeterState = TypeVar("MeterState")
+_TICKET = jax.ShapeDtypeStruct((), np.int32)
 
 
-class NoProgressMeter(eqx.Module):
-    """Report nothing: the default `progress_meter`."""
+class AbstractProgressMeter(eqx.Module, Generic[MeterState]):
+    """Reports how far a solve is. The methods of a subclass are traced, so they reach the host through callbacks.
+
+    Its `step` runs in every attempt, and again wherever a gradient has to repeat steps.
+    """
+
+    @abc.abstractmethod
+    def init(self) -> MeterState:
+        """The state of a new meter: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def step(self, state: MeterState, progress: Scalar) -> MeterState:
+        """The state after an attempt that leaves `progress`, from 0 to 1, of the interval solved."""
+
+    @abc.abstractmethod
+    def close(self, state: MeterState) -> None:
+        """Called once the solve has ended."""
+
+    def _display(self) -> Display | None:
+        """How the loop itself can report, in place of those three methods."""
+        return None
+
+
+class NoProgressMeter(AbstractProgressMeter):
+    """Report nothing, at no cost: the default `progress_meter`."""
+
+    def init(self) -> None:
+        return None
+
+    def step(self, state: None, progress: Scalar) -> None:
+        return state
+
+    def close(self, state: None) -> None:
+        return None
+
+
+class _AbstractOnHost(AbstractProgressMeter):
+    """Its methods serve a call by hand, or a subclass that overrides one. They call the host every time."""
+
+    @abc.abstractmethod
+    def _settings(self) -> Display: ...
+
+    def _display(self) -> Display | None:
+        return self._settings() if keeps(self, _AbstractOnHost, "init", "step", "close") else None
+
+    def init(self) -> Array:
+        return io_callback(functools.partial(open_screen, self._settings()), _TICKET)
+
+    def step(self, state: Array, progress: Scalar) -> Array:
+        return jax.pure_callback(_show_slowest, _TICKET, state, progress, vmap_method="broadcast_all")
+
+    def close(self, state: Array) -> None:
+        jax.debug.callback(close_screen, state)
+
+
+def _show_slowest(ticket: Any, progress: Any) -> Any:
+    if screen := screen_of(ticket):
+        screen.show(float(np.min(progress)))
+    return ticket
+
+
+class _Lines(Screen):
+    def __init__(self, increase: float) -> None:
+        self.increase, self.shown = increase, 0.0
+        print("0.00%", flush=True)
+
+    def show(self, fraction: float) -> None:
+        # The loop has compared the same numbers more precisely.
+        if fraction > self.shown and (fraction - self.shown > self.increase - 1e-6 or fraction == 1):
+            self.shown = fraction
+            print(f"{100 * fraction:.2f}%", flush=True)
+
+    def close(self) -> None:
+        self.show(1.0)
+
+
+class TextProgressMeter(_AbstractOnHost):
+    """Print the percentage of the interval that is solved, each time that it has risen by over `minimum_increase`.
+
+    Choose it for a log file. A batch reports its slowest member, or the share of its members that are done.
+
+    Example:
+        >>> from odesolve import Euler, ODETerm, TextProgressMeter, diffeqsolve
+        >>> term, meter = ODETerm(lambda t, y, args: -y), TextProgressMeter(minimum_increase=0.4)
+        >>> solution = diffeqsolve(term, Euler(), 0, 1, 0.25, 1.0, progress_meter=meter)
+        0.00%
+        50.00%
+        100.00%
+    """
+
+    minimum_increase: Scalar = eqx.field(default=0.02, static=True, converter=lambda x: _as_increase(x))
+
+    def _settings(self) -> Display:
+        return Display(functools.partial(_Lines, self.minimum_increase), increase=self.minimum_increase)
+
+
+def _as_increase(value: Scalar) -> float:
+    require_real_scalar("minimum_increase", value)
+    if is_traced(value) or not value >= 0:
+        raise InputError(f"`minimum_increase` must be a known number of at least 0, but got {show(value)}.")
+    return float(value)
+
+
+class _Tqdm(Screen):
+    def __init__(self) -> None:
+        tqdm = importlib.import_module("tqdm").tqdm
+        self.bar = tqdm(total=100, bar_format="{percentage:.2f}%|{bar}| [{elapsed}<{remaining}]")
+
+    def show(self, fraction: float) -> None:
+        self.bar.update(max(100 * fraction - self.bar.n, 0))
+
+    def close(self) -> None:
+        self.bar.n = 100
+        self.bar.close()
+
+
+class TqdmProgressMeter(_AbstractOnHost):
+    """Draw a bar with the time that is left. Choose it at a terminal. It needs `pip install tqdm`.
+
+    The bar moves at most once in `refresh_steps` steps, and about ten times a second.
+    """
+
+    refresh_steps: int = eqx.field(default=20, static=True)
+
+    def __check_init__(self) -> None:
+        optional_count("refresh_steps", self.refresh_steps, 1)
+        if importlib.util.find_spec("tqdm") is None:
+            raise InputError("`TqdmProgressMeter` needs tqdm. Run `pip install tqdm`, or use `TextProgressMeter`.")
+
+    def _settings(self) -> Display:
+        return Display(_Tqdm, steps=int(self.refresh_steps or 1))

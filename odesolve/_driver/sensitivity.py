@@ -105,6 +105,7 @@ class Sensitivity:
         counts = step.control.counts._replace(accepted=control.counts.accepted)
         status = control.status and control.status._replace(fresh=jnp.array(False))
         undone = control._replace(t_end=t_end, counts=counts, code=jnp.full_like(control.code, SUCCESS), status=status)
+        undone = undone._replace(meter=step.control.meter)
         spans = tuple(Span(span.start, span.start) for span in step.decision.spans)
         return Step(point, undone, step.decision._replace(moved=jnp.array(False), spans=spans), step.feeds)
 

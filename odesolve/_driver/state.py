@@ -36,6 +36,7 @@ class Control(NamedTuple):
     counts: Counts
     code: Scalar
     status: Status | None  # `None` without events or impulses.
+    meter: PyTree  # The state of a user's own progress meter.
 
     @property
     def pending(self) -> Pending | None:

@@ -14,7 +14,7 @@ from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
 from .ops import Run
-from .program import BoundWatch, Inputs, Limits, Operands, Outputs, Program, Step, Stream
+from .program import BoundWatch, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Loop:
         None
     )  # Sees the rows' types before anything is allocated.
     watch: Watch | None = None
+    meter: Meter | None = None
 
 
 def padding(aval: Any) -> Any:
@@ -110,8 +111,13 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
     rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
 
+    meter, meter_constants = None, ()
+    if loop.meter is not None:
+        progress, meter_constants = convert(loop.meter.progress, state, control)
+        meter = Meter(loop.meter.display, lambda fixed, *carry: progress(fixed[-1], *carry))
+
     inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
-    operands = Operands(inputs, (cond_constants, decide_constants, *watch_constants), control)
+    operands = Operands(inputs, (cond_constants, decide_constants, *watch_constants, meter_constants), control)
     functions = (cond, decide, replay, *(row for row, _ in rows))
     program = Program(
         cond=lambda fixed, *carry: cond(fixed[0], *carry),
@@ -128,5 +134,6 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         varying=axes,
         jaxprs=tuple(fn.jaxpr for fn in functions),
         watch=watch,
+        meter=meter,
     )
     return program, operands

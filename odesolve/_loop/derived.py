@@ -70,7 +70,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
 
     return dataclasses.replace(
         program,
-        cond=lambda fixed, state, control: program.cond(fixed[0], state[0], control),
+        **program.seen_through(lambda fixed, state, control: (fixed[0], state[0], control)),
         decide=decide,
         replay=replay,
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),

@@ -12,6 +12,7 @@ from .._core.types import PyTree, Scalar
 from .gather import everyones
 from .members import Members
 from .program import Operands, Outputs, Program, Span, Step, Stream
+from .reporting import reporting_loop
 from .tape import Plan, Tape, empty_tape, record_step
 
 Log = TypeVar("Log")
@@ -58,11 +59,26 @@ def _write_rows(program: Program, members: Members, operands: Operands, step: St
 
 
 def _until_done(
-    program: Program, members: Members, running: Callable[[Log], Scalar], body: Callable[[Log], Log], init: Log
+    program: Program,
+    members: Members,
+    running: Callable[[Log], Scalar],
+    body: Callable[[Log], Log],
+    init: Log,
+    progress: Callable[[Log], Scalar] | None = None,
 ) -> Log:
     """Stragglers are an eighth of the members or fewer, who have run alone for as long as they ran with the others."""
+
+    def any_running(carry: Log) -> Scalar:
+        return members.any(running(carry))
+
+    if program.meter is not None and progress is not None and not members.are_in_lanes:
+
+        def slowest(carry: Log) -> Scalar:
+            return members.least(jnp.where(running(carry), progress(carry), 1))
+
+        return reporting_loop(program, program.meter.display, any_running, body, init, slowest)
     if (patience := members.patience) is None:
-        return program.loop(lambda carry: members.any(running(carry)), body, init)
+        return program.loop(any_running, body, init)
 
     def count(carry: Log) -> Scalar:
         return jnp.sum(everyones(running(carry), members.levels[0]), dtype=jnp.int32)
@@ -84,6 +100,9 @@ def _run(
     def running(carry: tuple[Outputs, Log]) -> Scalar:
         return program.cond(operands.fixed, carry[0].state, carry[0].control)
 
+    def progress(carry: tuple[Outputs, Log]) -> Scalar:
+        return program.meter.progress(operands.fixed, carry[0].state, carry[0].control)  # type: ignore[union-attr]
+
     def body(carry: tuple[Outputs, Log]) -> tuple[Outputs, Log]:
         before, log = carry
         step = advance(program, members, operands.fixed, before.state, before.control)
@@ -94,7 +113,8 @@ def _run(
         return jnp.full_like(zeros, value) if value else zeros
 
     rows = jax.tree.map(pad, zeros_of(program.out_avals.rows), tuple(s.padding for s in program.streams))
-    return _until_done(program, members, running, body, (Outputs(operands.inputs.state, rows, operands.control), log))
+    init = Outputs(operands.inputs.state, rows, operands.control), log
+    return _until_done(program, members, running, body, init, progress)
 
 
 def run(program: Program, members: Members, operands: Operands) -> Outputs:

@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from .._core.avals import avals_of, zeros_of
+from .._core.display import report_p
 from .._core.experimental import as_one_kernel
 from .._core.jaxprs import apply_equation, interpret, walk
 from .._core.trees import is_traced, pick, put
@@ -27,8 +28,9 @@ ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
     cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le le_to lgamma log
-    log1p logistic lt lt_to max min mul ne neg nextafter not odesolve_threefry one_minus_square or pow real rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    log1p logistic lt lt_to max min mul ne neg nextafter not odesolve_quantile odesolve_threefry one_minus_square or pow
+    real rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub
+    tan tanh xor
     """.split()  # noqa: SIM905
 )
 _COMPUTING = ELEMENTWISE | frozenset(
@@ -85,19 +87,26 @@ def _touching(operands: Leaves) -> Any:
     return sum((x != lax.full_like(x, 0)).astype(jnp.int32) for x in firsts) <= len(firsts)
 
 
-def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+def _parts(loop: JaxprEqn, operands: Leaves) -> tuple[Callable[[Leaves], Any], Callable[[Leaves], Leaves], Leaves]:
+    """The condition, the body and the first carry."""
     cond, body = (jaxpr_as_fun(loop.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
     first, second = loop.params["cond_nconsts"], loop.params["cond_nconsts"] + loop.params["body_nconsts"]
+    return (
+        lambda carry: cond(*operands[:first], *carry)[0],
+        lambda carry: body(*operands[first:second], *carry),
+        operands[second:],
+    )
+
+
+def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     passed = [is_traced(x) and x.size > 0 for x in operands]
 
     def kernel(*arrays: Any) -> Leaves:
-        values = [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
-        touched = _touching(list(arrays))
-        return lax.while_loop(
-            lambda carry: cond(*values[:first], *carry)[0] & touched,
-            lambda carry: body(*values[first:second], *carry),
-            values[second:],
+        cond, body, init = _parts(
+            loop, [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
         )
+        touched = _touching(list(arrays))
+        return lax.while_loop(lambda carry: cond(carry) & touched, body, init)
 
     # A constant operand would be folded into the kernel, and its parameter left unused.
     return as_one_kernel(kernel)(*lax.optimization_barrier(pick(operands, passed)))
@@ -111,6 +120,11 @@ def with_kernels(fn: Callable[..., Leaves], *operands: Any, lanes: int = 1) -> L
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if equation.primitive.name == "while" and fits_one_kernel(equation, lanes):
             return _in_one_kernel(equation, operands)
+        if equation.primitive.name == "while" and any(
+            x.primitive is report_p for x in equation.params["body_jaxpr"].eqns
+        ):
+            cond, body, init = _parts(equation, operands)
+            return lax.while_loop(cond, lambda carry: with_kernels(lambda *x: body(list(x)), *carry), init)
         return apply_equation(equation, operands)
 
     closed = jax.make_jaxpr(fn)(*operands)

@@ -19,6 +19,8 @@ from .._core.types import Leaves, Mask, Scalar
 from .gather import everyones
 from .program import Program
 
+LANES = "odesolve_lanes"  # The name of the level of a chunk.
+
 
 class Out(enum.Enum):
     """How an output relates to the members of a level."""
@@ -81,6 +83,15 @@ class Members:
             if level.coupled or not coupled_only:
                 flag = jnp.any(everyones(flag, level))
         return flag
+
+    def least(self, value: Scalar) -> Scalar:
+        for level in self.levels:
+            value = jnp.min(everyones(value, level), initial=jnp.inf)
+        return value
+
+    @property
+    def are_in_lanes(self) -> bool:
+        return any(level.name == LANES for level in self.levels)
 
     def lift(self, fn: Callable[..., Sequence[Leaves]]) -> Callable[..., Sequence[Leaves]]:
         """Map a function from lists of operands to lists of outputs over every level."""

@@ -246,6 +246,8 @@ class Derivative(Op):
         return [zeros_of(aval) if x is None else x for x, aval in zip(found, self.out_avals, strict=True)]
 
     def _differentiate_again(self, program: Program, operands: Operands, vectors: list[Leaves]) -> Leaves:
+        program = program if program.meter is None else dataclasses.replace(program, meter=None)
+
         def loop(inputs: PyTree) -> Leaves:
             outputs = Run(program)(*jax.tree.leaves(operands._replace(inputs=inputs)))
             return pick(outputs[: len(self.slots[0])], self.slots[0])

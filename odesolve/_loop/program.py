@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from .._core.avals import Axes, stacked, vary
+from .._core.display import Display
 from .._core.types import PyTree, Scalar
 
 
@@ -78,6 +79,12 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
+class Meter:
+    display: Display
+    progress: Callable[..., Scalar]  # From 0 to 1. It takes what `cond` does.
+
+
+@dataclass(frozen=True, eq=False)
 class BoundWatch:
     """A `Watch` whose functions hold no arrays."""
 
@@ -101,6 +108,15 @@ class Program:
     varying: Axes
     jaxprs: tuple[Jaxpr, ...]  # Of the functions as they were first traced.
     watch: BoundWatch | None = None
+    meter: Meter | None = None
+
+    def seen_through(self, unwrap: Callable[..., tuple[PyTree, PyTree, PyTree]]) -> dict[str, Any]:
+        """`cond` and `meter` for a derived program, from whose arguments `unwrap` takes this one's."""
+        meter = self.meter
+        return {
+            "cond": lambda *arguments: self.cond(*unwrap(*arguments)),
+            "meter": meter and Meter(meter.display, lambda *arguments: meter.progress(*unwrap(*arguments))),
+        }
 
     @cached_property
     def out_avals(self) -> Outputs:

@@ -87,7 +87,7 @@ def _watchful(program: Program, mask: Mask) -> Program | None:
 
     return dataclasses.replace(
         program,
-        cond=lambda fixed, state, carried: program.cond(fixed[0], state, carried[0]),
+        **program.seen_through(lambda fixed, state, carried: (fixed[0], state, carried[0])),
         decide=decide,
         avals=Operands(avals.inputs, (avals.fixed, params, direction), (avals.control, state, watch.log_avals)),
         watch=None,

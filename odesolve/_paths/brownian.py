@@ -25,6 +25,8 @@ from .levy import LEVY_AREAS, BrownianIncrement, traversed
 from .path import AbstractPath
 from .wavelets import BLOCK, MOST_BLOCKS, moments
 
+# The tree has at least so many levels below `tol`, so that steps somewhat shorter than it are still exact.
+_SPARE_LEVELS = 8
 # W, H and K are these multiples of the Legendre moments of white noise.
 _FACTORS = (1, -1 / 2, 1 / 12)
 # (keys, the dtype to work in) to each moment over an interval, divided by the root of a unit of time.
@@ -47,8 +49,8 @@ def _as_shapes(shape: PyTree) -> PyTree:
     leaves = jax.tree.leaves(shape)
     if not all(hasattr(x, "shape") and jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact) for x in leaves):
         raise InputError(
-            "`shape` must be a tuple such as `()` or `(3,)`, or a pytree of `jax.ShapeDtypeStruct`s with floating-point "
-            f"dtypes, but got {show(shape)}."
+            "`shape` must be a tuple such as `()` or `(3,)`, or a pytree of `jax.ShapeDtypeStruct`s with "
+            f"floating-point dtypes, but got {show(shape)}."
         )
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), shape)
 
@@ -179,8 +181,10 @@ def _covers(xp: Any, path_t0: Any, path_t1: Any, t0: Any, t1: Any) -> Scalar:
 
 
 def _blocks_for(xp: Any, span: Any, tol: Any) -> Scalar:
-    """At least one block more than it takes to reach `tol`."""
-    return 2 + sum(xp.asarray(tol < span * 2.0 ** (-BLOCK * i), np.int32) for i in range(1, MOST_BLOCKS - 1))
+    """As many as it takes to reach `tol`, and the spare ones."""
+    spare = _SPARE_LEVELS // BLOCK
+    reached = 2.0 ** (-BLOCK * np.arange(1, MOST_BLOCKS - spare))
+    return 1 + spare + xp.sum(tol < span * reached.astype(span.dtype), dtype=np.int32)
 
 
 class VirtualBrownianTree(_AbstractBuiltInPath):

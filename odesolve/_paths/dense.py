@@ -52,18 +52,21 @@ class DenseInterpolation(AbstractGlobalInterpolation):
         """The solution at `t0`, or its increment up to `t1`. An array of times adds its axes in front."""
         if t1 is not None:
             return increment(self.evaluate(t0, left=left), self.evaluate(t1, left=left))
-        return _evaluate(self, as_time(t0), left, False)
+        return _evaluate(self, as_time(t0), left, False, False)
 
     def derivative(self, t: Scalar, left: bool = True) -> PyTree:
         """The interpolant's derivative with respect to time."""
-        return _evaluate(self, as_time(t), left, True)
+        return _evaluate(self, as_time(t), left, True, False)
+
+    def _extrapolate(self, t: Scalar) -> PyTree:
+        return _evaluate(self, t, True, False, True)
 
 
 @cached_jit
-def _evaluate(dense: DenseInterpolation, t: Array, left: bool, derivative: bool) -> PyTree:
+def _evaluate(dense: DenseInterpolation, t: Array, left: bool, derivative: bool, extrapolates: bool) -> PyTree:
     if dense.ts.ndim != 1:
         raise ValueError("This solution is a batch. Evaluate it under `jax.vmap`, or inside the mapped function.")
-    precision = max(float(jnp.finfo(x.dtype).eps) for x in (t, dense.ts))
+    precision = None if extrapolates else max(float(jnp.finfo(x.dtype).eps) for x in (t, dense.ts))
 
     def at(t: Array) -> PyTree:
         return _evaluate_one(dense, directed(dense.direction, cast(t, dense.ts.dtype)), precision, left, derivative)
@@ -73,10 +76,10 @@ def _evaluate(dense: DenseInterpolation, t: Array, left: bool, derivative: bool)
     return at(t)
 
 
-def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float, left: bool, derivative: bool) -> PyTree:
+def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float | None, left: bool, derivative: bool) -> PyTree:
     steps = cast(dense.ts_size, jnp.int32) - 1
     first, last = dense.ts[0], read_row(dense.ts, steps)
-    slack = ROUNDING_SLACK * precision * jnp.maximum(abs(first), abs(last))
+    slack = jnp.inf if precision is None else ROUNDING_SLACK * precision * jnp.maximum(abs(first), abs(last))
     inside = (first - slack <= t) & (t <= last + slack)
     t = jnp.where(inside, t, first)
 

@@ -1,7 +1,6 @@
 """Interpolation within one step."""
 
 import abc
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.trees import cast, scale
+from .._core.trees import cast, horner, scale
 from .._core.types import PyTree, Scalar
 from .path import AbstractPath, as_time, increment
 
@@ -24,14 +23,6 @@ def fraction(t0: Scalar, t: Scalar, t1: Scalar) -> Array:
     t0, t1 = as_time(t0), as_time(t1)
     length = t1 - t0
     return (cast(t, length.dtype) - t0) / jnp.where(length == 0, 1, length)
-
-
-def horner(coefficients: Sequence[Any], x: Array) -> Array:
-    """The polynomial with `coefficients` from the constant term upwards."""
-    value = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        value = coefficient + x * value
-    return value
 
 
 class AbstractFractionInterpolation(AbstractLocalInterpolation):

@@ -179,9 +179,9 @@ def backward_hermite_coefficients(
 ) -> tuple[PyTree, PyTree, PyTree, PyTree]:
     """The `coeffs` of a `CubicInterpolation` through the data, whose slopes are backward differences.
 
-    The usual choice for a neural CDE: it is smooth, and depends on no data beyond the next observation (Morrill, Kidger,
-    Yang and Lyons, 2021). `deriv0` is the slope at `ts[0]`, by default the forward difference. The other arguments are
-    those of `linear_interpolation`.
+    The usual choice for a neural CDE: it is smooth, and depends on no data beyond the next observation (Morrill,
+    Kidger, Yang and Lyons, 2021). `deriv0` is the slope at `ts[0]`, by default the forward difference. The other
+    arguments are those of `linear_interpolation`.
 
     Example:
         >>> import jax.numpy as jnp

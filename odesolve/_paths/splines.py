@@ -12,9 +12,8 @@ from .._core.checks import show
 from .._core.conditions import as_times
 from .._core.errors import InputError
 from .._core.jit import cached_jit
-from .._core.trees import cast, is_array, is_numeric, is_traced, read_row, widest_dtype
+from .._core.trees import cast, horner, is_array, is_numeric, is_traced, read_row, widest_dtype
 from .._core.types import PyTree, Scalar
-from .local import horner
 from .path import AbstractPath, as_time, increment
 
 # Up to so many knots, comparing with all of them is quicker than bisection.

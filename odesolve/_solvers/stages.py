@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.trees import cast, scale, write_row
+from .._core.trees import cast, horner, scale, write_row
 from .._core.types import Packed, Scalar
-from .._paths.local import horner
 from .._terms.equation import Slope
 from .stepper import Interval
 from .tableau import ButcherTableau, DenseWeights

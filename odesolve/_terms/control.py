@@ -104,8 +104,8 @@ class ControlTerm(AbstractTerm[Field, Control]):
         if not isinstance(control, AbstractPath):
             if not callable(control) or isinstance(control, type):
                 raise InputError(
-                    "`control` must be a path, such as a `VirtualBrownianTree` or a `LinearInterpolation(ts, ys)`, or a "
-                    f"function of `(t0, t1)`, but got {show(control)}."
+                    "`control` must be a path, such as a `VirtualBrownianTree` or a `LinearInterpolation(ts, ys)`, "
+                    f"or a function of `(t0, t1)`, but got {show(control)}."
                 )
             require_function("control", control, "t0", "t1")
             control = FunctionPath(control)

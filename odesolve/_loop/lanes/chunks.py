@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import mapped_aval
 
-from ..._core.avals import avals_of, on_mesh_of, stacked, vary, zeros_of
+from ..._core.avals import avals_of, on_mesh_of, stacked, zeros_of
 from ..._core.closure import Converted, closure_convert
 from ..._core.jaxprs import walk
 from ..._core.types import Leaves, PyTree
 from ..kernel import largest_operation, with_kernels
-from ..members import Level, Members, Out, Patience, steps_apart
+from ..members import LANES, Level, Members, Out, Patience, steps_apart
 from ..program import Program
+from ..reporting import reporting_loop
 from .arrays import Laned, widened
 from .interpreter import Chunk
 
@@ -98,9 +99,9 @@ def _one_chunk(work: Work, others: Members, lanes: Level, avals: Leaves, impatie
 
 def in_lanes(work: Work, levels: Sequence[Level], operands: Leaves) -> Leaves:
     """The outputs of `work` for all members. They wait in a queue, which the stragglers join again."""
-    batch, varying = _Batch(work.program, levels), work.program.varying
+    batch = _Batch(work.program, levels)
     total, fronted = math.prod(batch.shape), [batch.fronted(i, x) for i, x in enumerate(operands)]
-    lanes = Level(min(_LANES, total), "odesolve_lanes", False, None, (), ())
+    lanes = Level(min(_LANES, total), LANES, False, None, (), ())
     avals = [_one_of(avals_of(x), sum(flags)) for x, flags in fronted]
     member, constants = _one_chunk(work, batch.others, lanes, avals, total > 2 * lanes.size)
     laned = [*(any(flags) for _, flags in fronted), *[True] * len(member.out_avals[1]), False]
@@ -118,12 +119,21 @@ def in_lanes(work: Work, levels: Sequence[Level], operands: Leaves) -> Leaves:
             old.at[numbers].set(jnp.moveaxis(new, -1, 0), mode="promise_in_bounds", wrap_negative_indices=False)
             for old, new in zip(outputs, found, strict=False)
         ]
-        return vary((queue.advanced(numbers, abandoned, total), written, found[len(outputs) :]), varying)
+        return queue.advanced(numbers, abandoned, total), written, found[len(outputs) :]
 
     empty = stacked(member.out_avals[0], total), [stacked(x, lanes.size, x.ndim) for x in member.out_avals[1]]
     start = _Queue(jnp.arange(2 * total + lanes.size, dtype=np.int32), jnp.int32(0), jnp.int32(total)), *zeros_of(empty)
-    _, outputs, _ = lax.while_loop(lambda carry: carry[0].start < carry[0].stop, chunk, vary(start, varying))
+    _, outputs, _ = _until_empty(work.program, chunk, start)
     return [batch.collected(i, x) for i, x in enumerate(outputs)]
+
+
+def _until_empty(program: Program, chunk: Callable[[Any], Any], start: Any) -> Any:
+    def waiting(carry: Any) -> Array:
+        return carry[0].start < carry[0].stop
+
+    if program.meter is None:
+        return program.loop(waiting, chunk, start)
+    return reporting_loop(program, program.meter.display, waiting, chunk, start, lambda x: x[0].start / x[0].stop)
 
 
 class _Queue(NamedTuple):

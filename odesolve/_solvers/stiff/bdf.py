@@ -10,10 +10,9 @@ from numpy.polynomial import Polynomial
 
 from ..._core.errors import InputError
 from ..._core.flow import branch, when
-from ..._core.trees import cast, read_row, select, stop_gradient
+from ..._core.trees import cast, horner, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Work, newton
-from ..._paths.local import horner
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra
 from ..stepper import Accuracy, Advice, Interval, Taken, Trial

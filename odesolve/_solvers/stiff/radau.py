@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.flow import when
-from ..._core.trees import cast, stop_gradient
+from ..._core.trees import cast, horner, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.implicit import linear_solve, root_of
 from ..._linalg.krylov import gmres
 from ..._linalg.newton import Equations, Reuse, Work, newton
 from ..._linalg.pencil import EXACT, Effort
-from ..._paths.local import horner
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra
 from ..._terms.system import System

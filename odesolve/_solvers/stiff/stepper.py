@@ -15,11 +15,11 @@ from ..._core.closure import closure_convert
 from ..._core.errors import InputError
 from ..._core.flow import fold
 from ..._core.results import RESULTS, SUCCESS, code_of
-from ..._core.trees import cast, select, stop_gradient, with_tangent_of
+from ..._core.trees import cast, horner, select, stop_gradient, with_tangent_of
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Reuse, Work
 from ..._linalg.pencil import Effort
-from ..._paths.local import AbstractFractionInterpolation, fraction, horner
+from ..._paths.local import AbstractFractionInterpolation, fraction
 from ..._terms.constraints import Constraints
 from ..._terms.equation import Equation
 from ..._terms.flat import Flat

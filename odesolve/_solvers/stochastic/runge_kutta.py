@@ -195,6 +195,6 @@ class SlowRK(_AbstractBuiltIn):
 
 
 class SPaRK(_AbstractBuiltIn, AbstractAdaptiveSolver):
-    """Like `GeneralShARK`, with three drifts a step and an error estimate. Choose it for adaptive steps on any noise."""
+    """Like `GeneralShARK`, with three drifts a step and an error estimate. Choose it for adaptive steps."""
 
     tableau, _orders = load_stochastic("spark"), (2, 0.5)

@@ -11,7 +11,7 @@ from ..tableau import below_diagonal, numbers, read_method
 
 @dataclass(frozen=True, eq=False)
 class AdditiveCoeffs:
-    """How W, H or K enters a method for additive noise: a weight in `a` for each stage, and `b_sol` for the solution."""
+    """How W, H or K enters a method for additive noise: a weight in `a` for each stage, and `b_sol` at the end."""
 
     a: np.ndarray
     b_sol: float

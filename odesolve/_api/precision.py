@@ -1,0 +1,59 @@
+"""Warning of tolerances that the floating-point precision cannot meet."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._control.base import AbstractAdaptiveStepSizeController
+from .._core.trees import is_traced, real_dtype, widest_dtype
+from .._driver.integrate import Problem
+
+_SWITCH = 'Switch to float64 with `jax.config.update("jax_enable_x64", True)` at the start, and pass float64 values'
+_LEAST_RTOL = 10 * float(np.finfo(np.float64).eps)
+
+
+def _smallest(tolerance: Any) -> float:
+    """The least positive value that is known, or infinity."""
+    if type(tolerance) is float:
+        return tolerance or np.inf
+    known = [np.asarray(x, float) for x in jax.tree.leaves(tolerance) if not is_traced(x)]
+    return min((float(np.min(x, where=x > 0, initial=np.inf)) for x in known), default=np.inf)
+
+
+def _is_zero(tolerance: Any) -> bool:
+    return not any(is_traced(x) or np.any(x) for x in jax.tree.leaves(tolerance))
+
+
+def check_precision(problem: Problem) -> None:
+    """Rounding alone changes the state by half of `eps` in every step."""
+    controller: Any = problem.controller
+    if AbstractAdaptiveStepSizeController not in type(controller).__mro__ or not (
+        leaves := jax.tree.leaves(problem.y0)
+    ):
+        return
+    name, tolerance, size = "rtol", _smallest(controller.rtol), 1.0
+    if tolerance == np.inf and _is_zero(controller.rtol):
+        name, tolerance = "atol", _smallest(controller.atol)
+        size = 1.0 if is_traced(*leaves) else max(float(np.max(abs(np.asarray(x, complex)), initial=0)) for x in leaves)
+    if problem.t0.dtype == np.float64 and tolerance >= _LEAST_RTOL * size:
+        return
+    dtype = max((real_dtype(widest_dtype([x, problem.t0.dtype])) for x in leaves), key=lambda x: -x.itemsize)
+    if tolerance < (eps := float(jnp.finfo(dtype).eps)) / 2 * size:
+        cure = "Loosen it" if dtype == np.float64 else f"{_SWITCH}, or loosen it"
+        warnings.warn(
+            f"`{name}` = {tolerance:.1e} is beyond the precision of {dtype}, {eps:.1e}, so the solve will be slower and "
+            f"less accurate than you asked for. {cure}.",
+            stacklevel=4,
+        )
+
+
+def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
+    """For `solve_ivp`, which like SciPy's raises a tolerance that float64 cannot meet."""
+    if (tolerance := _smallest(rtol)) < _LEAST_RTOL:
+        warnings.warn(
+            f"`rtol` = {tolerance:.1e} is beyond the precision of float64. Using {_LEAST_RTOL:.1e}.", stacklevel=3
+        )
+    return np.maximum(rtol, _LEAST_RTOL)
