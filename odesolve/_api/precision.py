@@ -44,8 +44,8 @@ def check_precision(problem: Problem) -> None:
     if tolerance < (eps := float(jnp.finfo(dtype).eps)) / 2 * size:
         cure = "Loosen it" if dtype == np.float64 else f"{_SWITCH}, or loosen it"
         warnings.warn(
-            f"`{name}` = {tolerance:.1e} is beyond the precision of {dtype}, {eps:.1e}, so the solve will be slower and "
-            f"less accurate than you asked for. {cure}.",
+            f"`{name}` = {tolerance:.1e} is beyond the precision of {dtype}, {eps:.1e}, so the solve will be slower "
+            f"and less accurate than you asked for. {cure}.",
             stacklevel=4,
         )
 

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .avals import vary, varying_axes
+from .callback import callback
 
 _SECONDS_BETWEEN_CALLS = 0.1
 
@@ -81,7 +80,7 @@ def _on_host(display: Display, packed: Any) -> np.ndarray:
     # The time includes this call's own, so the estimate of the steps that fit errs on the low side.
     elapsed, run.called = time.perf_counter() - run.called, time.perf_counter()
     fitting = min(steps * _SECONDS_BETWEEN_CALLS / max(elapsed, 1e-4), 2**24)
-    return np.array([ticket, max(fitting, 1, (display.steps or 1) * (steps > 0))], np.int32)
+    return np.array([ticket, max(fitting, 1, (display.steps or 1) * (steps > 0))], np.uint32)
 
 
 def report(display: Display, packed: Array) -> Array:
@@ -94,12 +93,11 @@ def report(display: Display, packed: Array) -> Array:
 
 
 def _call_host(packed: Array, *, display: Display) -> Array:
-    answer = jax.pure_callback(functools.partial(_on_host, display), jax.ShapeDtypeStruct((2,), np.int32), packed)
-    return vary(answer, varying_axes(packed))
+    return callback(functools.partial(_on_host, display), 2, packed).astype(np.int32)
 
 
 # It is bound only while a loop is lowered, on values that the members of a batch share.
 report_p = Primitive("odesolve_report")
 report_p.def_abstract_eval(lambda aval, **_: aval.update(shape=(2,), dtype=np.dtype(np.int32)))
-report_p.def_impl(lambda packed, *, display: jax.numpy.asarray(_on_host(display, packed)))
+report_p.def_impl(_call_host)
 mlir.register_lowering(report_p, mlir.lower_fun(_call_host, multiple_results=False), cacheable=False)

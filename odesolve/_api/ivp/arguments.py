@@ -35,7 +35,7 @@ _OURS = {
     if isinstance(kind, type) and kind.__module__ == module.__name__ and issubclass(kind, AbstractSolver)
     if not name.startswith(("_", "Abstract"))
 } | {"AutoSwitch": AutoSwitch}
-_DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": 0.0}
+_DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": None}
 _DEFAULTS |= {"jac": None, "jac_sparsity": None, "lband": None, "uband": None, "max_steps": None, "max_events": None}
 
 
@@ -84,7 +84,7 @@ def _array(name: str, value: Any) -> Any:
 
 def _require(holds: Any, name: str, expected: str, value: Any) -> None:
     """What is traced is checked by the solve."""
-    if not is_traced(holds) and not np.all(holds):
+    if not is_traced(holds) and not (holds is True or np.asarray(holds).all()):
         raise InputError(f"`{name}` must {expected}, but got {show(value)}.")
 
 

@@ -18,18 +18,18 @@ from .stretches import Job, Stretch, Stretches
 _STOPPED = int(code_of(RESULTS.event_occurred))
 # A smaller state is solved on the CPU even if there is an accelerator, whose every launch takes longer than a step.
 _ACCELERATED_SIZE = 20_000
-_NO_NUMBERS: dict[str, Any] = dict.fromkeys(("t0", "t1", "y0", "t_eval", "rtol", "atol", "first_step", "max_step"))
-_NO_NUMBERS |= dict.fromkeys(("min_step", "max_steps", "max_events"))
+_NO_NUMBERS: dict[str, Any] = dict.fromkeys(set(Arguments._fields) - {"solver", "sparsity", "first_step", "min_step"})
 
 
 def _job(functions: Functions, given: Arguments, sign: float, is_dense: bool) -> Job:
-    steps = 0 if given.first_step is None else given.first_step, given.max_step, given.min_step
+    steps = given.first_step or 0, given.max_step, given.min_step or 0
     numbers = np.concatenate([[sign, sign * given.t0, sign * given.t1, *steps], given.rtol, given.atol])
     ts = None
     if given.t_eval is not None:
         ts = np.full(padded_length(len(given.t_eval)), numbers[2])
         ts[: len(given.t_eval)] = np.clip(sign * given.t_eval, *numbers[1:3])
-    return Job(functions, given._replace(**_NO_NUMBERS), numbers, given.y0, ts, given.first_step is not None, is_dense)
+    flags = {"first_step": given.first_step is not None, "min_step": bool(given.min_step)}
+    return Job(functions, given._replace(**_NO_NUMBERS, **flags), numbers, given.y0, ts, is_dense)
 
 
 def _device(job: Job) -> Any:
@@ -72,7 +72,8 @@ class _Occurrences:
 
 
 def _joined(stretches: list[Stretch], name: str) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *(stretch.rows[name] for stretch in stretches))
+    rows = [stretch.rows[name] for stretch in stretches]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *rows) if len(rows) > 1 else rows[0]
 
 
 def _path(job: Job, given: Arguments, stretches: list[Stretch], end: tuple[float, np.ndarray]) -> tuple[Any, Any]:
@@ -82,11 +83,11 @@ def _path(job: Job, given: Arguments, stretches: list[Stretch], end: tuple[float
         ts, ys = _joined(stretches, "steps")
         count = np.searchsorted(ts, end[0])
         moved = end[0] > t0 or stretches[-1].code in (SUCCESS, _STOPPED)  # SciPy repeats `t0` if it ends there.
-        return sign * np.r_[t0, ts[:count], [end[0]] * int(moved)], np.vstack(
+        return sign * np.concatenate([[t0], ts[:count], [end[0]] * int(moved)]), np.vstack(
             [job.y0, ys[:count], *[end[1]] * int(moved)]
         )
     count, ys = np.searchsorted(job.ts[: len(given.t_eval)], end[0], "right"), _joined(stretches, "times")
-    return given.t_eval[:count], ys[:count] if len(ys) >= count else np.tile(job.y0, (count, 1))
+    return given.t_eval[:count], ys[:count].copy() if len(ys) >= count else np.tile(job.y0, (count, 1))
 
 
 def _dense(job: Job, stretches: list[Stretch], t_end: float, interpolation_cls: Any) -> OdeSolution:

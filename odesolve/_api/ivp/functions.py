@@ -44,7 +44,7 @@ def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:
     if xp.iscomplexobj(value) and dtype.kind != "c":
         cure = " Make `y0` complex, as in `y0 + 0j`." if shape else ""
         raise InputError(f"`{name}` must return real values, but it returned complex ones.{cure}")
-    return xp.broadcast_to(value if value.shape == shape else value.reshape(()), shape).astype(dtype)
+    return (value if value.shape == shape else xp.broadcast_to(value.reshape(()), shape)).astype(dtype)
 
 
 def _call_field(fn: Callable[..., Any], t: Any, y: Any, args: tuple[Any, ...]) -> Any:
@@ -139,9 +139,9 @@ class Binder:
         error = next(iter(self.reasons.values()))
         cause = next(iter(str(error).splitlines()), "")[:120]
         return (
-            f"JAX cannot trace {' or '.join(f'`{name}`' for name in self.reasons)}, so the solve calls back into Python, "
-            "which is slower than SciPy. To make it fast, write `jax.numpy` for `numpy` and `math`, `jnp.where` for `if`, "
-            f"and return a list rather than fill an array. ({type(error).__name__}: {cause})"
+            f"JAX cannot trace {' or '.join(f'`{name}`' for name in self.reasons)}, so the solve calls back into "
+            "Python, which is no faster than SciPy. To make it fast, write `jax.numpy` for `numpy` and `math`, and "
+            f"`jnp.where` for `if`, and return a list rather than fill an array. ({type(error).__name__}: {cause})"
         )
 
 

@@ -15,9 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._core.callback import callback
+from ..._core.errors import InputError
 from ..._core.trees import real_dtype
 from ..._core.types import Leaves
 from .tracing import Function
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    """Its bits would otherwise have a derivative of zero."""
+    return x
+
+
+@_without_derivative.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise InputError("A function that JAX cannot trace has no derivative. Write it with `jax.numpy`.")
 
 
 def _to_bits(x: Array) -> Array:
@@ -41,12 +54,11 @@ def call_on_host(
         bits = np.array(bits)
         with jax.enable_x64(real_dtype(state) == np.float64):
             value = fn(float(bits[:words].view(time)[0]), bits[words:].view(state), *map(np.asarray, others))
-        return np.broadcast_to(np.asarray(value, dtype), shape).flatten().view(np.uint32)
+        return np.full(shape, value, dtype).ravel().view(np.uint32)
 
-    result = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize // 4,), np.uint32)
-    bits = jax.pure_callback(
-        on_host, result, jnp.concatenate([_to_bits(t), _to_bits(y)]), *others, vmap_method="sequential"
-    )
+    t, y, *operands = map(_without_derivative, (t, y, *others))
+    size = int(np.prod(shape)) * dtype.itemsize // 4
+    bits = callback(on_host, size, jnp.concatenate([_to_bits(t), _to_bits(y)]), *operands)
     return _from_bits(bits, shape, dtype)
 
 

@@ -32,11 +32,10 @@ class Job(NamedTuple):
     """It runs forwards in `sign * t`. Its numbers are in one array, as each costs time to pass."""
 
     functions: Functions
-    given: Arguments  # Without its numbers.
+    given: Arguments  # Without its numbers: `first_step` and `min_step` only say whether there is one.
     numbers: np.ndarray  # `sign`, the two ends, `first_step`, `max_step`, `min_step`, then `rtol` and `atol`.
     y0: np.ndarray
     ts: np.ndarray | None
-    has_first_step: bool
     is_dense: bool
 
 
@@ -53,12 +52,14 @@ class Stretch(NamedTuple):
 def _problem(job: Job) -> Problem:
     sign, t0, t1, first, longest, shortest = jnp.unstack(job.numbers[:6])
     rtol, atol = job.numbers[6:].reshape(2, -1)
-    given = job.given._replace(rtol=rtol, atol=atol, max_step=longest, min_step=shortest)
+    given = job.given._replace(
+        rtol=rtol, atol=atol, max_step=longest, min_step=shortest if job.given.min_step else None
+    )
     parts = setting(job.functions, given, sign, _EVENTS)
     saveat = SaveAt(ts=job.ts, steps=job.ts is None, dense=job.is_dense)
     room = int(np.clip(_NUMBERS // ((job.y0.size + 1) * (8 if job.is_dense else 1)), 16, 2**14))
     return Problem(
-        parts["terms"], parts["solver"], t0, t1, first if job.has_first_step else None, job.y0, None, saveat,
+        parts["terms"], parts["solver"], t0, t1, first if job.given.first_step else None, job.y0, None, saveat,
         parts["stepsize_controller"], room, Resume(None, None, None), 1, None, parts["event"],
     )  # fmt: skip
 
@@ -104,6 +105,11 @@ class _Static:
         self.value = value
 
 
+def _kept(buffer: np.ndarray, span: slice) -> np.ndarray:
+    """A view would keep the whole buffer alive."""
+    return buffer[span] if 2 * (span.stop - span.start) > len(buffer) else buffer[span].copy()
+
+
 # How many attempts fitted in a stretch when each field was last solved.
 _paces: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -134,7 +140,7 @@ class Stretches:
                 _paces[program] = pace
             spans = {name: slice(saved if name == "times" else 0, counts[name]) for name in rows}
             rows = {
-                name: jax.tree.map(lambda x, span=span: np.array(np.asarray(x)[span]), rows[name])
+                name: jax.tree.map(lambda x, span=span: _kept(np.asarray(x), span), rows[name])
                 for name, span in spans.items()
             }
             t, saved = summary[0].real, counts.get("times", 0)

@@ -27,7 +27,7 @@ _LANES = 64
 _FEWEST_MEMBERS = 16
 # Larger operations fill the SIMD registers by themselves, or are products that a library does better.
 _LARGEST_OPERATION = 800
-_LEFT_TO_LOCKSTEP = frozenset({"ffi_call", "odesolve_loop", "odesolve_raise", "pure_callback"})
+_LEFT_TO_LOCKSTEP = frozenset({"ffi_call", "odesolve_callback", "odesolve_loop", "odesolve_raise", "pure_callback"})
 
 
 class Work(Protocol):
