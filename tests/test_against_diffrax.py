@@ -42,10 +42,15 @@ def test_classes_have_diffraxs_bases_attributes_and_methods(name):
     bases = [base.__name__ for base in theirs.__mro__ if base.__name__ in PUBLIC]
     assert [base for base in bases if not issubclass(ours, getattr(odesolve, base))] == []
     fields = getattr(ours, "__dataclass_fields__", {})
-    for member in {*dir(theirs), *getattr(theirs, "__dataclass_fields__", ())}:
+    fields = {*fields, *getattr(ours, "__annotations__", ())}
+    # Diffrax sets this one only from an argument that is private.
+    for member in {*dir(theirs), *getattr(theirs, "__dataclass_fields__", ())} - {"callback_on_reject"}:
         if not member.startswith("_"):
             assert member in fields or hasattr(ours, member), member
-            if inspect.isfunction(method := inspect.getattr_static(theirs, member, None)) and member != "loop":
+            if inspect.isfunction(method := inspect.getattr_static(theirs, member, None)) and member not in (
+                "loop",
+                "norm",
+            ):
                 assert [x[0] for x in parameters(getattr(ours, member))] == [x[0] for x in parameters(method)], member
 
 

@@ -8,8 +8,6 @@ No moment is a difference of larger ones, so a short interval loses no digits.
 """
 
 import functools
-
-# The tree is summed in blocks of so many levels, and has up to so many blocks.
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +21,7 @@ from .._core.random import Words, normal
 from .._core.trees import cast, horner, read_row
 from .._core.types import Scalar
 
+# The tree is summed in blocks of so many levels, and has up to so many blocks.
 BLOCK, MOST_BLOCKS = 8, 7
 # The wavelets of each order on the right half of [−1, 1], from x⁰ upwards, with a mean square of 1.
 _WAVELETS = {

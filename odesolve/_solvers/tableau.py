@@ -107,6 +107,8 @@ class ExplicitMethod:
 class MultiButcherTableau:
     """An additive method: a tableau for each term of a `MultiTerm`. At most one of them is implicit."""
 
+    tableaus: tuple[ButcherTableau, ...]
+
     def __init__(self, *tableaus: ButcherTableau) -> None:
         if not tableaus or not all(isinstance(tableau, ButcherTableau) for tableau in tableaus):
             raise InputError(f"`MultiButcherTableau` takes one or more `ButcherTableau`s, but got {show(tableaus)}.")

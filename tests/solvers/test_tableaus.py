@@ -118,7 +118,8 @@ def test_rosenbrock_order_conditions(name):
 
 
 def test_the_other_tables():
-    assert set(FILES) - {*NAMES, *IMPLICIT, *ROSENBROCK} == {"ndf", "radau5"}
+    by_convergence = {name for name in FILES if {"strong_order", "weights"} & set(read_method(name))}
+    assert set(FILES) - {*NAMES, *IMPLICIT, *ROSENBROCK, *by_convergence} == {"ndf", "radau5"}
     radau, ndf, k = read_method("radau5"), read_method("ndf"), np.arange(1, 6)
     assert coloured_order([numbers(radau["A"])], [numbers(radau["b"])]) == 5
     kappa, gamma = numbers(ndf["kappa"]), np.cumsum(1 / k)
