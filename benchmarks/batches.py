@@ -16,21 +16,21 @@ from .bare_loop import bare_lanes, lorenz_in_c
 from .compare import LIBRARIES, compiled
 from .published import ROBER
 from .stiff import matched
-from .timing import VERSUS, Row, duration, race, verdict, versus
+from .timing import Row, growth, race, versus
 from .workloads import Workload
 
 _CHECKED = 32
 
 
-def _varied(x: Any, members: int, spread: float) -> Any:
+def varied(x: Any, members: int, spread: float) -> Any:
     return jnp.asarray(np.asarray(x) * np.exp(np.random.default_rng(0).uniform(-spread, spread, (members, len(x)))))
 
 
-def _batch(member: Workload, x: Any) -> Workload:
+def batch_of(member: Workload, x: Any) -> Workload:
     return Workload(lambda lib, x: jax.vmap(functools.partial(member.run, lib))(x), x, jax.vmap(member.reference))
 
 
-def _checked_race(batch: Workload, **others: Callable[[], Any]) -> list[float]:
+def checked_race(batch: Workload, **others: Callable[[], Any]) -> list[float]:
     """The first members' answers must be right, and our median error within half a digit of each peer's."""
     calls = {name: compiled(batch, lib) for name, lib in LIBRARIES.items()} | others
     exact = np.reshape(batch.reference(batch.x[:_CHECKED]), (_CHECKED, -1))
@@ -45,14 +45,14 @@ def _checked_race(batch: Workload, **others: Callable[[], Any]) -> list[float]:
 
 
 def _lorenz() -> Iterator[Row]:
-    starts = _varied(np.ones(3), 4096, 1)
+    starts = varied(np.ones(3), 4096, 1)
     lanes = functools.partial(jax.jit(lambda y0s: bare_lanes(work.lorenz_field, 10, y0s, 1e-8)), starts)
     in_c = lorenz_in_c(10, np.asarray(starts), 1e-8)
-    ours, theirs, bare, c = _checked_race(_batch(work.lorenz(10), starts), bare=lanes, c=in_c)
+    ours, theirs, bare, c = checked_race(batch_of(work.lorenz(10), starts), bare=lanes, c=in_c)
     yield versus("4,096 Lorenz to t = 10", ours, theirs, 10)
-    yield versus("The same, against the bare loop in lanes", ours, bare, 1)
-    yield "The same, against a loop in C", duration(ours), duration(c), f"{c / ours:.2f}×", "", ""
-    yield versus("The same with 100 save times", *_checked_race(_batch(work.saved_lorenz(100), starts)), 7)
+    yield versus("4,096 Lorenz, against the bare loop in 32 lanes", ours, bare, 1)
+    yield versus("4,096 Lorenz, against a scalar loop in C", ours, c)
+    yield versus("4,096 Lorenz with 100 save times", *checked_race(batch_of(work.saved_lorenz(100), starts)), 7)
 
 
 def _stragglers() -> Row:
@@ -66,11 +66,11 @@ def _stragglers() -> Row:
 
     rates = jnp.asarray(np.random.default_rng(0).permutation(np.where(np.arange(4000) % 100, 1.0, 50)))
     member = Workload(run, None, lambda rate: jnp.stack([jnp.sin(5 * rate), jnp.cos(5 * rate)]))
-    return versus("4,000 oscillators, 1 in 100 with 50× the steps", *_checked_race(_batch(member, rates)), 20)
+    return versus("4,000 oscillators, 1 in 100 with 50× the steps", *checked_race(batch_of(member, rates)), 20)
 
 
-def _rober() -> Row:
-    rates = _varied(ROBER.args, 1024, 0.5)
+def rober(members: int, target: float | None = None) -> Row:
+    rates = varied(ROBER.args, members, 0.5)
 
     def with_scipy(rates: np.ndarray) -> np.ndarray:
         field, options = jax.jit(ROBER.f), {"rtol": 1e-10, "atol": 1e-10 * ROBER.atol_over_rtol, "args": (rates,)}
@@ -82,33 +82,25 @@ def _rober() -> Row:
         return -np.log10(np.max(abs(ys[:8] - exact) / (ROBER.atol_over_rtol + abs(exact))))
 
     for (name, lib), method in zip(LIBRARIES.items(), ("Rodas5P", "Kvaerno5"), strict=True):
-        solve = jax.jit(jax.vmap(functools.partial(work.stiff_solve, lib, method, ROBER, ROBER.y0), (0, None)))
-        tolerance = matched(functools.partial(solve, rates[:8]), score, (6,), True)[6].args[-1]  # type: ignore[attr-defined]
+        solve = jax.jit(jax.vmap(functools.partial(work.published_solve, lib, method, ROBER, ROBER.y0), (0, None)))
+        tolerance = matched(functools.partial(solve, rates[:8]), score, 6, True).args[-1]  # type: ignore[attr-defined]
         calls[name] = functools.partial(solve, rates, tolerance)
-    return versus("1,024 `rober` at 6 digits", *race(calls, burst=2).values(), 30)
+    return versus(f"{members:,} `rober` at 6 digits, Rodas5P against Kvaerno5", *race(calls, burst=2).values(), target)
 
 
 def batches() -> Iterator[Row]:
-    yield VERSUS
     yield from _lorenz()
     for saves in (20, 1000):
         member = work.gradient(work.lotka_volterra(saves=saves))
-        times = _checked_race(_batch(member, _varied(member.x, 512, 0.2)))
-        yield versus(f"512 Lotka–Volterra gradients, {saves:,} save times", *times, 5)
-    yield _rober()
+        both = checked_race(batch_of(member, varied(member.x, 512, 0.2)))
+        yield versus(f"512 Lotka–Volterra gradients, {saves:,} save times", *both, 5)
+    yield rober(1024, 30)
     yield _stragglers()
 
 
 def ensemble() -> Iterator[Row]:
     done = subprocess.run([sys.executable, "-m", "benchmarks.ensemble"], stdout=subprocess.PIPE, check=True)
     one, two, million, peak = map(float, done.stdout.split())
-    yield "`ensemble`: the mean of Lorenz at 100 save times", "Figure", "Target", ""
-    both = f"{duration(two)} against {duration(one)}, {one / two:.2f}×"
-    yield "100,000 members on 2 cores, against 1", both, "≥ 1.6×", verdict(one >= 1.6 * two)
-    yield (
-        "1,000,000 members",
-        f"{duration(million)}, {million / two:.1f}× as long",
-        "about 10×",
-        verdict(million < 12 * two),
-    )
-    yield "Their process's peak memory", f"{peak / 1e9:.2f} GB", "< 2 GB", verdict(peak < 2e9)
+    yield versus("100,000 members on 2 cores, against 1", two, one, 1.6)._replace(speedup=None)
+    yield growth("From 100,000 members to 1,000,000", two, million)
+    yield Row("Their process's peak memory", f"{peak / 1e9:.2f} GB", "< 2 GB", peak >= 2e9)

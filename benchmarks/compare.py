@@ -30,7 +30,7 @@ def check(calls: dict[str, Callable[[], Any]], reference: Any) -> None:
         raise SystemExit(f"The answers are wrong, or not equally accurate. Relative errors: {errors}")
 
 
-def against_diffrax(name: str, workload: Workload, target: float) -> Row:
+def against_diffrax(name: str, workload: Workload, target: float | None = None) -> Row:
     calls = {library: compiled(workload, lib) for library, lib in LIBRARIES.items()}
     check(calls, workload.reference(workload.x))
     return versus(name, *race(calls).values(), target)

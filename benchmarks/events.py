@@ -12,7 +12,7 @@ import odesolve
 
 from . import workloads as work
 from .compare import LIBRARIES, against_diffrax, check, compiled
-from .timing import VERSUS, Row, duration, race, verdict, versus
+from .timing import Row, costing, race, versus
 from .workloads import Workload
 
 _BOUNCES, _NEWTON = 100, optx.Newton(1e-9, 1e-9)
@@ -56,20 +56,13 @@ def _ball() -> Workload:
 
 
 def events() -> Iterator[Row]:
-    yield VERSUS
     short = _watched_lorenz(10)
     check({name: compiled(short, lib) for name, lib in LIBRARIES.items()}, short.reference(short.x))
     calls = {name: compiled(_watched_lorenz(100), lib) for name, lib in LIBRARIES.items()}
     ours, theirs, plain = race(calls | {"plain": compiled(work.lorenz(), odesolve)}).values()
-    yield (
-        "Lorenz with a condition that never fires, against none",
-        *map(duration, (ours, plain)),
-        f"{ours / plain:.2f}× the time",
-        "≤ 1.5×",
-        verdict(ours <= 1.5 * plain),
-    )
-    yield versus("The same, against Diffrax", ours, theirs, 2)
-    yield against_diffrax("100 bounces and their gradient", work.gradient(_ball()), 5)
+    yield costing("Lorenz with a condition that never fires, against none", ours, plain, 1.5)
+    yield versus("Lorenz with a condition that never fires", ours, theirs, 2)
+    yield against_diffrax("100 bounces and their gradient, against restarts in a `scan`", work.gradient(_ball()), 5)
 
 
 def backsolve() -> Iterator[Row]:
@@ -80,7 +73,6 @@ def backsolve() -> Iterator[Row]:
         plain = make(*arguments, **options)
         return work.gradient(Workload(run, plain.x, plain.reference))
 
-    yield VERSUS
     yield against_diffrax("Backsolve: Lotka–Volterra, 10 save times", backwards(work.lotka_volterra, saves=10), 1)
     yield against_diffrax("Backsolve: neural ODE, width 32", backwards(work.neural_ode, 32), 1)
     yield against_diffrax("Backsolve: width 64, 64 in one state", backwards(work.neural_ode, 64, 64, one_solve=True), 1)

@@ -5,20 +5,19 @@ They need SUNDIALS 6 (Debian's libsundials-dev), a C compiler, and the `peers` d
 
 import ctypes
 import functools
+import math
+import re
 import subprocess
 import tempfile
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import sympy
 import sympy.codegen.rewriting
 
-from . import published
-from .published import Problem
+from .published import Problem, without_jax
 
 Solve = Callable[[float], Any]
 """From `rtol` to the final state."""
@@ -30,8 +29,8 @@ def _symbolic(problem: Problem, state: str, parameter: str) -> tuple[list[Any], 
     """The state's symbols and the field's expressions, with names from the two format strings."""
     y = [sympy.Symbol(state.format(i)) for i in range(len(problem.y0))]
     p = [sympy.Symbol(parameter.format(i)) for i in range(len(problem.args))]
-    with mock.patch.object(published, "jnp", types.SimpleNamespace(stack=list)):
-        return y, problem.f(0, y, p)
+    field = without_jax(problem.f, sqrt=np.vectorize(sympy.sqrt))(0, np.array(y), np.array(p))
+    return y, [sympy.sympify(x).replace(lambda x: x == 1.5, lambda _: sympy.Rational(3, 2)) for x in field]
 
 
 def compiled_cvode(header: str, y0: np.ndarray, args: np.ndarray, t1: float, atol_over_rtol: float) -> Solve:
@@ -90,17 +89,24 @@ def diffsol(method: str, problem: Problem) -> Solve:
     return run
 
 
-def lsoda(problem: Problem) -> Solve:
+def lsoda(problem: Problem, method: str = "lsoda") -> Solve:
     import numba
     import numbalsoda
 
     _, field = _symbolic(problem, "y[{}]", "p[{}]")
-    scope: dict[str, Any] = {}
-    exec("def field(t, y, out, p):\n" + "".join(f"    out[{i}] = {x}\n" for i, x in enumerate(field)), scope)
+    shared, field = sympy.cse(field)
+    lines = [*(f"{name} = {x}" for name, x in shared), *(f"out[{i}] = {x}" for i, x in enumerate(field))]
+    scope: dict[str, Any] = {"sqrt": math.sqrt}
+    exec(
+        "\n    ".join(
+            ["def field(t, y, out, p):", *(re.sub(r"(x\d+)\*\*\(3/2\)", r"(\1*sqrt(\1))", x) for x in lines)]
+        ),
+        scope,
+    )
     compiled, ends = numba.cfunc(numbalsoda.lsoda_sig)(scope["field"]), np.array([problem.t0, problem.t1])
 
     def run(rtol: float) -> np.ndarray:
-        ys, succeeded = numbalsoda.lsoda(
+        ys, succeeded = getattr(numbalsoda, method)(
             compiled.address, problem.y0, ends, problem.args, rtol, rtol * problem.atol_over_rtol, 10**6
         )
         return ys[-1] if succeeded else np.nan * problem.y0
@@ -112,5 +118,9 @@ PEERS: dict[str, Callable[[Problem], Solve]] = {
     "CVODE": cvode,
     "diffsol BDF": functools.partial(diffsol, "bdf"),
     "diffsol ESDIRK34": functools.partial(diffsol, "esdirk34"),
-    "numbalsoda": lsoda,
+    "numbalsoda LSODA": lsoda,
+}
+NONSTIFF_PEERS: dict[str, Callable[[Problem], Solve]] = {
+    "diffsol Tsit45": functools.partial(diffsol, "tsit45"),
+    "numbalsoda DOP853": functools.partial(lsoda, method="dop853"),
 }

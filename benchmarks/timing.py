@@ -5,12 +5,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-Row = tuple[str, ...]
-VERSUS = ("Work", "odesolve", "Peer", "Ratio", "Target", "")
+
+class Row(NamedTuple):
+    work: str
+    figure: str
+    target: str = ""
+    missed: bool = False
+    speedup: float | None = None  # Over another library.
 
 
 def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0, burst: int = 5) -> dict[str, float]:
@@ -28,11 +33,11 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0, burst: in
     return best
 
 
-def first_calls(runs: Sequence[tuple[str, str]]) -> list[float]:
+def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call") -> list[float]:
     """For each library and workload, the best time of three fresh processes."""
 
     def once(library: str, name: str) -> float:
-        command = [sys.executable, "-m", "benchmarks.first_call", library, name]
+        command = [sys.executable, "-m", f"benchmarks.{module}", library, name]
         return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
     rounds = [[once(*run) for run in runs] for _ in range(3)]
@@ -44,10 +49,22 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×" if ratio < 20 else f"{ratio:.0f}×"
 
 
-def versus(name: str, ours: float, theirs: float, target: float) -> Row:
-    ratio = theirs / ours
-    return name, duration(ours), duration(theirs), f"{ratio:.2f}×", f"≥ {target}×", verdict(ratio >= target)
+def versus(work: str, ours: float, theirs: float, target: float | None = None) -> Row:
+    speedup = theirs / ours
+    figure = f"{duration(ours)} / {duration(theirs)}, {times(speedup)}"
+    return Row(work, figure, f"≥ {target}×" if target else "", speedup < (target or 0), speedup)
+
+
+def costing(work: str, with_it: float, without: float, most: float | None = None) -> Row:
+    """What a feature adds to our own time."""
+    figure = f"{duration(with_it)} / {duration(without)}, {times(with_it / without)} as long"
+    return Row(work, figure, f"≤ {most}×" if most else "", with_it > (most or math.inf) * without)
+
+
+def growth(work: str, small: float, large: float, show: Callable[[float], str] = duration, about: float = 10) -> Row:
+    figure = f"{show(small)} to {show(large)}, {times(large / small)}"
+    return Row(work, figure, f"About {about:.2g}×", large > 1.2 * about * small)

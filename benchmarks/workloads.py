@@ -1,6 +1,7 @@
 """The workloads. Each is one program, run with either library as `lib`, and an independent reference."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 from jax import Array
 from jax.experimental.ode import odeint
@@ -29,7 +31,7 @@ def solve(lib: Any, f: Callable[..., Any], t1: Any, y0: Any, args: Any, toleranc
     ).ys
 
 
-def _accurate(f: Callable[..., Any], ts: Any, y0: Any, args: Any) -> Any:
+def accurate(f: Callable[..., Any], ts: Any, y0: Any, args: Any) -> Any:
     """JAX's own solver, whose gradient comes from the continuous adjoint."""
     return odeint(lambda y, t, args: f(t, y, args), y0, jnp.asarray(ts, float), args, rtol=1e-12, atol=1e-12)
 
@@ -46,7 +48,7 @@ def lorenz(t1: float = 100) -> Workload:
     return Workload(
         lambda lib, y0: solve(lib, lorenz_field, t1, y0, None, 1e-8, max_steps=100_000)[0],
         jnp.ones(3),
-        lambda y0: _accurate(lorenz_field, [0, t1], y0, None)[1],
+        lambda y0: accurate(lorenz_field, [0, t1], y0, None)[1],
     )
 
 
@@ -55,7 +57,7 @@ def saved_lorenz(saves: int) -> Workload:
     return Workload(
         lambda lib, y0: solve(lib, lorenz_field, 10, y0, None, 1e-8, saveat=lib.SaveAt(ts=ts)),
         jnp.ones(3),
-        lambda y0: _accurate(lorenz_field, ts, y0, None),
+        lambda y0: accurate(lorenz_field, ts, y0, None),
     )
 
 
@@ -72,7 +74,7 @@ def lotka_volterra(t1: float = 10, saves: int = 1000, **options: Any) -> Workloa
     return Workload(
         lambda lib, rates: solve(lib, lotka_volterra_field, t1, y0, rates, 1e-8, saveat=lib.SaveAt(ts=ts), **options),
         jnp.array([1.5, 1.0, 3.0, 1.0]),
-        lambda rates: _accurate(lotka_volterra_field, ts, y0, rates),
+        lambda rates: accurate(lotka_volterra_field, ts, y0, rates),
     )
 
 
@@ -110,7 +112,7 @@ def neural_ode(width: int, batch: int | None = None, *, one_solve: bool = False,
         return member(y0) if batch is None or one_solve else jax.vmap(member, out_axes=1)(y0)
 
     # Doubled from their initial values, the weights give dynamics as lively as a trained model's.
-    return Workload(run, jax.tree.map(lambda w: 2 * w, weights), lambda weights: _accurate(field, ts, y0, weights))
+    return Workload(run, jax.tree.map(lambda w: 2 * w, weights), lambda weights: accurate(field, ts, y0, weights))
 
 
 def oscillators(count: int) -> Workload:
@@ -124,9 +126,62 @@ def oscillators(count: int) -> Workload:
     )
 
 
-def stiff_solve(lib: Any, method: str, problem: Problem, y0: Any, args: Any, rtol: Any) -> Array:
-    """Diffrax gets the controller gains that serve it best, and odesolve the plain controller."""
-    gains = {"pcoeff": 0.3, "icoeff": 0.4} if lib.__name__ == "diffrax" else {}
+def sde(method: str, shape: tuple[int, ...] = ()) -> Workload:
+    """1,000 steps with diagonal noise. The reference is the mean and deviation of the answer, which is normal.
+
+    Euler solves geometric Brownian motion, and ShARK an Ornstein–Uhlenbeck process.
+    """
+
+    def run(lib: Any, key: Array) -> Array:
+        area = lib.BrownianIncrement if method == "Euler" else lib.SpaceTimeLevyArea
+        path = lib.VirtualBrownianTree(0, 1, 1e-3, shape, key, area)
+
+        def noise(t: Any, y: Array, args: None) -> Any:
+            size = 0.4 * (y if method == "Euler" else jnp.ones(shape))
+            return lx.DiagonalLinearOperator(size) if shape else size
+
+        terms = lib.MultiTerm(lib.ODETerm(lambda t, y, args: -y), lib.ControlTerm(noise, path))
+        final = lib.diffeqsolve(terms, getattr(lib, method)(), 0, 1, 1e-3, jnp.ones(shape)).ys[0]
+        return jnp.log(final) if method == "Euler" else final
+
+    law = (-1.08, 0.4) if method == "Euler" else (np.exp(-1), 0.4 * np.sqrt(-np.expm1(-2) / 2))
+    return Workload(run, jax.random.key(0), lambda _: law)
+
+
+def neural_cde(adaptive: bool, batch: int = 32) -> Workload:
+    """8 hidden states and a network of width 32, driven by series of 3 channels at 100 irregular times each."""
+    network = eqx.nn.MLP(8, 24, 32, 1, jnp.tanh, jnp.tanh, key=jax.random.key(0))
+    (weights, static), random = eqx.partition(network, eqx.is_array), np.random.default_rng(0)
+    times = np.cumsum(random.uniform(0.01, 0.07, (batch, 100)), axis=1)
+    angles = times * random.uniform(1, 2, (batch, 1))
+    series = jnp.asarray(times), jnp.stack([times, np.cos(angles), np.sin(angles)], axis=-1)
+
+    def field(t: Any, y: Array, weights: Any) -> Array:
+        return eqx.combine(weights, static)(y).reshape(8, 3)
+
+    def term_of(lib: Any, ts: Array, xs: Array) -> Any:
+        return lib.ControlTerm(field, lib.CubicInterpolation(ts, lib.backward_hermite_coefficients(ts, xs))).to_ode()
+
+    def member(lib: Any, weights: Any, ts: Array, xs: Array) -> Array:
+        steps = lib.PIDController(1e-8, 1e-8, step_ts=ts) if adaptive else lib.StepTo(ts)
+        solver, y0 = lib.Tsit5(), jnp.ones(8)
+        return lib.diffeqsolve(
+            term_of(lib, ts, xs), solver, ts[0], ts[-1], None, y0, weights, stepsize_controller=steps
+        ).ys[0]
+
+    def exact(weights: Any, ts: Array, xs: Array) -> Array:
+        return accurate(term_of(importlib.import_module("diffrax"), ts, xs).vf, ts, jnp.ones(8), weights)[-1]
+
+    return Workload(
+        lambda lib, weights: jax.vmap(functools.partial(member, lib, weights))(*series),
+        weights,
+        lambda weights: jax.vmap(functools.partial(exact, weights))(*series),
+    )
+
+
+def published_solve(lib: Any, method: str, problem: Problem, y0: Any, args: Any, rtol: Any) -> Array:
+    """On a stiff problem, Diffrax gets the controller gains that serve it best, and odesolve the plain controller."""
+    gains = {"pcoeff": 0.3, "icoeff": 0.4} if lib.__name__ == "diffrax" and problem.stiff else {}
     controller = lib.PIDController(rtol, rtol * problem.atol_over_rtol, **gains)
     term, solver = lib.ODETerm(problem.f), getattr(lib, method)()
     return lib.diffeqsolve(
@@ -136,17 +191,22 @@ def stiff_solve(lib: Any, method: str, problem: Problem, y0: Any, args: Any, rto
 
 def _stiff(method: str, problem: Problem) -> Workload:
     def run(lib: Any, args: Any) -> Array:
-        return stiff_solve(lib, method, problem, problem.y0, args, 1e-6)
+        return published_solve(lib, method, problem, problem.y0, args, 1e-6)
 
     return Workload(run, jnp.asarray(problem.args), lambda _: problem.reference)
 
 
 FIRST_CALLS = {
-    "lorenz": lorenz,
-    "lotka_volterra": lotka_volterra,
-    "lotka_volterra_gradient": lambda: gradient(lotka_volterra()),
-    "pleiades": pleiades,
-    "neural_gradient": lambda: gradient(neural_ode(32)),
+    "Lorenz": lorenz,
+    "Lotka–Volterra": lotka_volterra,
+    "Lotka–Volterra gradient": lambda: gradient(lotka_volterra()),
+    "Pleiades": pleiades,
+    "neural ODE gradient": lambda: gradient(neural_ode(32)),
+}
+DRIVEN_FIRST_CALLS = {
+    "Euler–Maruyama": lambda: sde("Euler"),
+    "ShARK": lambda: sde("ShARK"),
+    "neural CDE gradient": lambda: gradient(neural_cde(True)),
 }
 STIFF_METHODS = ("Rodas5P", "Radau5", "BDF", "Kvaerno5", "AutoSwitch")
 STIFF_FIRST_CALLS = {

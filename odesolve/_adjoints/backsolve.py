@@ -16,11 +16,12 @@ from .._control.clip import ClipStepSizeController
 from .._control.fixed import StepTo
 from .._core.avals import avals_of, zeros_of
 from .._core.checks import optional_count, require_instance
-from .._core.errors import InputError, raise_if
+from .._core.errors import InputError
 from .._core.flow import frozen
 from .._core.jit import split_arrays
-from .._core.norms import rms_norm
+from .._core.norms import largest, rms_norm
 from .._core.overrides import replace_fields
+from .._core.raising import raise_if
 from .._core.results import SUCCESS, result_of, text_of
 from .._core.trees import cast, pick, read_row, spread, with_tangent_of
 from .._core.types import Mask, PyTree, Scalar
@@ -30,7 +31,7 @@ from .._paths.brownian import UnsafeBrownianPath
 from .._solvers.base import AbstractItoSolver, AbstractSolver
 from .._terms.base import AbstractTerm, ODETerm, brownian_paths
 from .base import AbstractAdjoint, AbstractBuiltInAdjoint
-from .field import largest, refuse
+from .field import refuse
 from .system import Closed, adjoint_term, closed_equation
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "solver", "stepsize_controller", "throw")

@@ -60,7 +60,7 @@ class AbstractBuiltInAdjoint(AbstractAdjoint):
     @abc.abstractmethod
     def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome: ...
 
-    def loop(self, *, init_state: PyTree, throw: bool, **others: Any) -> tuple[PyTree, dict[str, Any]]:  # type: ignore[override]
+    def loop(self, *, init_state: PyTree, throw: bool, **others: Any) -> tuple[PyTree, dict[str, Any]]:
         integrate, rest = init_state
         if type(others["progress_meter"]) is NoProgressMeter:
             others["progress_meter"] = None

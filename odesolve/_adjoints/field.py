@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
 from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.errors import InputError
-from .._core.trees import cast
 from .._core.types import PyTree
 from .._driver.integrate import Problem
 from .._terms.base import ode_terms
@@ -38,9 +35,3 @@ def closed_field(adjoint: str, problem: Problem) -> tuple[Partial, PyTree]:
         return equation.layout.unpack(equation.field(t, equation.layout.pack(y)))
 
     return Partial(*closure_convert(field, problem.t0, y0)), y0
-
-
-def largest(tree: PyTree) -> Array:
-    return jnp.max(
-        jnp.stack([cast(jnp.max(abs(x), initial=0), float) for x in (jnp.zeros(()), *jax.tree.leaves(tree))])
-    )

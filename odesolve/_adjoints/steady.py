@@ -13,11 +13,12 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._core.checks import require_instance
-from .._core.errors import raise_if
 from .._core.flow import frozen
 from .._core.jit import split_arrays
 from .._core.layout import Layout
 from .._core.memory import require_memory
+from .._core.norms import largest
+from .._core.raising import raise_if
 from .._core.trees import read_row, stop_gradient
 from .._core.types import Scalar
 from .._driver.integrate import Integrate, Outcome, Problem
@@ -27,7 +28,7 @@ from .._linalg.implicit import linear_solve, root_of
 from .._linalg.lineax import LineaxDirect, is_iterative, solve_iteratively
 from .._terms.flat import Flat
 from .base import AbstractBuiltInAdjoint
-from .field import closed_field, largest, refuse
+from .field import closed_field, refuse
 
 _SINGULAR = (
     "`ImplicitAdjoint` found a singular Jacobian: the steady state is not isolated, as when a quantity is conserved, "

@@ -11,12 +11,11 @@ from jax.tree_util import Partial
 
 from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
-from .._core.trees import cast, pick, put
+from .._core.trees import as_inexact, cast, pick, put
 from .._core.types import Mask, PyTree, Scalar
 from .._driver.integrate import Problem
 from .._paths.brownian import AbstractBrownianPath
 from .._paths.levy import BrownianIncrement
-from .._paths.local import as_inexact
 from .._terms.base import AbstractTerm, ODETerm, is_term
 from .._terms.conform import conform
 from .._terms.control import FunctionPath
@@ -58,7 +57,7 @@ class _Noise(AbstractBrownianPath):
     """It marks the adjoint of an SDE as an SDE."""
 
     path: FunctionPath
-    levy_area: type = eqx.field(default=BrownianIncrement, static=True)
+    levy_area: type = eqx.field(static=True)
     t0: float = -jnp.inf
     t1: float = jnp.inf
 
@@ -104,4 +103,4 @@ def adjoint_term(equation: Closed, flags: Mask, is_sde: bool) -> AbstractTerm:
     if (control := equation.control) is None:
         return ODETerm(lambda t, state, _: change(t, state))
     path = FunctionPath(lambda t0, t1: control(t0, t1))
-    return _ControlledAdjoint(change, _Noise(path) if is_sde else path)
+    return _ControlledAdjoint(change, _Noise(path=path, levy_area=BrownianIncrement) if is_sde else path)

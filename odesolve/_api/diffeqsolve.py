@@ -10,8 +10,9 @@ from .._adjoints.discrete import RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_instance
-from .._core.errors import InputError, raise_if
+from .._core.errors import InputError
 from .._core.jit import cached_jit
+from .._core.raising import raise_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar

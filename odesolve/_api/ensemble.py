@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.avals import in_shard_map, mesh_of
-from .._core.bar import Bar
+from .._core.avals import in_shard_map, mesh_of, placed
 from .._core.checks import optional_count, require_function, show
-from .._core.errors import Describe, InputError, raise_if
+from .._core.errors import InputError
 from .._core.jit import cached_jit, split_arrays
+from .._core.raising import Describe, raise_if
 from .._core.trees import is_traced
 from .._core.types import Leaves, PyTree
+from .bar import Bar
 from .chunked import Chunked, padded
 from .reductions import Reduction, is_choice, reduction_of
 
@@ -104,13 +105,6 @@ def _released(mesh: Any, x: Any) -> Any:
     return jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
 
 
-def _placed(x: Any, mesh: Any, *axes: Any) -> Any:
-    """On an explicit mesh, `x` with these axes sharded. Elsewhere that is left to XLA."""
-    if mesh is None or not mesh.are_all_axes_explicit:
-        return x
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(*axes)))
-
-
 def _describe(describe: Describe, total: int, count: Any, number: Any, *details: Any) -> str:
     return f"{describe(*details)} This is member {number} of the ensemble; {count} of {total} failed."
 
@@ -129,19 +123,19 @@ def _ensemble(
     each = -(-total // workers)
     operands = (
         each * jnp.arange(workers),
-        [x if total == each * workers else padded(_placed(x, mesh), each * workers) for x in arrays],
+        [x if total == each * workers else padded(placed(x, mesh), each * workers) for x in arrays],
     )
     if mesh is None:
         parts, recipe = share(*operands)
     else:
         split = jax.P(mesh.axis_names)
         divided = jax.shard_map(lambda *x: share(*x), mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
-        parts, recipe = divided(*_placed(operands, mesh, mesh.axis_names))
+        parts, recipe = divided(*placed(operands, mesh, mesh.axis_names))
 
     def whole(reduction: Reduction | None, part: PyTree) -> PyTree:
         if reduction is not None:
-            return reduction.result(reduction.merged(_placed(part, mesh)))
-        return part if len(part) == total else _placed(part, mesh)[:total]
+            return reduction.result(reduction.merged(placed(part, mesh)))
+        return part if len(part) == total else placed(part, mesh)[:total]
 
     results = list(map(whole, recipe.reductions(reduce), parts))
     count = len(results) - len(recipe.describers)

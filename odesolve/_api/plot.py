@@ -11,6 +11,7 @@ from .._core.checks import show
 from .._core.errors import InputError
 from .._core.types import PyTree
 
+Curves = dict[str, tuple[np.ndarray, np.ndarray]]
 _KINDS = ("trajectory", "phase", "steps")
 # A legend names at most so many components, and dense output is drawn at so many points in each step.
 _MOST_LABELS, _POINTS_PER_STEP = 10, 8
@@ -27,20 +28,17 @@ def _new_axes(**options: Any) -> Any:
 def _step_ends(solution: Any) -> np.ndarray:
     if (dense := solution.interpolation) is not None:
         return int(dense.direction) * np.asarray(dense.ts)[: int(dense.ts_size)]
-    ts, steps = (
-        np.asarray(solution.ts if hasattr(solution.ts, "shape") else []),
-        int(solution.stats["num_accepted_steps"]),
-    )
+    ts = np.asarray(solution.ts if hasattr(solution.ts, "shape") else [])
     ends = np.concatenate([[solution.t0], ts[np.isfinite(ts) & (ts != np.asarray(solution.t0))]])
-    if len(ends) != steps + 1:
+    if len(ends) != solution.stats["num_accepted_steps"] + 1:
         raise InputError("To plot the step sizes, solve with `SaveAt(steps=True)` or `SaveAt(dense=True)`.")
     return ends
 
 
-def _columns(ts: Any, ys: PyTree, prefix: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _columns(ts: Any, ys: PyTree, prefix: str) -> Curves:
     """The times and values of each real component, by name."""
-    ts, found = np.asarray(ts), {}
-    used = np.isfinite(ts)
+    found: Curves = {}
+    ts, used = np.asarray(ts), np.isfinite(ts)
     for path, leaf in jax.tree.leaves_with_path(ys):
         rows = np.asarray(leaf)[used]
         name = (prefix + jax.tree_util.keystr(path, simple=True, separator=".")) or "y"
@@ -54,7 +52,7 @@ def _columns(ts: Any, ys: PyTree, prefix: str) -> dict[str, tuple[np.ndarray, np
     return found
 
 
-def _curves(solution: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _curves(solution: Any) -> Curves:
     """From the dense output if there is any, which is smooth."""
     if solution.interpolation is not None:
         ends = _step_ends(solution)
@@ -64,7 +62,7 @@ def _curves(solution: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     series, structure = jax.tree.flatten_with_path(solution.ts)
     if all(np.shape(ts)[-1] < 2 for _, ts in series):
         raise InputError("There is no path to plot. Solve with `SaveAt(ts=...)`, `steps=True` or `dense=True`.")
-    found = {}
+    found: Curves = {}
     for (path, ts), ys in zip(series, structure.flatten_up_to(solution.ys), strict=True):
         prefix = jax.tree_util.keystr(path, simple=True, separator=".")
         found |= _columns(ts, ys, prefix + "." * bool(path and not hasattr(ys, "shape")))

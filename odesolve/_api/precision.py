@@ -30,9 +30,8 @@ def _is_zero(tolerance: Any) -> bool:
 def check_precision(problem: Problem) -> None:
     """Rounding alone changes the state by half of `eps` in every step."""
     controller: Any = problem.controller
-    if AbstractAdaptiveStepSizeController not in type(controller).__mro__ or not (
-        leaves := jax.tree.leaves(problem.y0)
-    ):
+    leaves = jax.tree.leaves(problem.y0)
+    if AbstractAdaptiveStepSizeController not in type(controller).__mro__ or not leaves:
         return
     name, tolerance, size = "rtol", _smallest(controller.rtol), 1.0
     if tolerance == np.inf and _is_zero(controller.rtol):

@@ -13,7 +13,7 @@ from jax import Array
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.trees import cast, is_traced, read_row
+from .._core.trees import as_inexact, cast, is_traced, read_row
 from .._core.types import PyTree
 
 
@@ -81,13 +81,9 @@ def _limits(dtype: Any) -> np.ndarray:
     return np.array([False, True] if dtype == np.bool_ else [-np.inf, np.inf], dtype)
 
 
-def _inexact(x: Array) -> Array:
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else cast(x, float)
-
-
 class _Mean(Reduction):
     def summary(self, x: Array, valid: Array) -> tuple[Array, Array]:
-        return self.merged((cast(valid, int), _masked(valid, _inexact(x), 0)))
+        return self.merged((cast(valid, int), _masked(valid, as_inexact(x), 0)))
 
     def merged(self, summaries: tuple[Array, Array]) -> tuple[Array, Array]:
         counts, means = summaries
@@ -105,7 +101,7 @@ class _Spread(Reduction):
     of_variance: Callable[[Array], Array]
 
     def summary(self, x: Array, valid: Array) -> PyTree:
-        x = _masked(valid, _inexact(x), 0)
+        x = _masked(valid, as_inexact(x), 0)
         return self.merged((cast(valid, int), x, jnp.zeros_like(x.real)))
 
     def merged(self, summaries: PyTree) -> PyTree:

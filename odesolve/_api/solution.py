@@ -124,7 +124,7 @@ class Solution(AbstractPath):
         return plot(self, kind, components, ax, style)
 
     def __repr__(self) -> str:
-        counts = [self.stats.get(f"num_{name}") for name in ("accepted_steps", "rejected_steps", "vf_evals")]
+        counts: list[Any] = [self.stats.get(f"num_{name}") for name in ("accepted_steps", "rejected_steps", "vf_evals")]
         details = [*counts, *jax.tree.leaves((self.result, self.t_reached, self.ts))]
         lines = {"ts": _shapes(self.ts), "ys": _shapes(self.ys)}
         if not all(is_array(x) and not is_traced(x) for x in details):

@@ -51,6 +51,13 @@ def on_mesh_of(tree: PyTree, avals: list[Any]) -> list[Any]:
     return [x.update(sharding=jax.NamedSharding(mesh, x.sharding.spec)) if x.sharding.mesh.empty else x for x in avals]
 
 
+def placed(tree: PyTree, mesh: Any, *axes: Any) -> PyTree:
+    """On an explicit mesh, `tree` with these axes sharded. Elsewhere that is left to XLA."""
+    if mesh is None or not mesh.are_all_axes_explicit:
+        return tree
+    return jax.sharding.reshard(tree, jax.NamedSharding(mesh, jax.P(*axes)))
+
+
 def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 

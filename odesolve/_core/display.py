@@ -61,7 +61,7 @@ def open_screen(display: Display) -> np.int32:
 
 def screen_of(ticket: Any) -> Screen | None:
     run = _runs.get(int(np.max(ticket)))
-    return run and run.screen
+    return None if run is None else run.screen
 
 
 def close_screen(ticket: Any) -> None:

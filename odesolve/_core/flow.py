@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .avals import in_shard_map, vary, varying_axes
+from .avals import in_shard_map, vary, varying_axes, zeros_of
 from .closure import closure_convert, with_invariants_hoisted
 from .trees import is_traced, stop_gradient
 from .types import PyTree, Scalar
@@ -58,6 +58,12 @@ def branch(predicate: Scalar, on_true: Callable[[], PyTree], on_false: Callable[
     if is_traced(predicate):
         return switch(predicate, [on_false, on_true])
     return on_true() if predicate else on_false()
+
+
+def zeros_unless(wanted: Scalar, fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()` or zeros like it, differentiably."""
+    converted, constants = closure_convert(fn)
+    return branch(wanted, lambda: converted(constants), lambda: zeros_of(converted.out_avals))
 
 
 def frozen(fn: Callable[[], Any]) -> Any:

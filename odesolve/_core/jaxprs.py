@@ -9,6 +9,18 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from .types import Leaves
 
 Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
+# The primitives that call one jaxpr once.
+CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, Leaves]:
+    """A jaxpr and its constants, whether or not it is closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def callee(equation: JaxprEqn) -> Any:
+    """The jaxpr of one of the `CALLS`."""
+    return equation.params["call_jaxpr" if "call_jaxpr" in equation.params else "jaxpr"]
 
 
 class Environment:

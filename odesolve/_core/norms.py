@@ -1,4 +1,4 @@
-"""The default norm for errors."""
+"""Norms of pytrees."""
 
 import jax
 import jax.numpy as jnp
@@ -17,3 +17,10 @@ def rms_norm(x: PyTree) -> Array:
     dtype = widest_dtype([*sums, float])
     total = sum((cast(part, dtype) for part in sums[1:]), cast(sums[0], dtype))
     return jnp.sqrt(total * (1 / sum(leaf.size for leaf in leaves)))
+
+
+def largest(tree: PyTree) -> Array:
+    """The largest magnitude of any component; zero if there is none."""
+    return jnp.max(
+        jnp.stack([cast(jnp.max(abs(x), initial=0), float) for x in (jnp.zeros(()), *jax.tree.leaves(tree))])
+    )

@@ -1,5 +1,6 @@
 """How a solve ended."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -105,6 +106,11 @@ def text_of(result: Any) -> str:
 def first_failure(code: Scalar, failed: Scalar, result: Any) -> Array:
     """`result`'s code where `failed`, unless `code` already reports a failure."""
     return jnp.where((code == SUCCESS) & failed, code_of(result), code)
+
+
+def first_code(*codes: Scalar) -> Scalar:
+    """The first of `codes` that reports a failure, if any does."""
+    return functools.reduce(lambda earlier, later: jnp.where(earlier == SUCCESS, later, earlier), codes)
 
 
 def is_successful(result: Any) -> Array:

@@ -111,6 +111,11 @@ def cast(x: Any, dtype: Any) -> Array:
     return lax.convert_element_type(x, dtype)
 
 
+def as_inexact(x: Any) -> Array:
+    x = jnp.asarray(x)
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+
+
 def real_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._control.pacer import Pacer, Times, Verdict
 from .._core.flow import branch, when
-from .._core.results import RESULTS, SUCCESS, code_of, first_failure
+from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.trees import all_finite, cast, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.program import Decision, Step
@@ -113,7 +113,7 @@ class Driver:
         if jumped is not None and self.stepper.is_constrained:
             changed, unchanged = y, (list(y), jnp.asarray(SUCCESS))
             y, found = branch(jumped, lambda: self.stepper.consistent(t, changed), lambda: unchanged)
-            code = found if code is None else jnp.where(code == SUCCESS, found, code)
+            code = found if code is None else first_code(code, found)
         if pending is not None and self._is_interrupted and self.stepper.needs_restart:
             memory = branch(pending.any, lambda: self.stepper.restart(t, y, point.memory), lambda: point.memory)
         return Point(t, y, memory), code
@@ -204,5 +204,5 @@ def _final_verdict(
         empty, (jnp.asarray(SUCCESS), jnp.array(True), step.t1), (code, accepted, verdict.start)
     )
     if restart_code is not None:
-        code, accepted = jnp.where(restart_code == SUCCESS, code, restart_code), accepted & (restart_code == SUCCESS)
+        code, accepted = first_code(restart_code, code), accepted & (restart_code == SUCCESS)
     return verdict._replace(code=code, accepted=accepted, start=start)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
 from jax import Array
@@ -17,6 +16,7 @@ from .._control.tolerance import error_size
 from .._core.checks import optional_count, require_function, require_instance, show
 from .._core.conditions import as_times
 from .._core.errors import InputError
+from .._core.norms import largest
 from .._core.types import Norm, PyTree, Scalar
 from .._terms.directed import is_ode, summands
 
@@ -160,11 +160,7 @@ class _SteadyState(eqx.Module):
             rate = jax.tree.map(lambda *xs: sum(xs), *(term.vf(t, y, args) for term in parts))
         else:
             rate = solver.func(terms, t, y, args)
-        return error_size(rtol, atol, self.norm or _largest, rate, y, y) < 1
-
-
-def _largest(tree: PyTree) -> Scalar:
-    return jnp.max(jnp.array([0, *(jnp.max(abs(x), initial=0).astype(float) for x in jax.tree.leaves(tree))], float))
+        return error_size(rtol, atol, self.norm or largest, rate, y, y) < 1
 
 
 def steady_state_event(rtol: PyTree = None, atol: PyTree = None, norm: Norm | None = None) -> Callable[..., Scalar]:

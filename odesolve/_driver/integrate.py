@@ -13,7 +13,7 @@ from .._core.avals import in_shard_map, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.dtypes import promote_state
-from .._core.results import RESULTS, SUCCESS, code_of, first_failure
+from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.trees import all_finite, cast, select
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Loop, run_loop
@@ -176,10 +176,10 @@ def _checked_start(problem: Problem, stepper: Stepper, times: Times) -> tuple[Pa
     code = first_failure(code, ~jnp.isfinite(times.t0) | jnp.isnan(times.t1), RESULTS.nonfinite_time)
     code = first_failure(code, ~all_finite(y0), RESULTS.nonfinite_input)
     if (inspected := stepper.inspect(times.t0, y0)) is not None:
-        code = jnp.where(code == SUCCESS, inspected, code)
+        code = first_code(code, inspected)
     if stepper.is_constrained:
         y0, corrected = stepper.consistent(times.t0, y0)
-        code = jnp.where(code == SUCCESS, corrected, code)
+        code = first_code(code, corrected)
     return y0, code
 
 

@@ -9,12 +9,10 @@ import numpy as np
 from jax import Array
 
 from .._control.pacer import Times
-from .._core.avals import zeros_of
 from .._core.checks import show
-from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError
-from .._core.flow import branch
+from .._core.flow import zeros_unless
 from .._core.memory import require_memory
 from .._core.trees import any_of, cast, is_numeric, nbytes
 from .._core.types import Packed, PyTree, Scalar
@@ -96,8 +94,7 @@ class Saver:
     def feeds(self, segment: Segment, dense_stages: Scalar | None) -> tuple[PyTree, ...]:
         if dense_stages is not None:
             step = Interval(segment.t0, segment.t1, False)
-            densify, constants = closure_convert(lambda: self.stepper.densify(step, segment.y0, segment.stages))
-            stages = branch(dense_stages, lambda: densify(constants), lambda: zeros_of(densify.out_avals))
+            stages = zeros_unless(dense_stages, lambda: self.stepper.densify(step, segment.y0, segment.stages))
             segment = segment._replace(stages=stages)
         return tuple(recorder.feed(segment) for recorder in self.recorders)
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.errors import InputError
-from .._core.jaxprs import apply_equation, interpret
+from .._core.jaxprs import CALLS, apply_equation, callee, interpret, opened
 from .._core.trees import is_traced
 from .pattern import Pattern, sparse
 
@@ -194,15 +194,14 @@ _RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
 
 
 def _called(jaxpr: Any, operands: Sequence[Any]) -> list[_Array]:
-    return list(
-        map(_known, interpret(getattr(jaxpr, "jaxpr", jaxpr), [*getattr(jaxpr, "consts", ()), *operands], _follow))
-    )
+    jaxpr, constants = opened(jaxpr)
+    return list(map(_known, interpret(jaxpr, [*constants, *operands], _follow)))
 
 
 def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
     name, params, operands = equation.primitive.name, equation.params, list(map(_known, given))
-    if name in ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"):
-        return _called(params.get("jaxpr") or params["call_jaxpr"], operands)
+    if name in CALLS:
+        return _called(callee(equation), operands)
     outs = [_Array(variable.aval.shape, None, None) for variable in equation.outvars]  # type: ignore[attr-defined]
     if all(x.value is not None for x in operands) and not equation.effects:
         results = functools.cache(lambda: apply_equation(equation, [x.value() for x in operands]))  # type: ignore[misc]

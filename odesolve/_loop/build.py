@@ -56,9 +56,8 @@ class Loop:
     decide: Callable[[PyTree, PyTree], Step]
     replay: Callable[[PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]
     buffers: Sequence[Buffer] = ()
-    check_rows: Callable[[Sequence[PyTree]], None] = lambda _: (
-        None
-    )  # Sees the rows' types before anything is allocated.
+    # It sees the rows' types before anything is allocated.
+    check_rows: Callable[[Sequence[PyTree]], None] = lambda _: None
     watch: Watch | None = None
     meter: Meter | None = None
 

@@ -20,7 +20,7 @@ _NOTES = 128
 
 class _Notes(NamedTuple):
     steps: Array
-    count: Array
+    noted: Array
     last: Array  # The progress that was last noted.
     rises: Array
 
@@ -39,23 +39,20 @@ def reporting_loop(
         carry, notes = body(noted[0]), noted[1]
         if display.increase < np.inf:
             fraction = progress(carry)
-            rose, rises = (
-                fraction - notes.last > display.increase,
-                write_row(notes.rises, notes.count, cast(fraction, np.float32)),
-            )
-            notes = _Notes(
-                notes.steps, notes.count + cast(rose, np.int32), jnp.where(rose, fraction, notes.last), rises
-            )
+            rose = fraction - notes.last > display.increase
+            rises = write_row(notes.rises, notes.noted, cast(fraction, np.float32))
+            last = jnp.where(rose, fraction, notes.last)
+            notes = _Notes(notes.steps, notes.noted + cast(rose, np.int32), last, rises)
         return carry, notes._replace(steps=notes.steps + 1)
 
     def stretch(state: tuple[Carry, Array, Array, Scalar]) -> tuple[Carry, Array, Array, Scalar]:
         carry, last, (ticket, steps), _ = state
         notes = _Notes(jnp.int32(0), jnp.int32(0), last, jnp.zeros(_NOTES, np.float32))
         carry, notes = program.loop(
-            lambda x: running(x[0]) & (x[1].steps < steps) & (x[1].count < _NOTES), step, (carry, notes)
+            lambda x: running(x[0]) & (x[1].steps < steps) & (x[1].noted < _NOTES), step, (carry, notes)
         )
         goes_on = running(carry)
-        head = [cast(x, np.float32) for x in (ticket, notes.steps, ~goes_on, notes.count, progress(carry))]
+        head = [cast(x, np.float32) for x in (ticket, notes.steps, ~goes_on, notes.noted, progress(carry))]
         answer = report(display, jnp.concatenate([jnp.stack(head), notes.rises]))
         return carry, notes.last, answer, goes_on & (answer[0] > 0)  # The answer is used, so the call is not dropped.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.trees import cast, horner, scale
+from .._core.trees import as_inexact, cast, horner, scale
 from .._core.types import PyTree, Scalar
 from .path import AbstractPath, as_time, increment
 
@@ -50,11 +50,6 @@ class LocalLinearInterpolation(AbstractFractionInterpolation):
 
     def at_fraction(self, theta: Array) -> PyTree:
         return jax.tree.map(lambda y0, y1: y0 + scale(theta, as_inexact(y1 - y0)), self.y0, self.y1)
-
-
-def as_inexact(x: Any) -> Array:
-    x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
 
 
 def _hermite(y0: Array, y1: Array, k0: Array, k1: Array) -> list[Array]:

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.checks import show
-from .._core.errors import InputError, raise_if
+from .._core.errors import InputError
 from .._core.jit import cached_jit
+from .._core.raising import raise_if
 from .._core.trees import broadcasts_to, cast, is_traced, widest_dtype
 from .._core.types import PyTree
 from .splines import as_knots, require_rows

@@ -96,7 +96,7 @@ def _weighted(keys: Words, names: Words, weights: list[list[Array]], dtype: Any)
 def _left_in_leaf(order: int, x: Array) -> Array:
     """The variance of W at `x` in a leaf [0, 1], given the leaf's own moments."""
     bridge = x * (1 - x)
-    return bridge * (1 - [0, 3 * bridge, bridge * (3 + 5 * (1 - 2 * x) ** 2)][order - 1])
+    return bridge * (1 - bridge * (3 * (order > 1) + 5 * (order > 2) * (1 - 2 * x) ** 2))
 
 
 def _outer(order: int, keys: Words, ends: Array, place: Words, blocks: Scalar, dtype: Any) -> list[Array]:

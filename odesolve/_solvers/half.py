@@ -1,7 +1,6 @@
 """An error estimate for any solver, by step doubling."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 
 from .._core.checks import require_instance
 from .._core.overrides import keeps
-from .._core.results import SUCCESS, code_of, result_of
+from .._core.results import code_of, first_code, result_of
 from .._core.trees import select
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import AbstractLocalInterpolation
@@ -29,10 +28,6 @@ def _middle(t0: Scalar, t1: Scalar) -> Scalar:
 def _halves(step: Interval) -> tuple[Interval, Interval]:
     middle = _middle(step.t0, step.t1)
     return step._replace(t1=middle), step._replace(t0=middle, after_jump=False)
-
-
-def _first_failure(*codes: Scalar) -> Scalar:
-    return functools.reduce(lambda earlier, later: jnp.where(earlier == SUCCESS, later, earlier), codes)
 
 
 class _Halves(AbstractLocalInterpolation):
@@ -89,7 +84,7 @@ class _HalfStepper(Stepper):
             increment(list(whole.taken.y1), list(second.taken.y1)),
             (self.inner.commit(second, True, between), self.inner.commit(first, False, cache), whole),
             sum(trial.evaluations for trial in trials),
-            None if whole.code is None else _first_failure(*(trial.code for trial in trials)),
+            None if whole.code is None else first_code(*(trial.code for trial in trials)),
             (first.choice, second.choice, whole.choice),
             tuple(map(sum, zip(*(trial.counts for trial in trials), strict=True))),
         )
@@ -197,7 +192,7 @@ class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
         y, _, first, between, early = self.solver.step(terms, t0, middle, y0, args, solver_state, made_jump)
         y1, _, second, state, late = self.solver.step(terms, middle, t1, y, args, between, False)
         coarse, _, _, _, whole = self.solver.step(terms, t0, t1, y0, args, solver_state, made_jump)
-        result = result_of(_first_failure(*map(code_of, (early, late, whole))))
+        result = result_of(first_code(*map(code_of, (early, late, whole))))
         return y1, jax.tree.map(jnp.abs, increment(coarse, y1)), {"first": first, "second": second}, state, result
 
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:

@@ -12,9 +12,9 @@ from .._core.errors import InputError
 from .._core.flow import branch, fold
 from .._core.overrides import keeps
 from .._core.results import RESULTS
-from .._core.trees import cast, scale
+from .._core.trees import as_inexact, cast, scale
 from .._core.types import Packed, PyTree, Scalar
-from .._paths.local import ThirdOrderHermitePolynomialInterpolation, as_inexact
+from .._paths.local import ThirdOrderHermitePolynomialInterpolation
 from .._paths.path import as_time
 from .._terms.base import AbstractTerm
 from .._terms.equation import Equation

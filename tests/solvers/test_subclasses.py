@@ -84,7 +84,7 @@ def test_tuple_of_terms_made_adaptive():
     controller = ode.PIDController(rtol=1e-8, atol=1e-8)
     sol = ode.diffeqsolve(terms, ode.HalfSolver(Leapfrog()), 0, -2, None, (1.0, 0.0), stepsize_controller=controller)
     close(np.ravel(sol.ys), [np.cos(2), np.sin(2)], 1e-5)
-    with pytest.raises(ValueError, match=r"`Leapfrog` needs `terms` of the form \('AbstractTerm', 'AbstractTerm'\)"):
+    with pytest.raises(ValueError, match=r"`Leapfrog` needs `terms` of the form \(AbstractTerm, AbstractTerm\)"):
         ode.diffeqsolve(terms[0], Leapfrog(), 0, 1, 0.1, (1.0, 0.0))
 
 

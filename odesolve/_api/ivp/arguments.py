@@ -98,6 +98,8 @@ def _tolerance(name: str, value: Any, y0: Any) -> Any:
 
 
 def _step(name: str, value: Any) -> Any:
+    if value is None:
+        return None
     require_real_scalar(name, value)
     _require(value >= 0 if name == "min_step" else value > 0, name, "be positive", value)
     return _array(name, value)
@@ -138,11 +140,9 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
     _require(abs(y0) < np.inf, "y0", "be finite", y0)
     rtol, atol = (_tolerance(name, options[name], y0) for name in ("rtol", "atol"))
     _require((rtol > 0) | (atol > 0), "atol", "be positive wherever `rtol` is zero", options["atol"])
-    steps = [
-        None if options[name] is None else _step(name, options[name]) for name in ("first_step", "max_step", "min_step")
-    ]
-    if steps[0] is not None:
-        _require(steps[0] <= abs(span[1] - span[0]), "first_step", "not exceed the length of `t_span`", steps[0])
+    first, longest, shortest = (_step(name, options[name]) for name in ("first_step", "max_step", "min_step"))
+    if first is not None:
+        _require(first <= abs(span[1] - span[0]), "first_step", "not exceed the length of `t_span`", first)
     return Arguments(
         span[0],
         span[1],
@@ -151,7 +151,9 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         _solver(method),
         rtol,
         atol,
-        *steps,
+        first,
+        longest,
+        shortest,
         _sparsity(options, len(y0)),
         optional_count("max_steps", options["max_steps"], 0),
         optional_count("max_events", options["max_events"], 1),

@@ -28,7 +28,7 @@ def _job(functions: Functions, given: Arguments, sign: float, is_dense: bool) ->
     if given.t_eval is not None:
         ts = np.full(padded_length(len(given.t_eval)), numbers[2])
         ts[: len(given.t_eval)] = np.clip(sign * given.t_eval, *numbers[1:3])
-    flags = {"first_step": given.first_step is not None, "min_step": bool(given.min_step)}
+    flags: dict[str, Any] = {"first_step": given.first_step is not None, "min_step": bool(given.min_step)}
     return Job(functions, given._replace(**_NO_NUMBERS, **flags), numbers, given.y0, ts, is_dense)
 
 
@@ -83,11 +83,10 @@ def _path(job: Job, given: Arguments, stretches: list[Stretch], end: tuple[float
         ts, ys = _joined(stretches, "steps")
         count = np.searchsorted(ts, end[0])
         moved = end[0] > t0 or stretches[-1].code in (SUCCESS, _STOPPED)  # SciPy repeats `t0` if it ends there.
-        return sign * np.concatenate([[t0], ts[:count], [end[0]] * int(moved)]), np.vstack(
-            [job.y0, ys[:count], *[end[1]] * int(moved)]
-        )
+        ts, ys = np.r_[t0, ts[:count], end[0]], np.vstack([job.y0, ys[:count], end[1]])
+        return sign * ts[: count + 1 + moved], ys[: count + 1 + moved]
     count, ys = np.searchsorted(job.ts[: len(given.t_eval)], end[0], "right"), _joined(stretches, "times")
-    return given.t_eval[:count], ys[:count].copy() if len(ys) >= count else np.tile(job.y0, (count, 1))
+    return given.t_eval[:count], ys[:count].copy() if len(ys) >= count else np.tile(job.y0, (int(count), 1))
 
 
 def _dense(job: Job, stretches: list[Stretch], t_end: float, interpolation_cls: Any) -> OdeSolution:
@@ -96,7 +95,7 @@ def _dense(job: Job, stretches: list[Stretch], t_end: float, interpolation_cls: 
     count = min(int(np.searchsorted(ends, t_end)) + 1, len(ends))
     full_ends = ends if full_ends is None else full_ends
 
-    def padded(x: np.ndarray, value: float = 0) -> np.ndarray:
+    def padded(x: np.ndarray, value: float = 0) -> Any:
         return np.pad(x[:count], [(0, padded_length(count) - count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
 
     ts, infos = np.r_[t0, padded(np.minimum(ends, t_end), np.inf)], jax.tree.map(padded, infos)

@@ -26,10 +26,10 @@ from ..._solvers.tableau import MultiButcherTableau
 from ..._terms.base import MultiTerm, ODETerm
 from .arguments import CALLER, Arguments
 from .host import Guest, call_on_host
-from .tracing import Caller, traced
+from .tracing import Caller, checking_indices, traced
 
-Bound = Callable[[Array, Array], Array]
-_ROOT_FINDER = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
+Bound = Callable[..., Array]  # Of `(t, y)`.
+_ROOT_FINDER: optx.AbstractRootFinder = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
 
 
 def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:
@@ -73,7 +73,7 @@ class Stop(NamedTuple):
 
 def _stop(event: Any) -> Stop:
     terminal, direction = getattr(event, "terminal", None) or 0, getattr(event, "direction", 0)
-    if not (isinstance(terminal, int | float | np.number | np.bool_) and terminal >= 0 and terminal % 1 == 0):
+    if not (isinstance(terminal, int | float | np.number | np.bool_) and terminal >= 0 and float(terminal) % 1 == 0):
         raise InputError(f"An event's `terminal` must be a boolean or a positive integer, but got {show(terminal)}.")
     return Stop(int(terminal), int(np.sign(direction)))
 
@@ -97,12 +97,13 @@ class Binder:
         self.reasons: dict[str, Exception] = {}
         self._guests: list[Guest] = []
 
-    def _bound(self, name: str, caller: Caller, fn: Any, shape: tuple[int, ...]) -> Bound:
+    def _bound(self, name: str, caller: Caller, fn: Any, shape: tuple[int, ...]) -> Any:
         t0, y0, args = self.given.t0, self.given.y0, self.args
         try:
             if self.is_eager:
                 return traced(caller, fn, args, y0)
-            converted, constants = closure_convert(lambda t, y: caller(fn, t, y, args), t0, y0)
+            with checking_indices():
+                converted, constants = closure_convert(lambda t, y: caller(fn, t, y, args), t0, y0)
             return lambda t, y: converted(constants, cast(t, t0.dtype), cast(y, y0.dtype))
         except InputError:
             raise
@@ -171,5 +172,5 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
             effect=[None if stop.after == 1 else _unchanged for stop in functions.stops],
             max_events=max_events,
         )
-    controller = PIDController(given.rtol, given.atol, dtmin=given.min_step, dtmax=given.max_step, force_dtmin=False)
+    controller = PIDController(given.rtol, given.atol, dtmin=given.min_step, dtmax=given.max_step, force_dtmin=False)  # type: ignore[call-arg]
     return {"terms": terms, "solver": solver, "stepsize_controller": controller, "event": event}

@@ -78,7 +78,7 @@ def _of_function(fn: types.FunctionType, depth: int) -> Hashable:
 
 
 def _of(x: Any, depth: int) -> Hashable:
-    kind = type(x)
+    kind: Any = type(x)
     if x is None or kind in (bool, int, float, complex, str) or isinstance(x, np.number | np.bool_):
         return kind, repr(x)
     if kind in (tuple, list, dict) and len(x) <= _LARGEST and depth < _DEEPEST:

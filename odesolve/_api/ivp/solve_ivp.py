@@ -130,6 +130,5 @@ def _of_event(solution: Any, index: int) -> tuple[jax.Array, jax.Array]:
     """One event's own times and states first, and then padding."""
     is_other = solution.event_indices != index
     order = jnp.argsort(is_other, stable=True)
-    return jnp.where(is_other, np.inf, solution.event_ts)[order], jnp.where(
-        is_other[:, None], np.inf, solution.event_ys
-    )[order]
+    ts, ys = jnp.where(is_other, np.inf, solution.event_ts), jnp.where(is_other[:, None], np.inf, solution.event_ys)
+    return ts[order], ys[order]

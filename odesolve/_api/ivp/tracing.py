@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ..._core.closure import closure_convert
-from ..._core.jaxprs import apply_equation, interpret
+from ..._core.jaxprs import apply_equation, interpret, opened
 from ..._core.jit import Skeleton, split_arrays
 from ..._core.trees import is_array, pick, put
 from ..._core.types import Leaves, PyTree
@@ -55,7 +55,8 @@ def _form(jaxpr: Jaxpr, hoists: bool) -> Hashable:
 
 def _parameter(x: Any) -> Hashable:
     if hasattr(x, "eqns"):
-        return _form(getattr(x, "jaxpr", x), False), _parameter(list(getattr(x, "consts", ())))
+        jaxpr, constants = opened(x)
+        return _form(jaxpr, False), _parameter(constants)
     if type(x) in (tuple, list):
         return tuple(map(_parameter, x))
     if isinstance(x, np.ndarray):
@@ -119,11 +120,23 @@ def _is_operand(x: Any) -> bool:
     return is_array(x) or type(x) in (float, complex) or (type(x) is int and abs(x) < 2**53)
 
 
+@contextlib.contextmanager
+def checking_indices() -> Iterator[None]:
+    """`y[3]` of three components raises in NumPy, where JAX by default gives `y[2]`."""
+    before = jax.config.jax_check_static_indices  # type: ignore[attr-defined]
+    jax.config.update("jax_check_static_indices", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_check_static_indices", before)
+
+
 def _trace(call: Callable[..., Array], operands: Leaves, y0: np.ndarray) -> _Trace:
-    converted, constants = closure_convert(call, operands, np.float64(0), y0)
+    with checking_indices():
+        converted, constants = closure_convert(call, operands, np.float64(0), y0)
     scalars = tuple(map(_is_number, [*constants, *operands]))
     jaxpr = converted.jaxpr
-    literals = [float(x.val) for eqn in jaxpr.eqns for x in itertools.compress(eqn.invars, _hoisted(eqn))]
+    literals = [float(x.val) for eqn in jaxpr.eqns for x in pick(list(eqn.invars), _hoisted(eqn))]
     program = _remember(_programs, (_form(jaxpr, True), scalars), _Program(jaxpr, scalars))
     return _Trace(program, [np.array(x) if isinstance(x, np.ndarray) else x for x in constants], literals)
 

@@ -6,23 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from ..._core.jaxprs import apply_equation, interpret
+from ..._core.jaxprs import CALLS, apply_equation, callee, interpret, opened
 from ..._core.types import Leaves, Mask
 from ..members import Level
 from .arrays import Laned, apply_in_lanes, is_laned, shape_of, stored, widened
-
-# Each calls one jaxpr. Nothing is differentiated any more when a loop is lowered, so their rules can go.
-_CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
-
-
-def _callee(equation: JaxprEqn) -> Any:
-    return equation.params["call_jaxpr" if "call_jaxpr" in equation.params else "jaxpr"]
-
-
-def _opened(jaxpr: Any) -> tuple[Jaxpr, Leaves]:
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
 def _is_variable(atom: Any) -> bool:
@@ -45,7 +34,7 @@ class Chunk:
         self._known: dict[tuple[Any, Mask], Mask] = {}
 
     def run(self, jaxpr: Any, operands: Sequence[Any]) -> Leaves:
-        jaxpr, constants = _opened(jaxpr)
+        jaxpr, constants = opened(jaxpr)
         uses = Counter(x for equation in jaxpr.eqns for x in set(filter(_is_variable, equation.invars)))
         uses.update(filter(_is_variable, jaxpr.outvars))
 
@@ -57,8 +46,8 @@ class Chunk:
 
     def _apply(self, equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         name = equation.primitive.name
-        if name in _CALLS:
-            return self.run(_callee(equation), operands)
+        if name in CALLS:  # Nothing is differentiated any more when a loop is lowered, so their rules can go.
+            return self.run(callee(equation), operands)
         if name in ("cond", "scan", "while"):
             return getattr(self, f"_{name}")(equation, operands)
         if self._gathers(equation):
@@ -72,7 +61,7 @@ class Chunk:
 
     def _laned(self, jaxpr: Any, flags: Sequence[bool]) -> Mask:
         """Which outputs differ between lanes, given which inputs do."""
-        jaxpr, _ = _opened(jaxpr)
+        jaxpr, _ = opened(jaxpr)
         if (key := (jaxpr, tuple(flags))) not in self._known:
             laned = {v for v, flag in zip(jaxpr.invars[::-1], flags[::-1], strict=False) if flag}
 
@@ -87,8 +76,8 @@ class Chunk:
 
     def _laned_by(self, equation: JaxprEqn, flags: Mask) -> Mask:
         name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
-        if name in _CALLS:
-            return self._laned(_callee(equation), flags)
+        if name in CALLS:
+            return self._laned(callee(equation), flags)
         if name == "cond" and not flags[0]:
             return tuple(map(any, zip(*(self._laned(x, flags[1:]) for x in params["branches"]), strict=True)))
         if name == "while":
@@ -178,7 +167,7 @@ def _marked(arrays: Sequence[Any], flags: Mask) -> Leaves:
 
 def _scan_counts(equation: JaxprEqn) -> tuple[int, int]:
     """How many operands are constants, and how many the carry."""
-    body, _ = _opened(equation.params["jaxpr"])  # JAX's versions keep the counts differently; the ranks always tell.
+    body, _ = opened(equation.params["jaxpr"])  # JAX's versions keep the counts differently; the ranks always tell.
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer[::-1], inner[::-1], strict=False))

@@ -191,12 +191,9 @@ class StiffStepper(Stepper):
         def revise(factor: Scalar, keep: Scalar, change: Scalar) -> Scalar:
             trend = cast(trial.cache.length / cache.length, factor.dtype) * change
             factor = jnp.where(keep & (trend < 1), trend * factor, factor)
-            return self.steadied(jnp.where(cache.failures > 0, jnp.minimum(factor, 1), factor))
+            return jnp.where(cache.failures > 0, jnp.minimum(factor, 1), factor)
 
         return Advice(self.error_order, revise)
-
-    def steadied(self, factor: Scalar) -> Scalar:
-        return factor
 
     def with_dense_error(
         self, error: Array, step: Interval, y0: Packed, stages: PyTree, solve: Solve, gamma: Scalar

@@ -13,7 +13,7 @@ from ..._core.avals import zeros_of
 from ..._core.checks import require_instance
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
-from ..._core.flow import branch, when
+from ..._core.flow import when, zeros_unless
 from ..._core.results import SUCCESS
 from ..._core.trees import all_finite, any_nonzero, cast, select
 from ..._core.types import Packed, PyTree, Scalar
@@ -56,12 +56,6 @@ class _Attempts(NamedTuple):
     nonstiff: Trial
     stiff: Trial
     next: _Cache
-
-
-def _only_if(wanted: Scalar, fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()` or zeros, differentiably."""
-    converted, constants = closure_convert(fn)
-    return branch(wanted, lambda: converted(constants), lambda: zeros_of(converted.out_avals))
 
 
 def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = None) -> Trial:
@@ -170,16 +164,16 @@ class _SwitchStepper(Stepper):
     def replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> Taken:
         is_stiff, own = choice
         step = self._restarting(step, memory, is_stiff)
-        nonstiff = _only_if(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None))
-        stiff = _only_if(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own))
+        nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None))
+        stiff = zeros_unless(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own))
         return self._joined(is_stiff, memory, nonstiff, stiff)
 
     def estimate(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> tuple[Taken, PyTree]:
         """Its error is that of both methods, one of which is zero."""
         is_stiff, own = choice
         step = self._restarting(step, memory, is_stiff)
-        nonstiff = _only_if(~is_stiff, lambda: self.nonstiff.estimate(step, y0, None, None))
-        stiff = _only_if(is_stiff, lambda: self.stiff.estimate(step, y0, memory.history, own))
+        nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.estimate(step, y0, None, None))
+        stiff = zeros_unless(is_stiff, lambda: self.stiff.estimate(step, y0, memory.history, own))
         return self._joined(is_stiff, memory, nonstiff[0], stiff[0]), [nonstiff[1], stiff[1]]
 
     def filtered(self, error: PyTree, cache: _Cache) -> Packed:
@@ -192,7 +186,7 @@ class _SwitchStepper(Stepper):
         is_stiff, nonstiff, stiff = stages
         if not self.dense_evaluations:
             return stages
-        return is_stiff, _only_if(~is_stiff, lambda: self.nonstiff.densify(step, y0, nonstiff)), stiff
+        return is_stiff, zeros_unless(~is_stiff, lambda: self.nonstiff.densify(step, y0, nonstiff)), stiff
 
     def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         return stages[0], self.nonstiff.interpolant(step, y0, stages[1]), self.stiff.interpolant(step, y0, stages[2])

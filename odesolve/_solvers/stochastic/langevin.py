@@ -16,10 +16,9 @@ from jax import Array
 
 from ..._core.flow import branch
 from ..._core.results import RESULTS
-from ..._core.trees import any_of, cast, horner
+from ..._core.trees import any_of, as_inexact, cast, horner
 from ..._core.types import PyTree, Scalar
 from ..._paths.levy import AbstractSpaceTimeLevyArea, AbstractSpaceTimeTimeLevyArea
-from ..._paths.local import as_inexact
 from ..._terms.base import MultiTerm
 from ..._terms.directed import undirect
 from ..._terms.langevin import (

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.trees import scale
+from ..._core.trees import as_inexact, scale
 from ..._core.types import PyTree, Scalar
-from ..._paths.local import as_inexact
 from ..._terms.base import AbstractTerm
 from ..._terms.flat import Flat
 from ..base import AbstractItoSolver, AbstractStratonovichSolver

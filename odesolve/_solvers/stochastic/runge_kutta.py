@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 
 from ..._core.errors import InputError
+from ..._core.trees import as_inexact
 from ..._core.types import PyTree, Scalar
 from ..._paths.levy import AbstractBrownianIncrement, AbstractSpaceTimeLevyArea, AbstractSpaceTimeTimeLevyArea
-from ..._paths.local import as_inexact
 from ..._paths.path import as_time
 from ..._terms.base import AbstractTerm
 from ..base import AbstractAdaptiveSolver, AbstractStratonovichSolver
@@ -28,7 +28,7 @@ def _is_used(part: Any, stage: int) -> bool:
     return any(row[stage] != 0 for row in rows)
 
 
-def _pairs(weights: Sequence[float] | None, changes: list[PyTree]) -> Pairs:
+def _pairs(weights: Any, changes: list[PyTree]) -> Pairs:
     return [] if weights is None else list(zip(weights, changes, strict=True))
 
 
@@ -65,7 +65,8 @@ class AbstractSRK(AbstractSplitSolver):
                 "SDE use `GeneralShARK`, `SlowRK` or `SPaRK`, and for an Itô one `ItoMilstein`."
             )
         noise, drifts = kind(self._noise_coefficients(), diffusion, area, step, y0, args), []  # type: ignore[var-annotated]
-        for stage, (node, row) in enumerate(zip([0, *tableau.c], [[], *tableau.a], strict=True)):
+        rows: list[Any] = [[], *tableau.a]
+        for stage, (node, row) in enumerate(zip([0, *tableau.c], rows, strict=True)):
             t, y = node_time(step, node), moved(y0, *_pairs(row, drifts), *noise.before(stage))
             drifts.append(drift.vf_prod(t, y, args, h) if _is_used(tableau, stage) else None)
             noise.visit(stage, t, y)

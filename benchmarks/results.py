@@ -1,0 +1,52 @@
+"""The latest figures: a file in `results/` for each kind of device and minor version of JAX."""
+
+import contextlib
+import datetime
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+_FOLDER = Path(__file__).with_name("results")
+_PACKAGES = ("diffrax", "equinox", "scipy", "pydiffsol", "numbalsoda")
+Run = dict[str, Any]
+
+
+def _hardware() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
+
+
+def _setting() -> Run:
+    versions = [f"Python {platform.python_version()}"]
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return {"device": jax.default_backend(), "jax": jax.__version__, "hardware": _hardware(), "versions": versions}
+
+
+def store(section: str, rows: Sequence[Any]) -> None:
+    """Figures from other hardware or versions go, so that a file never mixes two settings."""
+    setting = _setting()
+    path = _FOLDER / "{}-jax-{}.{}.json".format(setting["device"], *jax.__version_info__)
+    old = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    sections = old["sections"] if setting.items() <= old.items() else {}
+    run = setting | {"date": str(datetime.date.today()), "sections": sections | {section: rows}}
+    _FOLDER.mkdir(exist_ok=True)
+    text = json.dumps(run, ensure_ascii=False)
+    path.write_text(re.sub(r'(?<=[\[ ])(?=\[")', "\n", text).replace(" \n", "\n") + "\n", "utf-8")
+
+
+def load() -> list[Run]:
+    """With the newest JAX first."""
+    runs = [json.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.json")]
+    return sorted(runs, key=lambda run: [-int(x) for x in run["jax"].split(".")[:2]])
