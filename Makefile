@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-core lint bench
+.PHONY: demo test test-slow test-core test-install lint docs bench report
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +24,14 @@ test-slow: $(READY)
 test-core: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow"
 
+# The README's example, from a wheel and from a git URL, each in an empty environment outside the checkout.
+test-install: $(READY)
+	.ci/install $(BIN)/uv $(BIN)/python
+
+docs: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group docs
+	$(BIN)/sphinx-build -q -E -W --keep-going docs build/docs
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,3 +42,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group peers
 	$(BIN)/python -m benchmarks
+
+report:
+	$(MAKE) bench PYTHON=$$(.ci/python 3.11) VENV=.venv
+	$(MAKE) bench PYTHON=$$(.ci/python 3.12) VENV=.venv-3.12

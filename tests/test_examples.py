@@ -1,4 +1,4 @@
-"""The examples and the README's code run, and print the right answers."""
+"""The examples and the manual's code run, and print the right answers."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 from tests.common import run_in_child
 
 pytestmark = pytest.mark.once
+ROOT = Path(__file__).parents[1]
 
 
 def run_example(name):
@@ -56,10 +57,36 @@ def test_bouncing_ball_finds_the_best_angle():
     assert (dragged < still).all()
 
 
+@pytest.mark.slow
+def test_option_greeks_match_black_and_scholes():
+    simulated, exact = np.array(
+        re.findall(r"price (\S+), delta (\S+), vega (\S+)", run_example("option_greeks")), float
+    )
+    np.testing.assert_allclose(simulated, exact, rtol=0.025)  # Four standard errors.
+
+
+@pytest.mark.slow
+def test_neural_cde_learns():
+    error, guessing = map(float, re.findall(r"error ([\d.]+)", run_example("neural_cde"))[-2:])
+    assert error < guessing / 4
+
+
+def test_every_example_is_run():
+    assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
+        re.findall(r'example\("(\w+)"', Path(__file__).read_text())
+    )
+
+
+PAGES = [x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in x.read_text()]
+
+
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", *(pytest.param(f"docs/{x}.md", marks=pytest.mark.slow) for x in ("stiff", "events", "ensembles"))],
+    "page", [PAGES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in PAGES[1:])], ids=lambda x: x.stem
 )
-def test_code_in_the_manual(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S))
-    assert run_in_child(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
+def test_code_in_the_manual(page, tmp_path):
+    """A page's blocks run as one program. What they print stands in comments, or in a block of output."""
+    code, expected = [f"import os, odesolve; os.chdir({str(tmp_path)!r})"], []
+    for kind, text in re.findall(r"```(python|output)\n(.*?)```", page.read_text(), re.S):
+        code += [text] * (kind == "python")
+        expected += re.findall(r"print\(.*\)  # (.*)", text) if kind == "python" else text.splitlines()
+    assert run_in_child("\n".join(code)).splitlines() == expected != []
