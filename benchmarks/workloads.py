@@ -170,7 +170,15 @@ def neural_cde(adaptive: bool, batch: int = 32) -> Workload:
         ).ys[0]
 
     def exact(weights: Any, ts: Array, xs: Array) -> Array:
-        return accurate(term_of(importlib.import_module("diffrax"), ts, xs).vf, ts, jnp.ones(8), weights)[-1]
+        def piece(y: Array, row: Any) -> tuple[Array, None]:
+            def rate(s: Any, y: Array, args: Any) -> Array:
+                weights, (d, c, b, _) = args
+                return field(s, y, weights) @ (b + s * (2 * c + 3 * s * d))
+
+            return accurate(rate, jnp.stack([0, row[0]]), y, (weights, row[1]))[1], None
+
+        cubics = importlib.import_module("diffrax").backward_hermite_coefficients(ts, xs)
+        return jax.lax.scan(piece, jnp.ones(8), (jnp.diff(ts), cubics))[0]
 
     return Workload(
         lambda lib, weights: jax.vmap(functools.partial(member, lib, weights))(*series),

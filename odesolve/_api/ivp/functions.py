@@ -20,7 +20,7 @@ from ..._core.trees import cast, is_traced, real_dtype
 from ..._core.types import PyTree
 from ..._driver.events import Event
 from ..._solvers.base import AbstractSolver
-from ..._solvers.stiff.methods import Radau5, Rodas5P
+from ..._solvers.stiff.methods import BDF, Rodas5P
 from ..._solvers.stiff.switch import AutoSwitch
 from ..._solvers.tableau import MultiButcherTableau
 from ..._terms.base import MultiTerm, ODETerm
@@ -141,7 +141,7 @@ class Binder:
         cause = next(iter(str(error).splitlines()), "")[:120]
         return (
             f"JAX cannot trace {' or '.join(f'`{name}`' for name in self.reasons)}, so the solve calls back into "
-            "Python, which is no faster than SciPy. To make it fast, write `jax.numpy` for `numpy` and `math`, and "
+            "Python, which is slower than SciPy. To make it fast, write `jax.numpy` for `numpy` and `math`, and "
             f"`jnp.where` for `if`, and return a list rather than fill an array. ({type(error).__name__}: {cause})"
         )
 
@@ -162,7 +162,7 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
     if isinstance(getattr(solver, "tableau", None), MultiButcherTableau):
         terms = MultiTerm(ODETerm(lambda t, y, _: 0), terms)
     if functions.is_on_host and type(solver) is AutoSwitch and type(solver.stiff) is Rodas5P:
-        solver = replace_fields(solver, stiff=Radau5())  # It can do with an old and inexact Jacobian.
+        solver = replace_fields(solver, stiff=BDF())  # It takes the fewest calls, and can do with an old Jacobian.
     event = None
     if functions.events:
         event = Event(
