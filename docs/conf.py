@@ -67,7 +67,7 @@ def _inline(match: re.Match[str]) -> str:
 
 
 def _from_markdown(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
-    """Docstrings quote code as Markdown does, and have bars and stars that mean nothing."""
+    """Docstrings quote code as Markdown does, and have bars that mean nothing."""
     prose, *example = re.split(r"(?m)^(?=Example:)", "\n".join(lines))
     lines[:] = "".join([re.sub(r"`([^`]+)`|\|", _inline, prose), *example]).split("\n")
 
@@ -82,7 +82,9 @@ def _default(value: Any) -> str:
 
 def _signature(app: Any, what: str, name: str, value: Any, *_: Any) -> tuple[str, None] | None:
     """Without annotations, which are mostly `Any`, and with short defaults."""
-    if not callable(value) or value is odesolve.RESULTS or name.split(".")[-1].startswith("Abstract"):
+    if not callable(value):
+        return None
+    if value is odesolve.RESULTS or name.split(".")[-1].startswith("Abstract"):
         return "", None
     parts = []
     for parameter in inspect.signature(value.__init__ if what == "class" else value).parameters.values():

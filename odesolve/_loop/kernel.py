@@ -63,8 +63,9 @@ def _is_matrix_vector(equation: JaxprEqn) -> bool:
     return min(free) == 1 or not contracted[0]
 
 
-def largest_operation(equations: Iterable[JaxprEqn]) -> int:
-    return max((_size(x) for x in equations if x.primitive.name not in _FREE and x.outvars), default=0)
+def operation_sizes(equations: Iterable[JaxprEqn]) -> list[tuple[str, int]]:
+    """The name and the largest array of each operation that computes something."""
+    return [(x.primitive.name, _size(x)) for x in equations if x.primitive.name not in _FREE and x.outvars]
 
 
 def fits_one_kernel(loop: JaxprEqn, lanes: int = 1) -> bool:

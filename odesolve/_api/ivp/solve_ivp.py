@@ -41,7 +41,7 @@ def solve_ivp(
     args: Any = None,
     **options: Any,
 ) -> OdeResult:
-    """Solve dy/dt = fun(t, y, *args), with the arguments and results of `scipy.integrate.solve_ivp`.
+    """Solve dy/dt = `fun(t, y, *args)`, with the arguments and results of `scipy.integrate.solve_ivp`.
 
     Choose it for a first solve or a SciPy program, and `diffeqsolve` for pytrees, DAEs, SDEs and finer control. It
     computes in float64 and compiles on its first call. New numbers do not compile it again. Under `jit`, `vmap` and

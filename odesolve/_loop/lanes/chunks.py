@@ -14,7 +14,7 @@ from ..._core.avals import avals_of, on_mesh_of, stacked, zeros_of
 from ..._core.closure import Converted, closure_convert
 from ..._core.jaxprs import walk
 from ..._core.types import Leaves, PyTree
-from ..kernel import largest_operation, with_kernels
+from ..kernel import operation_sizes, with_kernels
 from ..members import LANES, Level, Members, Out, Patience, steps_apart
 from ..program import Program
 from ..reporting import reporting_loop
@@ -25,8 +25,10 @@ from .interpreter import Chunk
 _LANES = 64
 # A smaller batch runs in lockstep, which compiles sooner.
 _FEWEST_MEMBERS = 16
-# Larger operations fill the SIMD registers by themselves, or are products that a library does better.
+# Larger operations fill the SIMD registers by themselves.
 _LARGEST_OPERATION = 800
+# A library multiplies larger matrices faster, which decides once they are a third of the work, as in a network.
+_LARGEST_PRODUCT = 100
 _LEFT_TO_LOCKSTEP = frozenset({"ffi_call", "odesolve_callback", "odesolve_loop", "odesolve_raise", "pure_callback"})
 
 
@@ -45,9 +47,11 @@ class Work(Protocol):
 
 def _is_small(program: Program) -> bool:
     equations = [equation for jaxpr in program.jaxprs for equation in walk(jaxpr.eqns)]
-    return largest_operation(equations) <= _LARGEST_OPERATION and not any(
-        equation.primitive.name in _LEFT_TO_LOCKSTEP for equation in equations
-    )
+    if any(equation.primitive.name in _LEFT_TO_LOCKSTEP for equation in equations):
+        return False
+    sizes = operation_sizes(equations)
+    products = sum(size for name, size in sizes if name == "dot_general" and size > _LARGEST_PRODUCT)
+    return all(size <= _LARGEST_OPERATION for _, size in sizes) and 3 * products <= sum(size for _, size in sizes)
 
 
 def suits_lanes(program: Program, levels: Sequence[Level]) -> bool:
