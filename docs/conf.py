@@ -10,6 +10,8 @@ import odesolve
 project = html_title = "odesolve"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
+html_static_path, html_css_files = ["static"], ["wide.css"]
+smartquotes_action = "D"
 html_show_copyright = html_show_sourcelink = add_module_names = autodoc_inherit_docstrings = False
 myst_heading_anchors = 3
 autodoc_member_order = "bysource"
@@ -42,7 +44,8 @@ def _entry(name: str) -> str:
     if not inspect.isclass(value):
         return f".. autofunction:: odesolve.{name}\n"
     methods = [x for x, member in vars(value).items() if inspect.isfunction(member) or isinstance(member, property)]
-    listed = ", ".join(x for x in methods if not x.startswith("_") and inspect.getattr_static(value, x).__doc__)
+    fields = getattr(value, "__dataclass_fields__", ())
+    listed = ", ".join(x for x in methods if x[0] != "_" and x not in fields and vars(value)[x].__doc__)
     return f".. autoclass:: odesolve.{name}\n" + f"   :members: {listed}\n" * bool(listed)
 
 

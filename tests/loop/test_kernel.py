@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from odesolve import while_loop
+from tests.common import solve
 
 pytestmark = pytest.mark.optimised
 ORDER = np.array([2, 0, 0, 3])
@@ -76,3 +77,12 @@ def test_switch(setting, monkeypatch):
     run = jax.jit(lambda x: while_loop(lambda x: x < 9, lambda x: 2 * x, x))
     assert ("xla_cpu_small_call" in run.lower(1.0).as_text()) == (setting == "1")
     assert run(1.0) == 16
+
+
+@pytest.mark.parametrize(("width", "in_lanes"), [(4, True), (24, False)])
+def test_a_batch_of_networks_is_left_to_the_matrix_library(width, in_lanes):
+    def final(y0):
+        return solve(lambda t, y, matrix: jnp.tanh(matrix @ y), 0, 1, y0, np.eye(width)).ys
+
+    text = jax.jit(jax.vmap(final)).trace(np.ones((32, width))).lower(lowering_platforms=("cpu",)).as_text()
+    assert (text.count("dot_general") < 6) == in_lanes  # The guess of the first step has two, and a step six.
