@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from odesolve import while_loop
+from odesolve._loop.lanes.interpreter import Chunk
 from tests.common import solve
 
 pytestmark = pytest.mark.optimised
@@ -80,9 +81,11 @@ def test_switch(setting, monkeypatch):
 
 
 @pytest.mark.parametrize(("width", "in_lanes"), [(4, True), (24, False)])
-def test_a_batch_of_networks_is_left_to_the_matrix_library(width, in_lanes):
+def test_a_batch_of_networks_is_left_to_the_matrix_library(width, in_lanes, monkeypatch):
     def final(y0):
         return solve(lambda t, y, matrix: jnp.tanh(matrix @ y), 0, 1, y0, np.eye(width)).ys
 
-    text = jax.jit(jax.vmap(final)).trace(np.ones((32, width))).lower(lowering_platforms=("cpu",)).as_text()
-    assert (text.count("dot_general") < 6) == in_lanes  # The guess of the first step has two, and a step six.
+    runs, run = [], Chunk.run
+    monkeypatch.setattr(Chunk, "run", lambda *arguments: runs.append(None) or run(*arguments))
+    jax.jit(jax.vmap(final)).trace(np.ones((32, width))).lower(lowering_platforms=("cpu",))
+    assert bool(runs) == in_lanes
