@@ -28,11 +28,11 @@ def _new_axes(**options: Any) -> Any:
 def _step_ends(solution: Any) -> np.ndarray:
     if (dense := solution.interpolation) is not None:
         return int(dense.direction) * np.asarray(dense.ts)[: int(dense.ts_size)]
-    ts = np.asarray(solution.ts if hasattr(solution.ts, "shape") else [])
-    ends = np.concatenate([[solution.t0], ts[np.isfinite(ts) & (ts != np.asarray(solution.t0))]])
-    if len(ends) != solution.stats["num_accepted_steps"] + 1:
-        raise InputError("To plot the step sizes, solve with `SaveAt(steps=True)` or `SaveAt(dense=True)`.")
-    return ends
+    for ts in map(np.asarray, jax.tree.leaves(solution.ts)):
+        ends = np.concatenate([[solution.t0], ts[np.isfinite(ts) & (ts != np.asarray(solution.t0))]])
+        if len(ends) == solution.stats["num_accepted_steps"] + 1:
+            return ends
+    raise InputError("To plot the step sizes, solve with `SaveAt(steps=True)` or `SaveAt(dense=True)`.")
 
 
 def _columns(ts: Any, ys: PyTree, prefix: str) -> Curves:

@@ -56,6 +56,7 @@ def test_trimmed_with_parts_and_events_backwards():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((solution.ts, solution.ys, solution.event_ys)))
     close(solution.ys["times"], [[1.5], [np.exp(0.5)]])
     assert [line.get_label() for line in solution.plot().lines] == ["steps", "times.0", "times.1"]
+    close(solution.plot("steps").lines[0].get_xdata(), solution.ts["steps"])
 
 
 @pytest.mark.parametrize("saved", [{}, {"dense": True}])

@@ -1,6 +1,7 @@
 """`solve_ivp` beside SciPy's, and what it adds."""
 
 import math
+import pickle
 import re
 
 import jax
@@ -108,6 +109,7 @@ def test_dense_output(span):
     assert (sol.t_min, sol.t_max, sol(1).shape, sol([1]).shape) == (0, 5, (2,), (2, 1))
     close(sol(ts), swung(ts))
     close(sol(5.001), swung(5.001))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(sol))(ts), sol(ts))
 
 
 @pytest.mark.parametrize("span", [(0, 5), (5, 0)])
@@ -172,6 +174,16 @@ def test_heat_equation(structure):
     close(result.y[:, -1], y0 * np.exp(500 * (2 * np.cos(np.pi / 61) - 2)))
 
 
+@SLOW
+def test_pattern_that_leaves_entries_out_and_a_packed_jacobian():
+    y0, band = np.cos(np.arange(20) * np.pi / 10), {"lband": 1, "uband": 1}
+    exact = y0 * np.exp(2 * np.cos(np.pi / 10) - 2)
+    close(solve_ivp(lambda t, y: jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y, (0, 1), y0, **band, **TIGHT).y[:, -1], exact)
+    with untraceable():
+        result = solve_ivp(lambda t, y: -np.array(y), (0, 1), y0, jac=lambda t, y: np.ones((3, 20)), **band, **TIGHT)
+    close(result.y[:, -1], y0 / np.e)
+
+
 def test_new_numbers_do_not_recompile_and_are_not_stale(caplog):
     rates, box = np.array([1.0, 2.0]), {"scale": 1.0}
 
@@ -234,6 +246,59 @@ def test_untraceable_stiff_function(method, has_jacobian):
     assert (len(calls) > 3) == has_jacobian
     theirs = scipy.integrate.solve_ivp(robertson, (0, 4e5), [1, 0, 0], "Radau", **options)
     np.testing.assert_allclose(ours.y, theirs.y, rtol=1e-5)
+
+
+def through_a_view(t, y, k):
+    change = -y
+    tail = change[1:]
+    tail += k * y[:-1]
+    return change
+
+
+def with_a_fallback(t, y, k):
+    try:
+        return [-math.sqrt(y[0]), 0]
+    except TypeError:
+        return [0, 0]
+
+
+class Integrator:
+    total = last = 0.0
+
+    def __call__(self, t, y, k):
+        self.total, self.last = self.total + t - self.last, t
+        return [self.total, 0]
+
+
+def nested(t, y, k):
+    return -y * solve_ivp(decay, (0, 1), [1], "RK45", args=(1,), **TIGHT).y[0, -1]
+
+
+@pytest.mark.parametrize("fun", [through_a_view, with_a_fallback, Integrator(), pytest.param(nested, marks=SLOW)])
+def test_function_that_tracing_would_change(fun):
+    with untraceable():
+        results = {k: swing_with(span=(0, 1), fun=fun, args=(k,)) for k in (0.0, 1.0)}
+    for k, result in results.items():
+        close(result.y[:, -1], swing_with(scipy.integrate.solve_ivp, (0, 1), fun, args=(k,)).y[:, -1])
+
+
+def test_a_log_gets_every_call_and_no_tracer():
+    log = []
+    with untraceable():
+        result = swing_with(fun=lambda t, y, log: log.append(t) or -y, args=(log,))
+    assert len(log) >= result.nfev and {type(t) for t in log} == {float}
+
+
+@pytest.mark.parametrize(
+    ("fun", "argument"),
+    [
+        (lambda t, y, p: [next(iter(p["rates"].values())), 0], {"rates": {"b": 2.0, "a": 1.0}}),
+        (lambda t, y, k: [k if isinstance(k, float) else 0, 0], 2.0),
+        (lambda t, y, k: [k[0] / k[1] * 1e6, 0], np.int32([3, 7])),
+    ],
+)
+def test_arguments_keep_their_meaning_without_a_callback(fun, argument):
+    close(swing_with(span=(0, 1), fun=fun, args=(argument,)).y[0, -1], 1 + fun(0, None, argument)[0], 1e-12)
 
 
 def test_error_in_a_function_is_raised_as_it_was():

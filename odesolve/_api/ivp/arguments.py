@@ -73,6 +73,7 @@ def _array(name: str, value: Any) -> Any:
     """In JAX's default precision, unless it is traced or a JAX array that has another."""
     try:
         x = jnp.asarray(value) if is_traced(*jax.tree.leaves(value)) else np.asarray(value)
+        x = np.array(x.tolist()) if x.dtype == object else x
     except (TypeError, ValueError):
         x = np.asarray(None)
     if not (x.dtype.kind in "biufc" or jnp.issubdtype(x.dtype, jnp.floating)):

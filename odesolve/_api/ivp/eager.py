@@ -12,10 +12,11 @@ from ..._core.types import PyTree
 from ..._paths.dense import DenseInterpolation
 from .arguments import Arguments
 from .functions import Binder, Functions, Stop, call_event
+from .host import passing_on_interrupts
 from .result import OdeResult, OdeSolution, message_of, padded_length
 from .stretches import Job, Stretch, Stretches
 
-_STOPPED = int(code_of(RESULTS.event_occurred))
+_STOPPED, _SPARSER = int(code_of(RESULTS.event_occurred)), int(code_of(RESULTS.invalid_sparsity))
 # A smaller state is solved on the CPU even if there is an accelerator, whose every launch takes longer than a step.
 _ACCELERATED_SIZE = 20_000
 _NO_NUMBERS: dict[str, Any] = dict.fromkeys(set(Arguments._fields) - {"solver", "sparsity", "first_step", "min_step"})
@@ -111,7 +112,7 @@ def solve_eagerly(binder: Binder, functions: Functions, events: Sequence[Any] | 
     if (device := _device(job)) is not None:
         job = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, job)
     run, has_moved = Stretches(job, given.max_steps, binder.errors, one_step_first=bool(events)), False
-    with jax.default_device(device) if device else contextlib.nullcontext():
+    with jax.default_device(device) if device else contextlib.nullcontext(), passing_on_interrupts():
         for stretch in run:
             stretches.append(stretch)
             if events and not has_moved and (has_moved := stretch.t > job.numbers[1]):
@@ -120,6 +121,9 @@ def solve_eagerly(binder: Binder, functions: Functions, events: Sequence[Any] | 
             if seen.last is not None:
                 break
     last = stretches[-1]
+    if last.code == _SPARSER and given.sparsity != "auto":  # SciPy can do with a pattern that leaves entries out.
+        binder.given = given._replace(sparsity="auto")
+        return solve_eagerly(binder, functions, events, is_dense)
     end, code = seen.last or (last.t, last.y), last.code if seen.last is None else _STOPPED
     if code == SUCCESS and last.t < job.numbers[2]:
         code = int(code_of(RESULTS.max_steps_reached))

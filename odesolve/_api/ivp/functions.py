@@ -26,7 +26,8 @@ from ..._solvers.tableau import MultiButcherTableau
 from ..._terms.base import MultiTerm, ODETerm
 from .arguments import CALLER, Arguments
 from .host import Guest, call_on_host
-from .tracing import Caller, checking_indices, traced
+from .probe import Probe, UntraceableError
+from .tracing import Caller, Tracer
 
 Bound = Callable[..., Array]  # Of `(t, y)`.
 _ROOT_FINDER: optx.AbstractRootFinder = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
@@ -101,13 +102,12 @@ class Binder:
         t0, y0, args = self.given.t0, self.given.y0, self.args
         try:
             if self.is_eager:
-                return traced(caller, fn, args, y0)
-            with checking_indices():
-                converted, constants = closure_convert(lambda t, y: caller(fn, t, y, args), t0, y0)
+                return Tracer(caller, fn, args, Probe(t0, self.given.t1, y0)).function()
+            converted, constants = closure_convert(lambda t, y: caller(fn, t, y, args), t0, y0)
             return lambda t, y: converted(constants, cast(t, t0.dtype), cast(y, y0.dtype))
-        except InputError:
-            raise
         except Exception as error:
+            if isinstance(error, InputError) and not self.is_eager:
+                raise
             self.reasons[name] = error
         dtype = y0.dtype if shape else real_dtype(y0.dtype)
         if not self.is_eager:
@@ -138,11 +138,12 @@ class Binder:
 
     def _advice(self) -> str:
         error = next(iter(self.reasons.values()))
-        cause = next(iter(str(error).splitlines()), "")[:120]
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:120]}"
         return (
             f"JAX cannot trace {' or '.join(f'`{name}`' for name in self.reasons)}, so the solve calls back into "
             "Python, which is slower than SciPy. To make it fast, write `jax.numpy` for `numpy` and `math`, and "
-            f"`jnp.where` for `if`, and return a list rather than fill an array. ({type(error).__name__}: {cause})"
+            "`jnp.where` for `if`, and return new values rather than change any in place. "
+            f"({error if isinstance(error, UntraceableError) else cause})"
         )
 
 

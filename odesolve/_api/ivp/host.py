@@ -4,10 +4,11 @@ A callback may run on a thread where float64 is not enabled, and its arguments w
 raw bits.
 """
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -81,6 +82,17 @@ class Guest:
 
     def function(self, shape: tuple[int, ...], dtype: np.dtype) -> Function:
         return Function(_program(shape, dtype), np.zeros(0), [np.int32(self.number)])
+
+
+@contextlib.contextmanager
+def passing_on_interrupts() -> Iterator[None]:
+    """Ctrl-C may strike a callback outside its `Guest`. The runtime then reports it as an error of its own."""
+    try:
+        yield
+    except Exception as error:
+        if "\nKeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 _guests: weakref.WeakValueDictionary[int, Guest] = weakref.WeakValueDictionary()

@@ -76,6 +76,10 @@ class OdeSolution:
         self.ts = sign * np.asarray(dense.ts)[: int(dense.ts_size)]
         self.t_min, self.t_max, self.n_segments = self.ts.min(), self.ts.max(), len(self.ts) - 1
 
+    def __getstate__(self) -> dict[str, Any]:
+        """JAX's arrays would be unpickled in single precision."""
+        return vars(self) | {"_dense": jax.tree.map(np.asarray, self._dense)}
+
     def __call__(self, t: Any) -> np.ndarray:
         t = np.asarray(t, np.float64)
         if t.ndim > 1:

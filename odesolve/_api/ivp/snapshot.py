@@ -54,6 +54,11 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
+def names_read(fn: types.FunctionType) -> list[str]:
+    """The globals and attributes that it names."""
+    return sorted({name for code in _codes(fn.__code__) for name in code.co_names})
+
+
 def _is_library(module: Any) -> bool:
     parts = module.split(".") if isinstance(module, str) else [""]
     return parts[0] in _LIBRARIES and _IMPURE_NAMES.isdisjoint(parts)
@@ -66,10 +71,9 @@ def _is_library_member(x: Any) -> bool:
 
 
 def _of_function(fn: types.FunctionType, depth: int) -> Hashable:
-    codes = list(_codes(fn.__code__))
-    names = sorted({name for code in codes for name in code.co_names})
+    names = names_read(fn)
     used_builtins = {name for name in names if name not in fn.__globals__ and hasattr(builtins, name)}
-    imports = any(_IMPORT in code.co_code[::2] for code in codes)
+    imports = any(_IMPORT in code.co_code[::2] for code in _codes(fn.__code__))
     if imports or not (_IMPURE_NAMES.isdisjoint(names) and used_builtins <= _PURE_BUILTINS):
         raise _OpaqueError
     reads = {name: fn.__globals__[name] for name in names if name in fn.__globals__}

@@ -83,7 +83,9 @@ def solve_ivp(
         if is_eager:
             given = given._replace(rtol=attainable_rtol(given.rtol))
         binder = Binder(given, () if args is None else tuple(args), is_eager)
-        functions = binder.functions(fun, vectorized, options.get("jac"), listed or [])
+        # With a band, LSODA's `jac` is packed. Differences over the band take few calls.
+        jac = options.get("jac") if options.get("lband") is options.get("uband") is None else None
+        functions = binder.functions(fun, vectorized, jac, listed or [])
         if is_eager:
             return solve_eagerly(binder, functions, listed, bool(dense_output))
         return _solve_traced(given, functions, bool(dense_output))

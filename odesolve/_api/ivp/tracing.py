@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ..._core.closure import closure_convert
 from ..._core.jaxprs import apply_equation, interpret, opened
-from ..._core.jit import Skeleton, split_arrays
+from ..._core.jit import cached_jit, split_arrays
 from ..._core.trees import is_array, pick, put
 from ..._core.types import Leaves, PyTree
+from .probe import Probe
 from .snapshot import Same, snapshot
 
 # Of `(fn, t, y, args)`: it calls the user's function, and makes what that returns one array.
@@ -120,20 +122,8 @@ def _is_operand(x: Any) -> bool:
     return is_array(x) or type(x) in (float, complex) or (type(x) is int and abs(x) < 2**53)
 
 
-@contextlib.contextmanager
-def checking_indices() -> Iterator[None]:
-    """`y[3]` of three components raises in NumPy, where JAX by default gives `y[2]`."""
-    before = jax.config.jax_check_static_indices  # type: ignore[attr-defined]
-    jax.config.update("jax_check_static_indices", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_check_static_indices", before)
-
-
 def _trace(call: Callable[..., Array], operands: Leaves, y0: np.ndarray) -> _Trace:
-    with checking_indices():
-        converted, constants = closure_convert(call, operands, np.float64(0), y0)
+    converted, constants = closure_convert(call, operands, np.float64(0), y0)
     scalars = tuple(map(_is_number, [*constants, *operands]))
     jaxpr = converted.jaxpr
     literals = [float(x.val) for eqn in jaxpr.eqns for x in pick(list(eqn.invars), _hoisted(eqn))]
@@ -141,24 +131,57 @@ def _trace(call: Callable[..., Array], operands: Leaves, y0: np.ndarray) -> _Tra
     return _Trace(program, [np.array(x) if isinstance(x, np.ndarray) else x for x in constants], literals)
 
 
-def _attempt(caller: Caller, fn: Callable[..., Any], operands: Leaves, rest: Skeleton, y0: np.ndarray) -> Function:
-    seen = snapshot([fn, list(rest.leaves)])
-    key = seen and (caller, seen, rest.structure, *[(x.shape, x.dtype) for x in (*operands, y0)])
-    trace = _traces.get(key) or _trace(functools.partial(_call, caller, fn, rest.fill), operands, y0)
-    return (trace if key is None else _remember(_traces, key, trace)).given(operands)
+def _typed(x: Any) -> Any:
+    """JAX would divide short integers in single precision."""
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "i":
+        return x.astype(np.int64)
+    return x if is_array(x) else np.asarray(float(x) if type(x) is int else x)
 
 
-def traced(caller: Caller, fn: Callable[..., Any], args: PyTree, y0: np.ndarray) -> Function:
-    """Trace `fn` with its `args` as operands, or failing that as constants. It raises what the last attempt does."""
-    operands, rest = split_arrays(args, _is_operand)
-    if operands:
-        with contextlib.suppress(Exception):
-            operands = [x if is_array(x) else np.asarray(float(x) if type(x) is int else x) for x in operands]
-            return _attempt(caller, fn, operands, rest, y0)
-    return _attempt(caller, fn, *split_arrays(args, lambda _: False), y0)
+def _in_order(tree: PyTree) -> PyTree:
+    """JAX would sort the keys of a plain dictionary."""
+
+    def is_dict(x: Any) -> bool:
+        return type(x) in (dict, defaultdict)
+
+    return jax.tree.map(
+        lambda x: OrderedDict(zip(x, _in_order(list(x.values())), strict=True)) if is_dict(x) else x,
+        tree,
+        is_leaf=is_dict,
+    )
 
 
-def _call(
-    caller: Caller, fn: Callable[..., Any], fill: Callable[..., Any], operands: Leaves, t: Array, y: Array
-) -> Array:
-    return caller(fn, t, y, fill(operands))
+@cached_jit
+def _evaluate(function: Function, t: Array, y: Array) -> Array:
+    return function(t, y)
+
+
+class Tracer:
+    """Of one function with its `args`. A trace is checked against the function on NumPy values before it is used."""
+
+    def __init__(self, caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], probe: Probe) -> None:
+        self.caller, self.fn, self.args, self.probe = caller, fn, args, probe
+
+    def _checked_trace(self, fill: Callable[[Leaves], Any], operands: Leaves) -> _Trace:
+        caller, fn = self.caller, self.fn
+        self.probe.require_no_state(lambda t, y: caller(fn, t, y, self.args), [fn, self.args])
+        trace = _trace(lambda xs, t, y: caller(fn, t, y, fill(xs)), list(map(_typed, operands)), self.probe.y0)
+        # The trace will serve other operands too, so no zero may hide a term.
+        tried = [x + (x == 0) * (np.result_type(x) != np.bool_) for x in operands]
+        function = trace.given(list(map(_typed, tried)))
+        self.probe.require_same(lambda t, y: caller(fn, t, y, fill(tried)), functools.partial(_evaluate, function))
+        return trace
+
+    def _attempt(self, fill: Callable[[Leaves], Any], operands: Leaves, constants: Any, structure: Any) -> Function:
+        typed, seen = list(map(_typed, operands)), snapshot([self.fn, constants])
+        key = seen and (self.caller, seen, structure, *[(x.shape, x.dtype) for x in (*typed, self.probe.y0)])
+        trace = _traces.get(key) or self._checked_trace(fill, operands)
+        return (trace if key is None else _remember(_traces, key, trace)).given(typed)
+
+    def function(self) -> Function:
+        """With the numbers in `args` as operands, or failing that as constants. The last attempt may raise."""
+        operands, rest = split_arrays(_in_order(self.args), _is_operand)
+        if operands:
+            with contextlib.suppress(Exception):
+                return self._attempt(rest.fill, operands, list(rest.leaves), rest.structure)
+        return self._attempt(lambda _: self.args, [], self.args, None)
