@@ -346,6 +346,13 @@ def test_warnings_of_unknown_options_and_of_a_tolerance_beyond_float64():
         assert swing_with(rtol=1e-18).success
 
 
+@SLOW
+def test_small_problem_is_kept_off_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    rates = jax.device_put(np.array([1.0, 2.0]), jax.devices()[-1])
+    close(solve_ivp(decay, (0, 1), [1, 1], "RK45", args=(rates,), **TIGHT).y[:, -1], np.exp([-1, -2]))
+
+
 def test_under_transforms():
     ts, rates = np.array([0.5, 1]), np.array([1.0, 2.0])
 
