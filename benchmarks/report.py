@@ -38,6 +38,8 @@ def _title(run: Run) -> str:
 
 def _section(runs: list[Run], name: str) -> str:
     columns = {_title(run): rows for run in runs if (rows := _rows(run, name))}
+    if not columns:
+        return "None has been measured.\n"
     targets = {work: row.target for rows in columns.values() for work, row in rows.items()}
     has_targets = any(targets.values())
 
