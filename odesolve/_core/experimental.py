@@ -22,3 +22,8 @@ def as_one_kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
     if _metadata_call is None:
         return fn
     return _metadata_call(fn, xla_cpu_small_call="true", inlineable="false")
+
+
+def never_inlined(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Ask XLA to keep `fn` as a call."""
+    return fn if _metadata_call is None else _metadata_call(fn, inlineable="false")

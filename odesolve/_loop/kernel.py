@@ -1,8 +1,8 @@
 """Compiling a small loop as one CPU kernel.
 
-XLA:CPU dispatches a loop body operation by operation, which swamps a small system. From JAX 0.12 it fuses such
-loops by itself. Before that, an experimental attribute makes it do so, but is a compile error for operations that
-need the runtime. So a loop gets it only if every operation in it is on a list, and small.
+XLA:CPU dispatches a loop body operation by operation, which swamps a small system. JAX 0.12.0 and 0.12.1 fuse such
+loops by themselves, and later versions fewer of them. An experimental attribute asks for it, but is a compile error for
+operations that need the runtime. So a loop gets it only if every operation in it is on a list, and small.
 `ODESOLVE_CPU_KERNEL=0` or `=1` overrides the choice by version.
 """
 
@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 
 from .._core.avals import avals_of, zeros_of
 from .._core.display import report_p
-from .._core.experimental import as_one_kernel
-from .._core.jaxprs import apply_equation, interpret, walk
-from .._core.trees import is_traced, pick, put
+from .._core.experimental import as_one_kernel, never_inlined
+from .._core.jaxprs import CALLS, apply_equation, callee, interpret, opened, walk
+from .._core.trees import is_traced, nbytes, pick, put
 from .._core.types import Leaves
 
 ELEMENTWISE = frozenset(
@@ -50,6 +50,11 @@ _FREE = frozenset(
 _MAX_SIZE = 4000
 # A kernel's loops are vectorised poorly, so it gains only while most operations are tiny.
 _MAX_TYPICAL_SIZE = 128
+# XLA's limit is 256 KiB, for a fusion of several operations.
+_LARGE_BYTES = 2**15
+_BY_ROW = frozenset({"cond", "dynamic_slice", "dynamic_update_slice", "gather", "while"})
+_DECLINES_KERNELS = jax.__version_info__ >= (0, 12, 2)
+_FUSES_BY_ITSELF = jax.__version_info__ >= (0, 12) and not _DECLINES_KERNELS
 
 
 def _size(equation: JaxprEqn) -> int:
@@ -90,13 +95,50 @@ def _touching(operands: Leaves) -> Any:
 
 def _parts(loop: JaxprEqn, operands: Leaves) -> tuple[Callable[[Leaves], Any], Callable[[Leaves], Leaves], Leaves]:
     """The condition, the body and the first carry."""
-    cond, body = (jaxpr_as_fun(loop.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
+    cond, body = _function_of(loop.params["cond_jaxpr"]), _function_of(loop.params["body_jaxpr"])
     first, second = loop.params["cond_nconsts"], loop.params["cond_nconsts"] + loop.params["body_nconsts"]
     return (
         lambda carry: cond(*operands[:first], *carry)[0],
         lambda carry: body(*operands[first:second], *carry),
         operands[second:],
     )
+
+
+def _is_large(*atoms: Any) -> bool:
+    return nbytes([x.aval for x in atoms]) >= _LARGE_BYTES
+
+
+def _in_a_call(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    passed = list(map(is_traced, operands))
+
+    def call(*arrays: Any) -> Sequence[Any]:
+        inputs = put(operands, passed, arrays)
+        if equation.primitive.name == "while":
+            return lax.while_loop(*_parts(equation, inputs))
+        if equation.primitive.name == "cond":
+            return lax.switch(inputs[0], list(map(_function_of, equation.params["branches"])), *inputs[1:])
+        return apply_equation(equation, inputs)
+
+    return never_inlined(call)(*pick(operands, passed))
+
+
+def _function_of(closed: Any) -> Callable[..., Leaves]:
+    """A jaxpr as a function, in which each operation on a row of a large buffer has a call of its own.
+
+    From JAX 0.12.2, XLA declines a kernel if two such operations of one body could run side by side, and the loop takes
+    up to 40 times as long. It does not look for them among calls. But it fuses nothing into a call either, so a row of
+    a computed array, such as a transpose, is read in the open.
+    """
+    jaxpr, constants = opened(closed)
+    computed = {id(x) for e in jaxpr.eqns if e.primitive.name not in _BY_ROW | CALLS for x in e.outvars if _is_large(x)}
+
+    def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+        name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+        if _DECLINES_KERNELS and name in _BY_ROW | CALLS and _is_large(*atoms) and computed.isdisjoint(map(id, atoms)):
+            return _function_of(callee(equation))(*operands) if name in CALLS else _in_a_call(equation, operands)
+        return apply_equation(equation, operands)
+
+    return lambda *operands: interpret(jaxpr, [*constants, *operands], apply)
 
 
 def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
@@ -115,7 +157,7 @@ def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
 
 def with_kernels(fn: Callable[..., Leaves], *operands: Any, lanes: int = 1) -> Leaves:
     """`fn(*operands)`, with each of its outermost loops in one kernel if it fits. `fn` runs `lanes` members at once."""
-    if os.environ.get("ODESOLVE_CPU_KERNEL", str(int(lanes > 1 or jax.__version_info__ < (0, 12)))) == "0":
+    if os.environ.get("ODESOLVE_CPU_KERNEL", str(int(lanes > 1 or not _FUSES_BY_ITSELF))) == "0":
         return fn(*operands)
 
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:

@@ -313,7 +313,10 @@ class Derivative(Op):
         plan, ran = make_plan(self.program, members.size), jnp.any(operands[self.num_loop_operands] > 0)
         program, gated = only_if(self.program, _unflatten(self.program.avals, operands), ran)
         tape = record_again(program, plan, members, gated, Tape(0, 0, *scratch))
-        return dataclasses.replace(self, fresh=(plan, tape)), tape[2:]
+        # A sweep that recomputes overwrites its checkpoints. To keep them would take a copy, which undoes its kernel.
+        kept = tape if plan.complete else empty_tape(program, plan)
+        kept = kept if plan.log is None else kept._replace(decisions=tape.decisions)
+        return dataclasses.replace(self, fresh=(plan, tape)), kept[2:]
 
     def for_lowering(self, members: Members) -> tuple[Op, Members]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from odesolve import while_loop
+from odesolve import SaveAt, while_loop
 from odesolve._loop.lanes.interpreter import Chunk
-from tests.common import solve
+from tests.common import close, solve
 
 pytestmark = pytest.mark.optimised
 ORDER = np.array([2, 0, 0, 3])
@@ -68,8 +68,23 @@ def test_body(name):
         *(jax.tree.leaves(everything(f)(x)) for f in (ours, lambda x: body(body(body(x)))[0])), strict=True
     ):
         np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-14)
-    if fits is not None and jax.__version_info__ < (0, 12):
+    if fits is not None and not (0, 12) <= jax.__version_info__ < (0, 12, 2):
         assert ("xla_cpu_small_call" in jax.jit(ours).lower(x).as_text()) == fits
+
+
+def test_rows_of_large_buffers_in_a_kernel():
+    """Each member has a table, saved states and checkpoints, of which a step touches a few rows."""
+    rates, ts = np.linspace(0.1, 3, 70), np.linspace(0, 1, 200)
+
+    def total(scale, table):
+        def field(t, y, _):
+            return -scale * table[jnp.floor(128 * t).astype(int)] * y
+
+        return solve(field, 0, 1, 1.0, saveat=SaveAt(ts=ts)).ys.sum()
+
+    found = jax.jit(jax.vmap(jax.value_and_grad(total), (None, 0)))(1.0, np.tile(rates[:, None], 129))
+    exact = np.exp(-rates[:, None] * ts)
+    close(found, (exact.sum(axis=1), -rates * (exact @ ts)))
 
 
 @pytest.mark.parametrize("setting", ["0", "1"])

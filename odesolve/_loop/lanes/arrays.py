@@ -177,8 +177,12 @@ def _dynamic_slice(equation: JaxprEqn, operands: Leaves, lanes: int) -> Sequence
             )
         ]
     axis = _single_choice(shape_of(x), sizes, starts)
-    if axis is None or not is_laned(x):
+    if not is_laned(x):
         return _by_vmap(equation, operands, lanes)
+    if axis is None:  # As `vmap` would, but without transposing the whole array.
+        axes, indices = tuple(range(len(sizes))), jnp.stack([widened(start, lanes) for start in starts], -1)
+        numbers = lax.GatherDimensionNumbers(axes, (), axes, (len(sizes),), (0,))
+        return [lax.gather(x.array, indices, numbers, (*sizes, 1), mode="clip")]
     index, (chosen, *others) = widened(starts[axis], lanes), _parts(x.array, [axis])
     for i, other in enumerate(others, 1):
         chosen = lax.select(jnp.broadcast_to(index >= i, other.shape), other, chosen)
