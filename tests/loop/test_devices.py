@@ -130,6 +130,19 @@ def test_programs_for_accelerators_hold_nothing_of_the_cpu(solver):
     assert not re.findall(r"xla_cpu|lapack|callback|optimization_barrier", program)
 
 
+def test_an_sde_for_accelerators_holds_nothing_of_the_cpu():
+    def final(rate, key):
+        path = ode.VirtualBrownianTree(0, 1, 0.01, (), key, ode.SpaceTimeLevyArea)
+        terms = ode.MultiTerm(ode.ODETerm(decay), ode.ControlTerm(lambda t, y, rate: 1.0, path))
+        return ode.diffeqsolve(terms, ode.ShARK(), 0, 1, 0.1, 1.0, rate, throw=False).ys[0]
+
+    def batch(rates):
+        return jax.vmap(jax.value_and_grad(final))(rates, jax.random.split(jax.random.key(0), len(rates)))
+
+    program = jax.export.export(jax.jit(batch), platforms=["cuda", "tpu"])(RATES).mlir_module()
+    assert not re.findall(r"xla_cpu|lapack|callback", program)
+
+
 @pytest.mark.once
 @each(ode.Tsit5(), ode.Rodas5P(), ode.BDF())
 def test_an_exported_solve_reloads_and_runs(solver):
