@@ -6,6 +6,7 @@ operations that need the runtime. So a loop gets it only if every operation in i
 `ODESOLVE_CPU_KERNEL=0` or `=1` overrides the choice by version.
 """
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from .._core.avals import avals_of, zeros_of
 from .._core.display import report_p
@@ -93,15 +94,23 @@ def _touching(operands: Leaves) -> Any:
     return sum((x != lax.full_like(x, 0)).astype(jnp.int32) for x in firsts) <= len(firsts)
 
 
-def _parts(loop: JaxprEqn, operands: Leaves) -> tuple[Callable[[Leaves], Any], Callable[[Leaves], Leaves], Leaves]:
-    """The condition, the body and the first carry."""
-    cond, body = _function_of(loop.params["cond_jaxpr"]), _function_of(loop.params["body_jaxpr"])
+def _parts(
+    loop: JaxprEqn, operands: Leaves, function_of: Callable[[Any], Callable[..., Leaves]]
+) -> tuple[Callable[[Leaves], Any], Callable[[Leaves], Leaves], Leaves]:
+    """The condition, the body and the first carry, as `lax.while_loop` takes them."""
     first, second = loop.params["cond_nconsts"], loop.params["cond_nconsts"] + loop.params["body_nconsts"]
-    return (
-        lambda carry: cond(*operands[:first], *carry)[0],
-        lambda carry: body(*operands[first:second], *carry),
-        operands[second:],
-    )
+    cond = functools.partial(function_of(loop.params["cond_jaxpr"]), *operands[:first])
+    body = functools.partial(function_of(loop.params["body_jaxpr"]), *operands[first:second])
+    if not opened(loop.params["cond_jaxpr"])[0].outvars[0].aval.shape:  # type: ignore[attr-defined]
+        return lambda carry: cond(*carry)[0], lambda carry: body(*carry), operands[second:]
+
+    def masked(carry: Leaves) -> Leaves:
+        """`vmap` leaves a condition for each member, whose axes lead every part of the carry."""
+        (going,) = cond(*carry)
+        masks = [lax.broadcast_in_dim(going, np.shape(x), range(going.ndim)) for x in carry]
+        return list(map(lax.select, masks, body(*carry), carry))
+
+    return lambda carry: cond(*carry)[0].any(), masked, operands[second:]
 
 
 def _is_large(*atoms: Any) -> bool:
@@ -114,15 +123,15 @@ def _in_a_call(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     def call(*arrays: Any) -> Sequence[Any]:
         inputs = put(operands, passed, arrays)
         if equation.primitive.name == "while":
-            return lax.while_loop(*_parts(equation, inputs))
+            return lax.while_loop(*_parts(equation, inputs, _rows_apart))
         if equation.primitive.name == "cond":
-            return lax.switch(inputs[0], list(map(_function_of, equation.params["branches"])), *inputs[1:])
+            return lax.switch(inputs[0], list(map(_rows_apart, equation.params["branches"])), *inputs[1:])
         return apply_equation(equation, inputs)
 
     return never_inlined(call)(*pick(operands, passed))
 
 
-def _function_of(closed: Any) -> Callable[..., Leaves]:
+def _rows_apart(closed: Any) -> Callable[..., Leaves]:
     """A jaxpr as a function, in which each operation on a row of a large buffer has a call of its own.
 
     From JAX 0.12.2, XLA declines a kernel if two such operations of one body could run side by side, and the loop takes
@@ -135,7 +144,7 @@ def _function_of(closed: Any) -> Callable[..., Leaves]:
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
         if _DECLINES_KERNELS and name in _BY_ROW | CALLS and _is_large(*atoms) and computed.isdisjoint(map(id, atoms)):
-            return _function_of(callee(equation))(*operands) if name in CALLS else _in_a_call(equation, operands)
+            return _rows_apart(callee(equation))(*operands) if name in CALLS else _in_a_call(equation, operands)
         return apply_equation(equation, operands)
 
     return lambda *operands: interpret(jaxpr, [*constants, *operands], apply)
@@ -145,9 +154,8 @@ def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     passed = [is_traced(x) and x.size > 0 for x in operands]
 
     def kernel(*arrays: Any) -> Leaves:
-        cond, body, init = _parts(
-            loop, [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
-        )
+        inputs = [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
+        cond, body, init = _parts(loop, inputs, _rows_apart)
         touched = _touching(list(arrays))
         return lax.while_loop(lambda carry: cond(carry) & touched, body, init)
 
@@ -166,7 +174,7 @@ def with_kernels(fn: Callable[..., Leaves], *operands: Any, lanes: int = 1) -> L
         if equation.primitive.name == "while" and any(
             x.primitive is report_p for x in equation.params["body_jaxpr"].eqns
         ):
-            cond, body, init = _parts(equation, operands)
+            cond, body, init = _parts(equation, operands, jaxpr_as_fun)
             return lax.while_loop(cond, lambda carry: with_kernels(lambda *x: body(list(x)), *carry), init)
         return apply_equation(equation, operands)
 

@@ -87,6 +87,20 @@ def test_rows_of_large_buffers_in_a_kernel():
     close(found, (exact.sum(axis=1), -rates * (exact @ ts)))
 
 
+def test_a_batched_loop_over_a_large_table_in_a_kernel():
+    """`vmap` gives the inner loop a condition for each member."""
+    table = jnp.arange(5000.0)
+
+    def next_multiple(x, of):
+        return lax.while_loop(lambda x: lax.dynamic_index_in_dim(table, x, keepdims=False) % of > 0, lambda x: x + 1, x)
+
+    def body(x):
+        return jax.vmap(next_multiple)(x + 1, np.array([2, 3, 7]))
+
+    found = jax.jit(lambda x: while_loop(lambda x: x[0] < 10, body, x))(np.zeros(3, int))
+    np.testing.assert_array_equal(found, [10, 15, 35])
+
+
 @pytest.mark.parametrize("setting", ["0", "1"])
 def test_switch(setting, monkeypatch):
     monkeypatch.setenv("ODESOLVE_CPU_KERNEL", setting)
