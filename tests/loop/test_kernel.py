@@ -10,7 +10,7 @@ from odesolve import SaveAt, while_loop
 from odesolve._loop.lanes.interpreter import Chunk
 from tests.common import close, solve
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.skipif(jax.default_backend() != "cpu", reason="Kernels are for CPU.")]
 ORDER = np.array([2, 0, 0, 3])
 
 
