@@ -51,6 +51,7 @@ def _section(runs: list[Run], name: str) -> str:
 
 
 def _speedups(runs: list[Run], works: dict[str, str], title: str) -> str:
+    runs = [run for run in runs if _rows(run).keys() & works.values()]
     columns = [_rows(run) for run in runs]
     lines = [[name, *(times(x[work].speedup) if work in x else "" for x in columns)] for name, work in works.items()]
     return _table([title, *map(_title, runs)], lines)

@@ -47,6 +47,6 @@ def store(section: str, rows: Sequence[Any]) -> None:
 
 
 def load() -> list[Run]:
-    """With the newest JAX first."""
+    """With the CPU first, and then the newest JAX."""
     runs = [json.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.json")]
-    return sorted(runs, key=lambda run: [-int(x) for x in run["jax"].split(".")[:2]])
+    return sorted(runs, key=lambda run: (run["device"], [-int(x) for x in run["jax"].split(".")[:2]]))
