@@ -138,12 +138,14 @@ def _rows_apart(closed: Any) -> Callable[..., Leaves]:
     up to 40 times as long. It does not look for them among calls. But it fuses nothing into a call either, so a row of
     a computed array, such as a transpose, is read in the open.
     """
+    if not _DECLINES_KERNELS:
+        return jaxpr_as_fun(closed)
     jaxpr, constants = opened(closed)
     computed = {id(x) for e in jaxpr.eqns if e.primitive.name not in _BY_ROW | CALLS for x in e.outvars if _is_large(x)}
 
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
-        if _DECLINES_KERNELS and name in _BY_ROW | CALLS and _is_large(*atoms) and computed.isdisjoint(map(id, atoms)):
+        if name in _BY_ROW | CALLS and _is_large(*atoms) and computed.isdisjoint(map(id, atoms)):
             return _rows_apart(callee(equation))(*operands) if name in CALLS else _in_a_call(equation, operands)
         return apply_equation(equation, operands)
 

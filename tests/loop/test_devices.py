@@ -124,10 +124,14 @@ def in_float32(solver):
     return jax.jit(lambda rates: (jax.vmap(final)(rates), jax.vmap(jax.grad(final))(rates)))
 
 
+def traces_of_the_cpu(batch, rates):
+    program = jax.export.export(batch, platforms=["cuda", "tpu"])(rates).mlir_module()
+    return re.findall(r"xla_cpu|lapack|callback|optimization_barrier", program)
+
+
 @each(*FAMILIES, ode.Euler(), ode.HalfSolver(ode.Heun()), quick=["Tsit5"])
 def test_programs_for_accelerators_hold_nothing_of_the_cpu(solver):
-    program = jax.export.export(in_float32(solver), platforms=["cuda", "tpu"])(np.ones(70, np.float32)).mlir_module()
-    assert not re.findall(r"xla_cpu|lapack|callback|optimization_barrier", program)
+    assert not traces_of_the_cpu(in_float32(solver), np.ones(70, np.float32))
 
 
 def test_an_sde_for_accelerators_holds_nothing_of_the_cpu():
@@ -139,8 +143,7 @@ def test_an_sde_for_accelerators_holds_nothing_of_the_cpu():
     def batch(rates):
         return jax.vmap(jax.value_and_grad(final))(rates, jax.random.split(jax.random.key(0), len(rates)))
 
-    program = jax.export.export(jax.jit(batch), platforms=["cuda", "tpu"])(RATES).mlir_module()
-    assert not re.findall(r"xla_cpu|lapack|callback", program)
+    assert not traces_of_the_cpu(jax.jit(batch), RATES)
 
 
 @pytest.mark.once
