@@ -1,5 +1,6 @@
 """Differential equation solvers for JAX. These names are the whole public API."""
 
+from . import _moved as _moved
 from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from ._adjoints.base import AbstractAdjoint
 from ._adjoints.discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
@@ -7,7 +8,6 @@ from ._adjoints.steady import ImplicitAdjoint
 from ._api.citation import citation, citation_rules
 from ._api.diffeqsolve import diffeqsolve
 from ._api.ensemble import ensemble
-from ._api.ivp.solve_ivp import solve_ivp
 from ._api.reductions import Histogram
 from ._api.solution import Solution
 from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
@@ -15,7 +15,9 @@ from ._control.clip import ClipStepSizeController
 from ._control.fixed import ConstantStepSize, StepTo
 from ._control.pid import PIDController
 from ._core.results import RESULTS, is_event, is_okay, is_successful
-from ._driver.events import (
+from ._driver.progress import AbstractProgressMeter, NoProgressMeter, TextProgressMeter, TqdmProgressMeter
+from ._driver.saveat import SaveAt, SubSaveAt
+from ._events.event import (
     AbstractDiscreteTerminatingEvent,
     DiscreteTerminatingEvent,
     Event,
@@ -23,8 +25,6 @@ from ._driver.events import (
     SteadyStateEvent,
     steady_state_event,
 )
-from ._driver.progress import AbstractProgressMeter, NoProgressMeter, TextProgressMeter, TqdmProgressMeter
-from ._driver.saveat import SaveAt, SubSaveAt
 from ._loop.while_loop import while_loop
 from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
 from ._paths.dense import DenseInterpolation
@@ -45,6 +45,7 @@ from ._paths.local import (
 from ._paths.missing import backward_hermite_coefficients, linear_interpolation, rectilinear_interpolation
 from ._paths.path import AbstractPath
 from ._paths.splines import AbstractGlobalInterpolation, CubicInterpolation, LinearInterpolation
+from ._scipy.solve_ivp import solve_ivp
 from ._solvers.base import (
     AbstractAdaptiveSolver,
     AbstractImplicitSolver,

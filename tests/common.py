@@ -112,9 +112,9 @@ def solve(field, t0, t1, y0, args=None, *, solver=ode.Tsit5(), dt0=None, control
     return ode.diffeqsolve(term, solver, t0, t1, dt0, y0, args, stepsize_controller=controller, **options)
 
 
-def close(got, expected, tolerance=1e-7):
+def close(got, expected, tolerance=1e-7, atol=None):
     """Within `tolerance`, relatively or absolutely. The default suits a solve at `TIGHT`."""
-    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance if atol is None else atol, equal_nan=False)
 
 
 def reached(solution):

@@ -25,7 +25,7 @@ from .._core.raising import raise_if
 from .._core.results import SUCCESS, result_of, text_of
 from .._core.trees import cast, pick, read_row, spread, with_tangent_of
 from .._core.types import Mask, PyTree, Scalar
-from .._driver.integrate import Integrate, Outcome, Problem, Resume
+from .._driver.problem import Integrate, Outcome, Problem, Resume
 from .._driver.saveat import SaveAt, is_sub, save_y
 from .._paths.brownian import UnsafeBrownianPath
 from .._solvers.base import AbstractItoSolver, AbstractSolver

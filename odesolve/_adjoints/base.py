@@ -7,7 +7,7 @@ import equinox as eqx
 from jax.tree_util import Partial
 
 from .._core.types import PyTree, Scalar
-from .._driver.integrate import Integrate, Outcome, Problem
+from .._driver.problem import Integrate, Outcome, Problem
 from .._driver.progress import NoProgressMeter
 
 # The keywords of `loop` that are fields of a `Problem`, and their names there.

@@ -3,8 +3,9 @@
 import equinox as eqx
 
 from .._core.checks import optional_count
-from .._driver.integrate import Integrate, Outcome, Problem
+from .._driver.problem import Integrate, Outcome, Problem
 from .base import AbstractBuiltInAdjoint
+from .sensitivity import controlled
 
 
 class RecursiveCheckpointAdjoint(AbstractBuiltInAdjoint):
@@ -32,13 +33,13 @@ class RecursiveCheckpointAdjoint(AbstractBuiltInAdjoint):
         optional_count("checkpoints", self.checkpoints, 1)
 
     def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome:
-        problem = problem._replace(watches=bool(self.control_sensitivities))
+        problem = problem._replace(sensitivity=controlled) if self.control_sensitivities else problem
         return integrate(problem, optional_count("checkpoints", self.checkpoints, 1))
 
 
 class _AbstractAlias(AbstractBuiltInAdjoint):
     def _solve(self, integrate: Integrate, problem: Problem, throw: bool) -> Outcome:
-        return integrate(problem._replace(watches=True), None)
+        return integrate(problem._replace(sensitivity=controlled), None)
 
 
 class ForwardMode(_AbstractAlias):

@@ -9,7 +9,7 @@ from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.errors import InputError
 from .._core.types import PyTree
-from .._driver.integrate import Problem
+from .._driver.problem import Problem
 from .._terms.base import ode_terms
 from .._terms.equation import Equation
 

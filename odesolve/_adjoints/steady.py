@@ -21,7 +21,7 @@ from .._core.norms import largest
 from .._core.raising import raise_if
 from .._core.trees import read_row, stop_gradient
 from .._core.types import Scalar
-from .._driver.integrate import Integrate, Outcome, Problem
+from .._driver.problem import Integrate, Outcome, Problem
 from .._driver.saveat import is_sub, save_y
 from .._linalg.dense import product
 from .._linalg.implicit import linear_solve, root_of

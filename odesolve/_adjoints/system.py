@@ -13,7 +13,7 @@ from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.trees import as_inexact, cast, pick, put
 from .._core.types import Mask, PyTree, Scalar
-from .._driver.integrate import Problem
+from .._driver.problem import Problem
 from .._paths.brownian import AbstractBrownianPath
 from .._paths.levy import BrownianIncrement
 from .._terms.base import AbstractTerm, ODETerm, is_term

@@ -16,10 +16,11 @@ from .._core.raising import raise_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
-from .._driver.events import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
-from .._driver.integrate import Problem, Resume, integrate
+from .._driver.integrator import integrate
+from .._driver.problem import Problem, Resume
 from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
+from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
 from .solution import Solution, describe
@@ -134,13 +135,12 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any]:
     problem = problem._replace(saveat=problem.saveat or _FINAL_STATE)
     outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
-    attempts, accepted, evaluations, _, solver_counts = outcome.counts
+    counts = outcome.counts
     stats = {
-        "num_steps": attempts,
-        "num_accepted_steps": accepted,
-        "num_rejected_steps": attempts - accepted,
-        "num_vf_evals": evaluations,
-        **solver_counts,
+        "num_steps": counts.steps,
+        "num_accepted_steps": counts.accepted,
+        "num_rejected_steps": counts.steps - counts.accepted,
+        **counts.work,
         **further_stats,
         "max_steps": problem.max_steps,
     }

@@ -13,9 +13,9 @@ from .._core.checks import optional_count, require_function, show
 from .._core.errors import InputError
 from .._core.jit import cached_jit, split_arrays
 from .._core.raising import Describe, raise_if
+from .._core.screens import Bar, Shared
 from .._core.trees import is_traced
 from .._core.types import Leaves, PyTree
-from .bar import Bar
 from .chunked import Chunked, padded
 from .reductions import Reduction, is_choice, reduction_of
 
@@ -116,7 +116,8 @@ def _ensemble(
     total, (arrays, skeleton) = _count_members(inputs), split_arrays(inputs)
     workers = 1 if mesh is None else mesh.size
     device = mesh.devices.flat[0] if isinstance(mesh, jax.sharding.Mesh) else jax.devices()[0]
-    bar = Bar(len(mesh.local_devices) if isinstance(mesh, jax.sharding.Mesh) else -(-workers // jax.process_count()))
+    local = len(mesh.local_devices) if isinstance(mesh, jax.sharding.Mesh) else -(-workers // jax.process_count())
+    bar = Shared(Bar(), local)
     report = (lambda first, fraction: bar.report(int(first), float(fraction))) if progress else None
     share = Chunked(lambda rows: fn(skeleton.fill(rows)), reduce, total, chunk_size, device.platform == "cpu", report)
 

@@ -16,9 +16,9 @@ from .._core.errors import InputError
 from .._core.results import RESULTS
 from .._core.trees import cast, is_array, is_numeric, is_traced
 from .._core.types import PyTree, Scalar
-from .._driver.events import Event, Impulses
-from .._driver.integrate import Problem
+from .._driver.problem import Problem
 from .._driver.saveat import SaveAt, is_sub
+from .._events.event import Event, Impulses
 from .._solvers.base import AbstractSolver
 from .._terms.base import ODETerm
 from .._terms.structure import check_terms

@@ -11,7 +11,7 @@ from .._core.conditions import Condition
 from .._core.errors import InputError
 from .._core.trees import is_traced
 from .._core.types import PyTree
-from .._driver.integrate import Problem
+from .._driver.problem import Problem
 from .._paths.brownian import UnsafeBrownianPath, VirtualBrownianTree
 from .._solvers.base import AbstractItoSolver, AbstractSolver, AbstractStratonovichSolver
 from .._solvers.euler import Euler

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._control.base import AbstractAdaptiveStepSizeController
 from .._core.trees import is_traced, real_dtype, widest_dtype
-from .._driver.integrate import Problem
+from .._driver.problem import Problem
 
 _SWITCH = 'Switch to float64 with `jax.config.update("jax_enable_x64", True)` at the start, and pass float64 values'
 _LEAST_RTOL = 10 * float(np.finfo(np.float64).eps)

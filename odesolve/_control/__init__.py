@@ -1,1 +1,1 @@
-"""The size of the next step."""
+"""The size of the next step, and the breakpoints that it may not cross."""

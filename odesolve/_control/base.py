@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 import equinox as eqx
 
 from .._core.conditions import Condition
-from .._core.layout import Layout
 from .._core.types import Norm, PyTree, Scalar
 
 ControllerState = TypeVar("ControllerState")
@@ -60,41 +59,9 @@ class AbstractStepSizeController(eqx.Module, Generic[ControllerState, FirstStep]
             field, the new state, and a `RESULTS` member.
         """
 
-    # The rest tells the driver what it may assume. The defaults hold for any controller.
-
     def _conditions(self, t0: Scalar, t1: Scalar, y0: PyTree) -> Iterable[Condition]:
         """What must hold of the controller's values, in true time."""
         return ()
-
-    def _on_packed(self, layout: Layout, y0: PyTree) -> "AbstractStepSizeController | None":
-        """An equivalent controller for packed states, if there is one."""
-        return None
-
-    def _resume(self, fresh: ControllerState, passed: ControllerState) -> ControllerState:
-        """The state to start from, given `init`'s and the one that the user passed."""
-        return passed
-
-    def _may_jump(self) -> bool:
-        return True
-
-    def _horizon(self, start: Scalar) -> Scalar | None:
-        """The last time before the first known jump after `start`, with that jump's derivative."""
-        return None
-
-    def _shortest(self) -> Scalar | None:
-        return None
-
-    def _rejects_nan(self) -> bool:
-        """Whether it is sure to reject a step whose error has a NaN."""
-        return False
-
-    def _lands_exactly(self) -> bool:
-        """Whether a step that ends a rounding error short of `t1` is meant to."""
-        return False
-
-    def _end_source(self, t0: Scalar, start: Scalar, end: Scalar, dt0: Scalar, index: Scalar) -> Scalar:
-        """An expression with the derivative that `end` has, for accepted step `index` of a solve from `t0`."""
-        return start
 
 
 class AbstractAdaptiveStepSizeController(AbstractStepSizeController[ControllerState, Any]):

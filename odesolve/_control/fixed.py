@@ -11,29 +11,11 @@ from .._core.conditions import Condition, as_times, rounding_slack
 from .._core.direction import directed
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
-from .._core.layout import Layout
-from .._core.overrides import keeps, replace_fields
+from .._core.overrides import replace_fields
 from .._core.results import RESULTS
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
 from .base import AbstractStepSizeController, Adapted
-
-
-class _AbstractFixedSteps(AbstractStepSizeController):
-    def _is_built_in(self) -> bool:
-        return any(keeps(self, kind, "init", "adapt_step_size") for kind in (ConstantStepSize, StepTo))
-
-    def _on_packed(self, layout: Layout, y0: PyTree) -> AbstractStepSizeController | None:
-        return self if self._is_built_in() else None
-
-    def _resume(self, fresh: PyTree, passed: PyTree) -> PyTree:
-        return fresh if self._is_built_in() else passed
-
-    def _may_jump(self) -> bool:
-        return not self._is_built_in()
-
-    def _lands_exactly(self) -> bool:
-        return self._is_built_in()
 
 
 class _Grid(NamedTuple):
@@ -49,7 +31,7 @@ class _Grid(NamedTuple):
         return jnp.where(step >= self.last, self.t1, self.t0 + step * self.dt)
 
 
-class ConstantStepSize(_AbstractFixedSteps):
+class ConstantStepSize(AbstractStepSizeController):
     """Steps of `dt0`, and a shorter last one if `dt0` does not divide the interval. The default.
 
     Step k ends at `t0 + k * dt0`, so rounding errors do not add up. Nothing controls the error: choose
@@ -103,9 +85,6 @@ class ConstantStepSize(_AbstractFixedSteps):
         grid = controller_state._replace(step=controller_state.step + 1)
         return True, t1, grid.end, False, grid, RESULTS.successful
 
-    def _end_source(self, t0: Scalar, start: Scalar, end: Scalar, dt0: Scalar, index: Scalar) -> Scalar:
-        return t0 + cast(index + 1, t0.dtype) * dt0 if self._is_built_in() else start
-
 
 def _runs_from_t0_to_t1(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
     slack = rounding_slack(xp, t0, t1, ts)
@@ -113,7 +92,7 @@ def _runs_from_t0_to_t1(xp: Any, t0: Any, t1: Any, ts: Any) -> Scalar:
     return monotonic & (abs(ts[0] - t0) <= slack) & (abs(ts[-1] - t1) <= slack)
 
 
-class StepTo(_AbstractFixedSteps):
+class StepTo(AbstractStepSizeController):
     """Step to exactly the times `ts`, which run from `t0` to `t1`. Pass `dt0=None`.
 
     Choose it to follow a grid of data, or to repeat the steps of another solve.
@@ -171,6 +150,3 @@ class StepTo(_AbstractFixedSteps):
 
     def _conditions(self, t0: Scalar, t1: Scalar, y0: PyTree) -> Iterable[Condition]:
         yield Condition(RESULTS.invalid_step_ts, _runs_from_t0_to_t1, {"t0": t0, "t1": t1, "ts": self.ts})
-
-    def _end_source(self, t0: Scalar, start: Scalar, end: Scalar, dt0: Scalar, index: Scalar) -> Scalar:
-        return cast(read_row(self.ts, index + 1), t0.dtype) if self._is_built_in() else start

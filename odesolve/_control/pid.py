@@ -13,19 +13,18 @@ from .._core.checks import require_function, show
 from .._core.conditions import Condition, enforce, require_real_scalar
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
-from .._core.layout import Layout
 from .._core.norms import rms_norm
-from .._core.overrides import ModuleMeta, keeps, replace_fields
+from .._core.overrides import ModuleMeta
 from .._core.power import single_power
 from .._core.results import RESULTS
 from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
-from .._solvers.stepper import Advice
+from .._solvers.method import Hint
 from .._terms.directed import is_ode
-from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, Adapted
+from .base import AbstractAdaptiveStepSizeController, Adapted
 from .clip import ClipStepSizeController
 from .first_step import first_step
-from .tolerance import error_size, packed, per_leaf, tolerance_conditions
+from .tolerance import error_size, per_leaf, tolerance_conditions
 
 
 class _TakesClipTimes(ModuleMeta):
@@ -85,7 +84,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         dtmin: The shortest step.
         dtmax: The longest step.
         force_dtmin: Whether to accept steps of `dtmin` whatever their error, rather than fail.
-        factormin: The smallest factor by which a step shrinks. Only stiff solvers shrink after an accepted step.
+        factormin: The smallest factor by which a step shrinks. An accepted explicit step does not shrink the next.
         factormax: The largest factor by which a step grows.
         safety: A margin on the step size that the error suggests.
         error_order: Overrides the order of the solver's error estimate.
@@ -121,8 +120,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
     def wrap(self, direction: Scalar) -> "PIDController":
         return self
 
-    def _order(self, error_order: Scalar | Advice | None) -> Scalar:
-        error_order = error_order.order if isinstance(error_order, Advice) else error_order
+    def _order(self, error_order: Scalar | None) -> Scalar:
         order = error_order if self.error_order is None else self.error_order
         if order is None:
             raise InputError("The solver has no `order`. Define it, or pass `PIDController(..., error_order=...)`.")
@@ -169,20 +167,23 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
 
         return lambda x: error_size(self.rtol, self.atol, self.norm, jax.tree.map(where_scaled, x, y0, atols), y0, y0)
 
-    def _factor(self, error: Array, history: tuple[Array, Array], advice: Scalar | Advice, keep: Array) -> Array:
+    def _factor(self, error: Array, history: tuple[Array, Array], hint: Hint, keep: Array) -> Array:
         def typed(x: Scalar) -> Scalar:
             return x if isinstance(x, int | float) else cast(x, error.dtype)
 
-        p, i, d, order, safety = map(typed, (self.pcoeff, self.icoeff, self.dcoeff, self._order(advice), self.safety))
+        p, i, d, order, safety = map(
+            typed, (self.pcoeff, self.icoeff, self.dcoeff, self._order(hint.order), self.safety)
+        )
         factor = safety * single_power(error, -(p + i + d) / order)
         for inverse_error, exponent in zip(history, (-(p + 2 * d) / order, d / order), strict=True):
             if not (isinstance(exponent, float) and exponent == 0):
                 factor *= single_power(jnp.clip(inverse_error, 1e-20, 1e20), exponent)
-        if isinstance(advice, Advice):
-            filters = not all(isinstance(gain, int | float) and gain == 0 for gain in (p, d))
-            change = np.inf if filters else single_power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
-            factor = typed(advice.revise(factor, keep, change))
-        grown = jnp.clip(factor, typed(self.factormin) if isinstance(advice, Advice) else 1, typed(self.factormax))
+        if hint.trend is not None and all(isinstance(gain, int | float) and gain == 0 for gain in (p, d)):
+            trend = typed(hint.trend) * single_power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
+            factor = jnp.where(keep & (trend < 1), trend * factor, factor)
+        factor = factor if hint.most is None else jnp.minimum(factor, typed(hint.most))
+        factor = factor if hint.least is None else jnp.maximum(factor, typed(hint.least))
+        grown = jnp.clip(factor, typed(jnp.where(hint.shrinks, self.factormin, 1)), typed(self.factormax))
         shrunk = jnp.clip(factor, typed(self.factormin), safety)
         # A NaN or infinite error says nothing of how much shorter the step must be.
         return jnp.where(keep, grown, jnp.where(error < np.inf, shrunk, jnp.maximum(typed(self.factormin), 0.01)))
@@ -198,47 +199,33 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         error_order: Scalar | None,
         controller_state: tuple[Array, Array],
     ) -> Adapted:
-        if y_error is None and y0 is not None:
+        dtype = controller_state[0].dtype
+        error = cast(self._size(y_error, y0, y1_candidate), dtype)
+        return self._judged(cast(t0, dtype), cast(t1, dtype), error, Hint(error_order), controller_state)
+
+    def _size(self, error: PyTree | None, y0: PyTree, y1: PyTree) -> Scalar:
+        if error is None and y0 is not None:
             raise InputError(
                 "`PIDController` needs an error estimate, and this solver gives none. Choose one that does, such as "
                 "`Tsit5()`, wrap it as `HalfSolver(solver)`, or use constant steps."
             )
-        dtype = controller_state[0].dtype
-        t0, t1 = cast(t0, dtype), cast(t1, dtype)
-        error = error_size(self.rtol, self.atol, self.norm, y_error, y0, y1_candidate)
-        if jnp.shape(error) != ():
-            raise InputError(f"`norm` must return a scalar, but it returned {show(error)}.")
-        error = stop_gradient(cast(error, dtype))
-        keep = error < 1
-        factor = self._factor(error, controller_state, error_order, keep)
+        size = error_size(self.rtol, self.atol, self.norm, error, y0, y1)
+        if jnp.shape(size) != ():
+            raise InputError(f"`norm` must return a scalar, but it returned {show(size)}.")
+        return stop_gradient(size)
+
+    def _judged(self, t0: Array, t1: Array, error: Array, hint: Hint, history: tuple[Array, Array]) -> Adapted:
+        keep, dtype = error < 1, error.dtype
+        factor = self._factor(error, history, hint, keep)
         dt, result = stop_gradient((t1 - t0) * factor), RESULTS.successful
         if self.dtmin is not None and self.force_dtmin:
             keep |= t1 <= t0 + cast(self.dtmin, dtype)
         elif self.dtmin is not None:
             result = RESULTS.where(~keep & (dt < cast(self.dtmin, dtype)), RESULTS.dt_min_reached, result)
         inverse = jnp.where((error > 0) & (error < np.inf), 1 / error, 1)
-        state = select(keep, (inverse, controller_state[0]), tuple(controller_state))
+        state = select(keep, (inverse, history[0]), tuple(history))
         start = jnp.where(keep, t1, t0)
         return keep, start, start + self._limited(dt), False, state, result
 
-    def _is_built_in(self) -> bool:
-        return keeps(self, PIDController, "init", "adapt_step_size")
-
     def _conditions(self, t0: Scalar, t1: Scalar, y0: PyTree) -> Iterable[Condition]:
         return tolerance_conditions(self.rtol, self.atol, y0)
-
-    def _on_packed(self, layout: Layout, y0: PyTree) -> AbstractStepSizeController | None:
-        if not self._is_built_in():
-            return None
-        norm = rms_norm if self.norm is rms_norm else lambda x: self.norm(layout.unpack(x))
-        rtol, atol = packed("rtol", self.rtol, layout, y0), packed("atol", self.atol, layout, y0)
-        return replace_fields(self, rtol=rtol, atol=atol, norm=norm)
-
-    def _shortest(self) -> Scalar | None:
-        return self.dtmin
-
-    def _rejects_nan(self) -> bool:
-        return self._is_built_in() and self.norm is rms_norm and (self.dtmin is None or not self.force_dtmin)
-
-    def _may_jump(self) -> bool:
-        return not self._is_built_in()

@@ -11,9 +11,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from .avals import avals_of, in_shard_map, varying_axes
-from .jaxprs import Environment, apply_equation, inlining, interpret, walk
+from .jaxprs import Environment, Rule, apply_equation, inlining, interpret, walk
 from .trees import pick, put
 from .types import Leaves, PyTree
+
+Wanted = Callable[[JaxprEqn], Sequence[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,15 @@ class Converted:
         outputs = jax.core.eval_jaxpr(self.jaxpr, (), *constants, *leaves)
         return jax.tree.unflatten(jax.tree.structure(self.out_avals), outputs)
 
+    def with_rule(self, rule: Rule, constants: Sequence[Any], *args: PyTree) -> PyTree:
+        """A call in which `rule` applies each equation."""
+        outputs = interpret(self.jaxpr, [*constants, *jax.tree.leaves(args)], rule)
+        return jax.tree.unflatten(jax.tree.structure(self.out_avals), outputs)
+
+    def reads_constants(self) -> list[bool]:
+        used = partial_eval.dce_jaxpr(self.jaxpr, True)[1]
+        return used[: len(used) - len(jax.tree.leaves(self.in_avals))]
+
     def part(self, index: int) -> "Converted":
         """The function that computes one entry of this one's tuple of results, from the same constants."""
         used = [i == index for i, part in enumerate(self.out_avals) for _ in jax.tree.leaves(part)]
@@ -54,7 +65,7 @@ def closure_convert(fn: Callable[..., PyTree], *args: PyTree, hoist: bool = True
     """
     converted, constants = _trace(fn, avals_of(args))
     if hoist and in_shard_map():
-        return _hoist_invariants(converted, constants)
+        return hoisted(converted, constants, _communicated)
     return converted, constants
 
 
@@ -88,8 +99,17 @@ def _trace(fn: Callable[..., PyTree], avals: tuple[PyTree, ...]) -> tuple[Conver
     return Converted(jaxpr, avals, out_structures[0].unflatten(closed.out_avals)), constants
 
 
-def _communicating(equations: Sequence[JaxprEqn], constants: Sequence[Any]) -> list[bool]:
-    """Flags the casts and collectives that depend on the constants alone, and whatever they need."""
+def _communicated(equation: JaxprEqn) -> Sequence[Any]:
+    """The results of collectives, and of the casts which make a replicated value varying.
+
+    The casts' transposes are collectives, and would deadlock inside a loop whose length differs from device to device.
+    """
+    communicates = equation.effects or any(x.primitive.name == "pvary" for x in walk([equation]))
+    return equation.outvars if communicates else ()
+
+
+def _early(equations: Sequence[JaxprEqn], constants: Sequence[Any], wanted: Wanted) -> list[bool]:
+    """Flags the equations that depend on the constants alone and that a `wanted` value needs."""
     needed: set[Any] = set()
     known, flags = set(constants), []
     for equation in equations:
@@ -97,20 +117,16 @@ def _communicating(equations: Sequence[JaxprEqn], constants: Sequence[Any]) -> l
         flags.append(is_pure and all(isinstance(x, Literal) or x in known for x in equation.invars))
         known.update(equation.outvars if flags[-1] else ())
     for i, equation in reversed(list(enumerate(equations))):
-        flags[i] = flags[i] and (
-            bool(equation.effects)
-            or any(x in needed for x in equation.outvars)
-            or any(x.primitive.name == "pvary" for x in walk([equation]))
-        )
+        needed.update(x for x in wanted(equation) if not isinstance(x, Literal))
+        flags[i] = flags[i] and any(x in needed for x in equation.outvars)
         needed.update(x for x in equation.invars if flags[i] and not isinstance(x, Literal))
     return flags
 
 
-def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
-    """Compute now the collectives on constants, and the casts which make a replicated constant varying.
+def hoisted(converted: Converted, constants: Leaves, wanted: Wanted) -> tuple[Converted, Leaves]:
+    """Compute now those of the values `wanted` by each equation that depend on the constants alone.
 
-    The casts' transposes are collectives, and would deadlock inside a loop whose length differs from device to device.
-    Nothing else is hoisted: a loop's watch perturbs each constant alone, so a Jacobian must not become one.
+    Nothing else is hoisted: sensitivity control perturbs each constant alone, so a Jacobian must not become one.
     """
 
     def inlined(*args: PyTree) -> Leaves:
@@ -118,7 +134,7 @@ def _hoist_invariants(converted: Converted, constants: Leaves) -> tuple[Converte
 
     flat, values = _trace(inlined, converted.in_avals)
     environment = Environment(flat.jaxpr.invars[: len(values)], values)
-    early = _communicating(flat.jaxpr.eqns, flat.jaxpr.invars[: len(values)])
+    early = _early(flat.jaxpr.eqns, flat.jaxpr.invars[: len(values)], wanted)
     environment.run(itertools.compress(flat.jaxpr.eqns, early), apply_equation)
     dependent = [equation for equation, flag in zip(flat.jaxpr.eqns, early, strict=True) if not flag]
 

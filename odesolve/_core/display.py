@@ -1,6 +1,5 @@
 """Showing a compiled loop's progress on the host, in calls that are few enough to cost nothing."""
 
-import abc
 import functools
 import itertools
 import time
@@ -14,18 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .callback import callback
+from .screens import Screen
 
 _SECONDS_BETWEEN_CALLS = 0.1
-
-
-class Screen(abc.ABC):
-    """What one run's progress is shown on."""
-
-    @abc.abstractmethod
-    def show(self, fraction: float) -> None: ...
-
-    @abc.abstractmethod
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from .types import Leaves
 Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
 # The primitives that call one jaxpr once.
 CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
+# Those that read a part of their first operand, at a place that the others give.
+READS = frozenset({"dynamic_slice", "gather"})
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, Leaves]:
@@ -73,3 +75,14 @@ def walk(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from walk(inner.eqns)
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many operands are constants, and how many the carry."""
+    body, _ = opened(equation.params["jaxpr"])  # JAX's versions keep the counts differently; the ranks always tell.
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer[::-1], inner[::-1], strict=False))
+
+    carry = unstacked(equation.outvars, body.outvars)
+    return unstacked(equation.invars, body.invars) - carry, carry

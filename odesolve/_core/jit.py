@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from .avals import mesh_of
+from .fingerprint import fingerprint, is_plain_object
 from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
@@ -48,6 +49,13 @@ def _token(leaf: Any, watched: list[Any]) -> Any:
     return kind, leaf
 
 
+def _key(skeleton: Skeleton, watched: list[Any]) -> Any:
+    structure, leaves = skeleton.structure, skeleton.leaves
+    others = [x for x in leaves if type(x) not in _PLAIN]
+    state = fingerprint(structure, others, watched) if any(map(is_plain_object, others)) else None
+    return structure, state, *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in leaves]
+
+
 class _Entry:
     """The compiled function for one skeleton, which it holds only while a call is in progress."""
 
@@ -82,12 +90,14 @@ def _missing_mesh(arrays: Leaves) -> Any:
 def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Compile `fn` with its array arguments traced and all other leaves static.
 
-    An entry goes when any function in its key does. A call that has an unhashable leaf, or closes over
-    a tracer, is compiled but not kept.
+    An entry goes when any function in its key does. A call that has an unhashable leaf, or closes over a tracer, is
+    compiled but not kept. A plain object that has changed is compiled for again.
     """
     cache: dict[Hashable, _Entry] = {}
 
-    def remember(key: Hashable, entry: _Entry, watched: list[Any]) -> None:
+    def remember(entry: _Entry, skeleton: Skeleton) -> None:
+        watched: list[Any] = []
+        key = _key(skeleton, watched)  # Anew, since a method may have changed its object, as by counting its calls.
         if len(cache) >= _CACHE_SIZE:
             cache.pop(next(iter(cache.copy())), None)
         entry.watchers = [weakref.ref(x, lambda _: cache.pop(key, None)) for x in watched]
@@ -99,19 +109,14 @@ def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if is_traced(*arrays) and (mesh := _missing_mesh(arrays)) is not None:
             with jax.sharding.use_abstract_mesh(mesh):
                 return call(*args)
-        watched: list[Any] = []
-        key: Any = (
-            skeleton.structure,
-            *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in skeleton.leaves],
-        )
         try:
-            entry = cache.get(key)
+            entry = cache.get(_key(skeleton, []))
         except TypeError:
             entry = _Entry(fn)
         if entry is None:
             entry = _Entry(fn)
             if not entry.closes_over_tracers(skeleton, arrays):
-                remember(key, entry, watched)
+                remember(entry, skeleton)
         outputs, out_skeleton = entry.call(skeleton, arrays)
         return out_skeleton.fill(outputs)
 

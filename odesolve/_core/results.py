@@ -78,6 +78,13 @@ with warnings.catch_warnings():
             "A `VirtualBrownianTree` is defined only from its own `t0` to `t1`. Widen that interval."
         )
         invalid_langevin_terms = "The Langevin drift and diffusion terms must have the same `gamma` and `u`."
+        # Stored results hold their place in this list, so new ones go last.
+        sensitivity_unresolved = (
+            "The sensitivity, not the solution, could not be held to the tolerances: it is so much rougher that its "
+            "error control ran out of steps or of precision. Raise `max_steps`, loosen the tolerances, or pass the "
+            "times at which it jumps as `jump_ts`. To take the derivative without that control, pass "
+            "`adjoint=RecursiveCheckpointAdjoint(control_sensitivities=False)`."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.
@@ -110,7 +117,8 @@ def first_failure(code: Scalar, failed: Scalar, result: Any) -> Array:
 
 def first_code(*codes: Scalar) -> Scalar:
     """The first of `codes` that reports a failure, if any does."""
-    return functools.reduce(lambda earlier, later: jnp.where(earlier == SUCCESS, later, earlier), codes)
+    open_codes = [code for code in codes if code is not SUCCESS] or [SUCCESS]
+    return functools.reduce(lambda earlier, later: jnp.where(earlier == SUCCESS, later, earlier), open_codes)
 
 
 def is_successful(result: Any) -> Array:

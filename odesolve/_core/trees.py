@@ -137,6 +137,12 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return with_tangent_of(*primals), tangents[0]
 
 
+def marker(tree: PyTree, dtype: Any) -> Array:
+    """A zero that has a tangent if any leaf does. Its value depends on none of them."""
+    source = sum((cast(jnp.sum(x).real, dtype) for x in jax.tree.leaves(tree)), jnp.zeros((), dtype))
+    return with_tangent_of(source, jnp.zeros_like(source))
+
+
 def scale(factor: Scalar, x: Array) -> Array:
     """`factor * x` in the dtype of `x`, for a real scalar `factor`."""
     return cast(factor, x.dtype) * x

@@ -1,1 +1,1 @@
-"""Stepping and saving, composed into one loop body."""
+"""The step, its carry and output, and the `Integrator`."""

@@ -13,9 +13,10 @@ from jax.experimental import io_callback
 
 from .._core.checks import optional_count, show
 from .._core.conditions import require_real_scalar
-from .._core.display import Display, Screen, close_screen, open_screen, screen_of
+from .._core.display import Display, close_screen, open_screen, screen_of
 from .._core.errors import InputError
 from .._core.overrides import keeps
+from .._core.screens import Lines, Tqdm
 from .._core.trees import is_traced
 from .._core.types import Scalar
 
@@ -84,21 +85,6 @@ def _show_slowest(ticket: Any, progress: Any) -> Any:
     return ticket
 
 
-class _Lines(Screen):
-    def __init__(self, increase: float) -> None:
-        self.increase, self.shown = increase, 0.0
-        print("0.00%", flush=True)
-
-    def show(self, fraction: float) -> None:
-        # The loop has compared the same numbers more precisely.
-        if fraction > self.shown and (fraction - self.shown > self.increase - 1e-6 or fraction == 1):
-            self.shown = fraction
-            print(f"{100 * fraction:.2f}%", flush=True)
-
-    def close(self) -> None:
-        self.show(1.0)
-
-
 class TextProgressMeter(_AbstractOnHost):
     """Print the percentage of the interval that is solved, each time that it has risen by over `minimum_increase`.
 
@@ -116,7 +102,7 @@ class TextProgressMeter(_AbstractOnHost):
     minimum_increase: Scalar = eqx.field(default=0.02, static=True, converter=lambda x: _as_increase(x))
 
     def _settings(self) -> Display:
-        return Display(functools.partial(_Lines, self.minimum_increase), increase=self.minimum_increase)
+        return Display(functools.partial(Lines, self.minimum_increase), increase=self.minimum_increase)
 
 
 def _as_increase(value: Scalar) -> float:
@@ -124,19 +110,6 @@ def _as_increase(value: Scalar) -> float:
     if is_traced(value) or not value >= 0:
         raise InputError(f"`minimum_increase` must be a known number of at least 0, but got {show(value)}.")
     return float(value)
-
-
-class _Tqdm(Screen):
-    def __init__(self) -> None:
-        tqdm = importlib.import_module("tqdm").tqdm
-        self.bar = tqdm(total=100, bar_format="{percentage:.2f}%|{bar}| [{elapsed}<{remaining}]")
-
-    def show(self, fraction: float) -> None:
-        self.bar.update(max(100 * fraction - self.bar.n, 0))
-
-    def close(self) -> None:
-        self.bar.n = 100
-        self.bar.close()
 
 
 class TqdmProgressMeter(_AbstractOnHost):
@@ -153,4 +126,4 @@ class TqdmProgressMeter(_AbstractOnHost):
             raise InputError("`TqdmProgressMeter` needs tqdm. Run `pip install tqdm`, or use `TextProgressMeter`.")
 
     def _settings(self) -> Display:
-        return Display(_Tqdm, steps=int(self.refresh_steps or 1))
+        return Display(Tqdm, steps=int(self.refresh_steps or 1))

@@ -18,7 +18,7 @@ from .._core.types import PyTree, Scalar
 _MOST_PERSISTENT_ITERATIONS = 60
 
 
-class Work(NamedTuple):
+class Tally(NamedTuple):
     jacobians: Scalar = np.int32(0)
     factorisations: Scalar = np.int32(0)
     iterations: Scalar = np.int32(0)
@@ -31,7 +31,7 @@ class Reuse(NamedTuple):
     factors: PyTree
     tau: Scalar  # The factors are those of M − τJ.
     rate: Scalar  # Of the last iteration that measured one with these factors; 1 if none has.
-    wear: Scalar  # The Jacobian is renewed when this reaches 1.
+    age: Scalar  # The Jacobian is renewed when this reaches 1.
 
 
 class Equations(NamedTuple):
@@ -55,7 +55,7 @@ class Policy:
         iterations: The most that one Jacobian gets.
         slack: The relative change of τ that old factors may bridge.
         usual: The iterations that a solve takes with a new Jacobian.
-        price: What a new Jacobian costs, in iterations. It is bought once as many have been wasted.
+        cost: What a new Jacobian costs, in iterations. It is bought once as many have been wasted.
         persistent: Whether to renew the Jacobian again and again, since a shorter step is no cure.
         trusting: Whether the last solve's rate may vouch for a first iteration.
     """
@@ -65,7 +65,7 @@ class Policy:
     iterations: int
     slack: float
     usual: int
-    price: float
+    cost: float
     persistent: Scalar
     trusting: bool
 
@@ -73,7 +73,7 @@ class Policy:
 class _Iteration(NamedTuple):
     z: Array
     reuse: Reuse
-    work: Work
+    tally: Tally
     k: Scalar  # Iterations since the start, or since the Jacobian was renewed.
     total: Scalar
     last_size: Scalar
@@ -82,28 +82,30 @@ class _Iteration(NamedTuple):
     running: Scalar
 
 
-def refresh(equations: Equations, slack: float, z: Array, reuse: Reuse, work: Work) -> tuple[Reuse, Work]:
-    """Renew the Jacobian if it is worn, and the factors if the Jacobian is new or τ has moved too far."""
-    worn, tau = reuse.wear >= 1, equations.tau
+def refresh(equations: Equations, slack: float, z: Array, reuse: Reuse, tally: Tally) -> tuple[Reuse, Tally]:
+    """Renew the Jacobian if it is outdated, and the factors if the Jacobian is new or τ has moved too far."""
+    outdated, tau = reuse.age >= 1, equations.tau
 
     def refactor(old: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        jacobian = when(worn, lambda _: equations.jacobian(z), old[0])
+        jacobian = when(outdated, lambda _: equations.jacobian(z), old[0])
         return jacobian, equations.factor(jacobian)
 
-    due = worn | ~(abs(tau - reuse.tau) <= slack * reuse.tau)
+    due = outdated | ~(abs(tau - reuse.tau) <= slack * reuse.tau)
     new = Reuse(
         *when(due, refactor, (reuse.jacobian, reuse.factors)),
         jnp.where(due, tau, reuse.tau),
         jnp.where(due, 1, reuse.rate),
-        jnp.where(worn, 0, reuse.wear),
+        jnp.where(outdated, 0, reuse.age),
     )
-    return new, Work(work.jacobians + cast(worn, np.int32), work.factorisations + cast(due, np.int32), work.iterations)
+    return new, Tally(
+        tally.jacobians + cast(outdated, np.int32), tally.factorisations + cast(due, np.int32), tally.iterations
+    )
 
 
 def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, state: _Iteration) -> _Iteration:
-    renewed = state.renewed | (state.reuse.wear >= 1)
+    renewed = state.renewed | (state.reuse.age >= 1)
     point = select(state.renewed, state.z, equations.anchor)
-    reuse, work = refresh(equations, policy.slack, point, state.reuse, state.work)
+    reuse, tally = refresh(equations, policy.slack, point, state.reuse, state.tally)
     # Factors for another τ give corrections that are right if not stiff, and too large by τ / τ_old if stiff.
     drift = jnp.where(reuse.tau > 0, (reuse.tau - equations.tau) / (reuse.tau + equations.tau), 0)
     correction = (1 + drift) * equations.correction(reuse.factors, state.z)
@@ -122,23 +124,23 @@ def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, 
 
     retry = stuck & (~renewed | (measured & policy.persistent))
     z = select(retry, select(renewed, state.z, guess), state.z + correction)
-    reuse = reuse._replace(rate=jnp.where(measured, rate, reuse.rate), wear=jnp.where(stuck, 1, reuse.wear))
+    reuse = reuse._replace(rate=jnp.where(measured, rate, reuse.rate), age=jnp.where(stuck, 1, reuse.age))
     running = ~converged & (retry | ~stuck) & (state.total < _MOST_PERSISTENT_ITERATIONS)
-    k, work = jnp.where(retry, 0, state.k + 1), work._replace(iterations=work.iterations + 1)
-    return _Iteration(z, reuse, work, k, state.total + 1, size, renewed, converged, running)
+    k, tally = jnp.where(retry, 0, state.k + 1), tally._replace(iterations=tally.iterations + 1)
+    return _Iteration(z, reuse, tally, k, state.total + 1, size, renewed, converged, running)
 
 
 def newton(
-    equations: Equations, policy: Policy, guess: Array, floor: Scalar, reuse: Reuse, work: Work, wanted: Scalar = True
-) -> tuple[Array, Scalar, Reuse, Work]:
-    """The root, whether it converged, and `reuse` and `work` brought up to date. `floor` is the size of rounding.
+    equations: Equations, policy: Policy, guess: Array, floor: Scalar, reuse: Reuse, tally: Tally, wanted: Scalar = True
+) -> tuple[Array, Scalar, Reuse, Tally]:
+    """The root, whether it converged, and `reuse` and `tally` brought up to date. `floor` is the size of rounding.
 
     If an old Jacobian fails, it starts again with a new one. Unless `wanted`, it fails at once.
     """
     zero, no = jnp.int32(0), jnp.array(False)
     # Each solve trusts the old rate less, so that it is measured again before long.
     reuse = reuse._replace(rate=jnp.minimum(2 * reuse.rate + (0.002 if policy.trusting else 1), 1))
-    start = _Iteration(guess, reuse, work, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
+    start = _Iteration(guess, reuse, tally, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
     end = repeat(lambda state: state.running, lambda state: _iterate(equations, policy, guess, floor, state), start)
-    wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.wear.dtype)
-    return end.z, end.converged, end.reuse._replace(wear=end.reuse.wear + wasted / policy.price), end.work
+    wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.age.dtype)
+    return end.z, end.converged, end.reuse._replace(age=end.reuse.age + wasted / policy.cost), end.tally

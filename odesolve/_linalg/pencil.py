@@ -65,7 +65,7 @@ class Pencil(abc.ABC):
 
     size: int
     # What a Jacobian and its factors cost, in solves. At zero there is nothing to gain by keeping them.
-    price: float
+    cost: float
     pattern: Pattern | None = None
 
     def jacobian(self, field: Field, point: PyTree) -> PyTree:
@@ -88,7 +88,7 @@ class DensePencil(Pencil):
     colouring: Pattern | None = None  # It shortens the evaluation of J.
 
     @property
-    def price(self) -> float:  # type: ignore[override]
+    def cost(self) -> float:  # type: ignore[override]
         return min(2 + self.size / 2, 40)
 
     def jacobian(self, field: Field, point: PyTree) -> Array:
@@ -117,7 +117,7 @@ class BandedPencil(Pencil):
     pattern: Pattern
 
     @property
-    def price(self) -> float:  # type: ignore[override]
+    def cost(self) -> float:  # type: ignore[override]
         return min(4 + self.pattern.band[1] / 2, 40)
 
     def times(self, field: Field, jacobian: Array, v: Array) -> Array:
@@ -145,7 +145,7 @@ def _for_complex(fn: Linear, transposed: bool, like: Array) -> Linear:
 class MatrixFreePencil(Pencil):
     """Its Jacobian is the point at which to differentiate, and its factors are that and τ."""
 
-    price = 0
+    cost = 0
 
     def jacobian(self, field: Field, point: PyTree) -> PyTree:
         return point

@@ -13,8 +13,9 @@ from .._core.avals import Axes, avals_of, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
+from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
-from .program import BoundWatch, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
+from .program import BoundHeeding, Constants, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,19 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Watch:
-    """How a loop's decisions heed its derivative. It runs only when the loop is differentiated: see `watch.py`.
+class Heeding:
+    """How a loop's decisions heed its derivative: see `heeding.py`.
 
     Attributes:
-        due: `(state, control, log)` to whether the tangent is pushed through the coming step, if that moves.
-        estimate: `(state, choice)` to the next state and an error, both of which get the stand-in tangent.
-        review: `(state, control, step, tangent, the estimate's tangents, log)` to the step that stands, and the
-            tangent and log to keep.
-        log: Like the log, which starts as zeros.
+        functions: `(state, choice)` to a named tuple. The heeder gets a function for each of its entries.
+        operands: Arrays for the heeder's `start`.
+        plan: `(the functions, flags on the inputs that are differentiated, flags on those that have a tangent at some
+            step, whether the loop holds a collective)` to a `Heeder`, or `None`. It must hold no tracers.
     """
 
-    due: Callable[[PyTree, PyTree, PyTree], Scalar]
-    estimate: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
-    review: Callable[..., tuple[Step, PyTree, PyTree]]
-    log: PyTree
+    functions: Callable[[PyTree, PyTree], Any]
+    operands: PyTree
+    plan: Callable[..., Heeder | None]
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Loop:
     buffers: Sequence[Buffer] = ()
     # It sees the rows' types before anything is allocated.
     check_rows: Callable[[Sequence[PyTree]], None] = lambda _: None
-    watch: Watch | None = None
+    heeding: Heeding | None = None
     meter: Meter | None = None
 
 
@@ -93,34 +92,31 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     state, control, row_inputs = vary((state, control, tuple(buffer.inputs for buffer in loop.buffers)), axes)
     cond, cond_constants = convert(loop.cond, state, control)
     decide, decide_constants = convert(loop.decide, state, control)
-    step = decide.out_avals
-    watch = None
-    watch_constants: tuple[Any, ...] = ()
-    if loop.watch is None:
+    step, plain, heeding = decide.out_avals, unheeding(decide), None
+    if loop.heeding is None:
         replay, params = convert(loop.replay, state, step.decision.choice)
     else:
-        # Traced together, the two share their constants, so the watch knows which of them are differentiated.
-        both, params = convert(lambda *x: (loop.replay(*x), loop.watch.estimate(*x)), state, step.decision.choice)  # type: ignore[union-attr]
-        replay, estimate = both.part(0), both.part(1)
-        log, seen = avals_of(vary(strong(loop.watch.log), axes)), estimate.out_avals
-        due, due_constants = convert(loop.watch.due, state, control, log)
-        review, review_constants = convert(loop.watch.review, state, control, step, state, seen, log)
-        watch = BoundWatch(lambda c, *x: due(c[2], *x), estimate, lambda c, *x: review(c[3], *x), seen[1], log)
-        watch_constants = due_constants, review_constants
+        # Traced together they share their constants, so a heeder knows which of them are differentiated.
+        others = loop.heeding.functions
+        both, params = convert(lambda *x: (loop.replay(*x), others(*x)), state, step.decision.choice)
+        replay, rest = both.part(0), both.part(1)
+        parts = type(rest.out_avals)(*map(rest.part, range(len(rest.out_avals))))
+        heeding = BoundHeeding(decide, parts, loop.heeding.plan)
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
     rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
 
     meter, meter_constants = None, ()
     if loop.meter is not None:
         progress, meter_constants = convert(loop.meter.progress, state, control)
-        meter = Meter(loop.meter.display, lambda fixed, *carry: progress(fixed[-1], *carry))
+        meter = Meter(loop.meter.display, lambda fixed, *carry: progress(fixed.meter, *carry))
 
     inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
-    operands = Operands(inputs, (cond_constants, decide_constants, *watch_constants, meter_constants), control)
-    functions = (cond, decide, replay, *(row for row, _ in rows))
+    of_heeding = None if loop.heeding is None else vary(strong(loop.heeding.operands), axes)
+    operands = Operands(inputs, Constants(cond_constants, decide_constants, meter_constants, of_heeding), control)
+    functions = (cond, plain, replay, *(row for row, _ in rows))
     program = Program(
-        cond=lambda fixed, *carry: cond(fixed[0], *carry),
-        decide=lambda fixed, *carry: decide(fixed[1], *carry),
+        cond=lambda fixed, *carry: cond(fixed.cond, *carry),
+        decide=lambda fixed, *carry: plain.with_rule(pass_values, fixed.decide, *carry),
         replay=replay,
         streams=tuple(
             Stream(buffer.length, row, row.out_avals, jax.tree.map(padding, row.out_avals))
@@ -132,7 +128,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,
         jaxprs=tuple(fn.jaxpr for fn in functions),
-        watch=watch,
+        heeding=heeding,
         meter=meter,
     )
     return program, operands

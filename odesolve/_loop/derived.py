@@ -75,7 +75,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         replay=replay,
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
-        watch=None,
+        heeding=None,
     )
 
 
@@ -87,7 +87,7 @@ def only_if(program: Program, operands: Operands, wanted: Scalar) -> tuple[Progr
         cond=lambda fixed, *carry: fixed[1] & program.cond(fixed[0], *carry),
         decide=lambda fixed, *carry: program.decide(fixed[0], *carry),
         avals=avals_of(gated),
-        watch=None,
+        heeding=None,
     )
     return replaced, gated
 
@@ -108,6 +108,6 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
         cond=lambda fixed, _, position: position < fixed[1],
         decide=decide,
         avals=avals_of(following),
-        watch=None,
+        heeding=None,
     )
     return replaced, following

@@ -15,7 +15,7 @@ from jax import lax
 
 from .._core.trees import nbytes
 from .._core.types import Leaves
-from .members import Level, Out
+from .batch import Level, Out
 
 # Operands that the members share are copied to every device. Larger ones may be sharded because they do not fit.
 _LARGEST_SHARED = 2**28

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from .._core.avals import zeros_of
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
+from .batch import Batch
 from .gather import everyones
-from .members import Members
 from .program import Operands, Outputs, Program, Span, Step, Stream
 from .reporting import reporting_loop
 from .tape import Plan, Tape, empty_tape, record_step
@@ -18,7 +18,7 @@ from .tape import Plan, Tape, empty_tape, record_step
 Log = TypeVar("Log")
 
 
-def advance(program: Program, members: Members, fixed: PyTree, state: PyTree, control: PyTree) -> Step:
+def advance(program: Program, members: Batch, fixed: PyTree, state: PyTree, control: PyTree) -> Step:
     """Attempt one step. A member that is done stays as it is."""
     step = program.decide(fixed, state, control)
     if not members:
@@ -30,7 +30,7 @@ def advance(program: Program, members: Members, fixed: PyTree, state: PyTree, co
 
 
 def for_rows(
-    program: Program, members: Members, span: Span, body: Callable[[Scalar, Scalar, Any], Any], init: Any
+    program: Program, members: Batch, span: Span, body: Callable[[Scalar, Scalar, Any], Any], init: Any
 ) -> Any:
     """Fold `body(index, wanted, carry)` over a span. `wanted` is false for a member that has no more rows."""
 
@@ -47,7 +47,7 @@ def write_if(wanted: Scalar, buffer: PyTree, index: Scalar, row: PyTree) -> PyTr
     return write_row(buffer, index, row)
 
 
-def _write_rows(program: Program, members: Members, operands: Operands, step: Step, rows: PyTree) -> PyTree:
+def _write_rows(program: Program, members: Batch, operands: Operands, step: Step, rows: PyTree) -> PyTree:
     def write_stream(stream: Stream, params: PyTree, inputs: PyTree, feed: PyTree, span: Span, buffer: PyTree) -> Any:
         def write(index: Scalar, wanted: Scalar, buffer: PyTree) -> PyTree:
             return write_if(wanted, buffer, index, stream.row(params, feed, read_row(inputs, index)))
@@ -60,7 +60,7 @@ def _write_rows(program: Program, members: Members, operands: Operands, step: St
 
 def _until_done(
     program: Program,
-    members: Members,
+    members: Batch,
     running: Callable[[Log], Scalar],
     body: Callable[[Log], Log],
     init: Log,
@@ -95,7 +95,7 @@ def _until_done(
 
 
 def _run(
-    program: Program, members: Members, operands: Operands, observe: Callable[[Log, Outputs, Step], Log], log: Log
+    program: Program, members: Batch, operands: Operands, observe: Callable[[Log, Outputs, Step], Log], log: Log
 ) -> tuple[Outputs, Log]:
     def running(carry: tuple[Outputs, Log]) -> Scalar:
         return program.cond(operands.fixed, carry[0].state, carry[0].control)
@@ -117,11 +117,11 @@ def _run(
     return _until_done(program, members, running, body, init, progress)
 
 
-def run(program: Program, members: Members, operands: Operands) -> Outputs:
+def run(program: Program, members: Batch, operands: Operands) -> Outputs:
     return _run(program, members, operands, lambda *_: None, None)[0]
 
 
-def record_again(program: Program, plan: Plan, members: Members, operands: Operands, old: Tape) -> Tape:
+def record_again(program: Program, plan: Plan, members: Batch, operands: Operands, old: Tape) -> Tape:
     """Only the tape, written over an `old` one."""
 
     def body(carry: tuple[PyTree, PyTree, Tape]) -> tuple[PyTree, PyTree, Tape]:
@@ -135,7 +135,7 @@ def record_again(program: Program, plan: Plan, members: Members, operands: Opera
     return _until_done(program, members, lambda carry: program.cond(operands.fixed, *carry[:2]), body, init)[2]
 
 
-def record(program: Program, plan: Plan, members: Members, operands: Operands) -> tuple[Outputs, Tape]:
+def record(program: Program, plan: Plan, members: Batch, operands: Operands) -> tuple[Outputs, Tape]:
     """Run the loop, and keep what the reverse sweep needs."""
 
     def observe(tape: Tape, before: Outputs, step: Step) -> Tape:

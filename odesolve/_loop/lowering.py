@@ -9,15 +9,15 @@ from jax.interpreters import mlir
 from .._core.avals import flat_mesh, zeros_of
 from .._core.trees import pick
 from .._core.types import Leaves, Mask
+from .batch import Batch, Level, steps_apart
 from .devices import as_traced, divisible_level, is_partitioned, on_devices
 from .kernel import with_kernels
 from .lanes.chunks import in_lanes, suits_lanes
-from .members import Level, Members, steps_apart
 from .op import Op, batched_out_avals
 
 
 def evaluate(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    op, members = op.for_lowering(Members(levels))
+    op, members = op.for_lowering(Batch(levels))
     (outputs,) = members.lift(lambda leaves: [op.evaluate(members, leaves)])(list(operands))
     return pick(outputs, keep)
 

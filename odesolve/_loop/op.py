@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, Primitive
 from .._core.jaxprs import walk
 from .._core.trees import nbytes
 from .._core.types import Leaves, Mask, PyTree
-from .members import Level, Members, Out
+from .batch import Batch, Level, Out
 from .program import Program
 
 
@@ -28,7 +28,7 @@ class Op(abc.ABC):
     def out_avals(self) -> Leaves: ...
 
     @abc.abstractmethod
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
         """Compute the outputs. `members` has been mapped over already."""
 
     @abc.abstractmethod
@@ -39,7 +39,7 @@ class Op(abc.ABC):
         """The op to use once `mapped` operands gain an axis, for `members` in all, and its outputs' kinds."""
         return self, (Out.MAPPED,) * len(self.out_avals)
 
-    def for_lowering(self, members: Members) -> tuple["Op", Members]:
+    def for_lowering(self, members: Batch) -> tuple["Op", Batch]:
         return self, members
 
     def apart(self) -> "Op | None":
@@ -54,11 +54,11 @@ class Op(abc.ABC):
         """Whether it evaluates by binding other ops, which then choose for themselves how to run."""
         return False
 
-    def scratch_avals(self, members: Members) -> PyTree:
+    def scratch_avals(self, members: Batch) -> PyTree:
         """Buffers that pass from one chunk of lanes to the next, so that they are cleared only once."""
         return None
 
-    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple["Op", PyTree]:
+    def prepared(self, members: Batch, operands: Leaves, scratch: PyTree) -> tuple["Op", PyTree]:
         """The op to evaluate on a chunk, and the scratch after any work on it. Other levels are not yet mapped."""
         return self, scratch
 
@@ -101,6 +101,6 @@ def working_bytes(jaxpr: Jaxpr) -> int:
     for equation in walk(jaxpr.eqns):
         total += nbytes([x.aval for x in equation.outvars if hasattr(x.aval, "shape")])
         if equation.primitive is loop_p:
-            program, members = equation.params["op"].program, Members(equation.params["levels"])
+            program, members = equation.params["op"].program, Batch(equation.params["levels"])
             total += members.size * sum(map(working_bytes, program.jaxprs))
     return total

@@ -21,15 +21,15 @@ from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
+from .batch import Batch, Out
 from .derived import follow_log, only_if, tangent_program, with_tangents
 from .forward import record, record_again, run
-from .members import Members, Out
+from .heeding import heedful
 from .op import Op
 from .program import Operands, Outputs, Program
 from .pullback import Pool
 from .reverse import Sweep
 from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, tape_avals
-from .watch import watchful, watchful_operands
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -66,7 +66,7 @@ class Run(Op):
     def out_avals(self) -> Leaves:
         return jax.tree.leaves(self.program.out_avals)
 
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
         return jax.tree.leaves(run(self.program, members, _unflatten(self.program.avals, operands)))
 
     def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
@@ -74,11 +74,9 @@ class Run(Op):
         mask, tangents = _perturbed_inputs(self.program, tangents)
         if not tangents:
             return self(*primals), [None] * count
-        program = watchful(self.program, mask) or self.program
-        if program is not self.program:
-            primals = jax.tree.leaves(watchful_operands(self.program, _unflatten(self.program.avals, primals), mask))
+        program, operands = heedful(self.program, mask, _unflatten(self.program.avals, primals))
         fused = RunWithTangents(program, mask, analyse(self.program, mask))
-        outputs = fused(*primals, *tangents)
+        outputs = fused(*jax.tree.leaves(operands), *tangents)
         out_tangents = outputs[len(fused.primal().out_avals) :]
         return outputs[:count], _pad(spread(_output_mask(fused.activity), out_tangents), count)
 
@@ -113,7 +111,7 @@ class RunWithTangents(Op):
         order = (Outputs(state[0], tuple(x for x, _ in rows), control), state[1], [dx for _, dx in rows])
         return [outputs[i] for i in jax.tree.leaves(order)]
 
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
         return self._from_expanded(self._expanded.evaluate(members, self._to_expanded(operands, zeros_of)))
 
     def jvp(self, primals: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
@@ -155,7 +153,7 @@ class Record(Op):
     def out_avals(self) -> Leaves:
         return jax.tree.leaves((self.program.out_avals, tape_avals(self.program, self.plan)))
 
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
         if self.dropped:
             tape = zeros_of(tape_avals(self.program, self.plan))
             return self.primal().evaluate(members, operands) + jax.tree.leaves(tape._replace(count=tape.count + 1))
@@ -219,7 +217,7 @@ class Derivative(Op):
         sizes = [0 if i == self.hole else sum(mask) for i, mask in enumerate(self.slots)]
         return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=first))]
 
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves:
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
         program, loop_operands = self.program, _unflatten(self.program.avals, operands)
         tape = _unflatten(tape_avals(program, self.plan), operands[self.num_loop_operands :])
         vectors = [[operands[i] for i in places] for places in self._places]
@@ -232,7 +230,7 @@ class Derivative(Op):
             program, loop_operands = follow_log(program, loop_operands, tape)
         return self._differentiate_again(program, loop_operands, vectors)
 
-    def _sweep(self, program: Program, members: Members, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
+    def _sweep(self, program: Program, members: Batch, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
         plan = self.plan
         if self.stale:
             plan = make_plan(program, members.size)
@@ -306,10 +304,10 @@ class Derivative(Op):
     def nests_loops(self) -> bool:
         return len(self.slots) != 2 or self.hole != 1
 
-    def scratch_avals(self, members: Members) -> PyTree:
+    def scratch_avals(self, members: Batch) -> PyTree:
         return tape_avals(self.program, make_plan(self.program, members.size))[2:]
 
-    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple[Op, PyTree]:
+    def prepared(self, members: Batch, operands: Leaves, scratch: PyTree) -> tuple[Op, PyTree]:
         plan, ran = make_plan(self.program, members.size), jnp.any(operands[self.num_loop_operands] > 0)
         program, gated = only_if(self.program, _unflatten(self.program.avals, operands), ran)
         tape = record_again(program, plan, members, gated, Tape(0, 0, *scratch))
@@ -318,7 +316,7 @@ class Derivative(Op):
         kept = kept if plan.log is None else kept._replace(decisions=tape.decisions)
         return dataclasses.replace(self, fresh=(plan, tape)), kept[2:]
 
-    def for_lowering(self, members: Members) -> tuple[Op, Members]:
+    def for_lowering(self, members: Batch) -> tuple[Op, Batch]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""
         if self.nests_loops:
             return self, members
@@ -337,5 +335,5 @@ class Derivative(Op):
             ):
                 summed = dataclasses.replace(level, outputs=put(level.outputs, pooled, itertools.repeat(Out.SHARED)))
                 levels = tuple(summed if other is level else other for other in members.levels)
-                return dataclasses.replace(self, pool=Pool(level, _unflatten(avals, shared))), Members(levels)
+                return dataclasses.replace(self, pool=Pool(level, _unflatten(avals, shared))), Batch(levels)
         return self, members

@@ -14,8 +14,8 @@ from .._core.avals import flat_mesh, on_mesh_of
 from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
 from .._core.types import Leaves, Mask
+from .batch import Batch, Level, Out
 from .lowering import evaluate, evaluate_on_cpu, lower
-from .members import Level, Members, Out
 from .op import Op, batched_out_avals, loop_p
 
 
@@ -27,7 +27,7 @@ def _abstract(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, op: Op, levels: tuple[Level, ...], keep: Mask) -> tuple[Leaves, Leaves]:
     given = [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
-    outputs, out_tangents = Members(levels).lift(op.jvp)(list(primals), given)
+    outputs, out_tangents = Batch(levels).lift(op.jvp)(list(primals), given)
     pairs = [
         (x, ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t)
         for x, t, flag in zip(outputs, out_tangents, keep, strict=True)
@@ -45,7 +45,7 @@ def _batch(
         outputs = loop_p.bind(*operands, op=op, levels=levels, keep=keep)
         return outputs, [None] * len(outputs)
 
-    op, kinds = op.batched(mapped, Members(levels).size * axis.size)
+    op, kinds = op.batched(mapped, Batch(levels).size * axis.size)
     name = axis.name if coupled else f"odesolve_members_{len(levels)}"
     sharded = (tuple(axis.explicit_mesh_axis), flat_mesh(1, list(operands))) if axis.explicit_mesh_axis else ()
     front = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
@@ -55,7 +55,7 @@ def _batch(
     )
     require_memory(
         nbytes(batched_out_avals(op, levels)),
-        f"The outputs and checkpoints of a batch of {Members(levels).size:,} loops",
+        f"The outputs and checkpoints of a batch of {Batch(levels).size:,} loops",
         "Use smaller batches, save less, or lower `max_steps`.",
     )
     outputs = loop_p.bind(*front, op=op, levels=levels, keep=keep)
@@ -69,7 +69,7 @@ def _splits(op: Op, unknown: Sequence[bool]) -> bool:
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Leaves:
     """Reverse mode starts here: known primals and unknown tangents part a fused forward-mode loop."""
-    op, members = params["op"], Members(params["levels"])
+    op, members = params["op"], Batch(params["levels"])
     if not _splits(op, [not tracer.is_known() for tracer in tracers]):
         return trace.default_process_primitive(loop_p, tracers, params)
     with set_current_trace(trace):

@@ -14,7 +14,9 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from .._core.avals import Axes, stacked, vary
+from .._core.closure import Converted
 from .._core.display import Display
+from .._core.jaxprs import READS, walk
 from .._core.types import PyTree, Scalar
 
 
@@ -27,9 +29,18 @@ class Inputs(NamedTuple):
     row_inputs: tuple[PyTree, ...]  # For each stream, arrays of which `row` sees one row.
 
 
+class Constants(NamedTuple):
+    """Those of each function that is not differentiated."""
+
+    cond: PyTree
+    decide: PyTree
+    meter: PyTree
+    heeding: PyTree
+
+
 class Operands(NamedTuple):
     inputs: Inputs
-    fixed: PyTree  # Constants of `cond` and `decide`.
+    fixed: PyTree  # `Constants`, to which a derived program adds its own.
     control: PyTree  # The part of the carry that only decisions need.
 
 
@@ -85,14 +96,12 @@ class Meter:
 
 
 @dataclass(frozen=True, eq=False)
-class BoundWatch:
-    """A `Watch` whose functions hold no arrays."""
+class BoundHeeding:
+    """A `Heeding` whose functions hold no arrays."""
 
-    due: Callable[..., Scalar]  # Takes `fixed` first.
-    estimate: Callable[..., PyTree]  # Takes `params` first.
-    review: Callable[..., PyTree]  # Takes `fixed` first.
-    error_avals: PyTree
-    log_avals: PyTree
+    decide: Converted  # With its calls of `heed`.
+    functions: PyTree  # Each takes what `replay` does.
+    plan: Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +116,7 @@ class Program:
     effects: frozenset[Any]
     varying: Axes
     jaxprs: tuple[Jaxpr, ...]  # Of the functions as they were first traced.
-    watch: BoundWatch | None = None
+    heeding: BoundHeeding | None = None
     meter: Meter | None = None
 
     def seen_through(self, unwrap: Callable[..., tuple[PyTree, PyTree, PyTree]]) -> dict[str, Any]:
@@ -127,6 +136,12 @@ class Program:
     def axis_names(self) -> frozenset[Any]:
         """The named axes over which the program communicates."""
         return frozenset(effect.name for effect in self.effects if hasattr(effect, "name"))
+
+    @cached_property
+    def table_shapes(self) -> frozenset[tuple[int, ...]]:
+        """Those of the arrays of which it reads a part, at a place that it computes."""
+        equations = walk(equation for jaxpr in self.jaxprs for equation in jaxpr.eqns)
+        return frozenset(x.invars[0].aval.shape for x in equations if x.primitive.name in READS)  # type: ignore[attr-defined]
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:

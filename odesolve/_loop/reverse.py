@@ -11,13 +11,16 @@ from .._core.avals import zeros_of
 from .._core.trees import any_nonzero, any_of, pick, read_row, select, zeros_like
 from .._core.types import Leaves, PyTree, Scalar
 from .activity import Activity
+from .batch import Batch
 from .derived import regroup
 from .forward import for_rows, write_if
-from .members import Members
 from .program import Decision, Inputs, Operands, Program, Span
 from .pullback import Pool, linearise
 from .schedule import visit_backwards
 from .tape import Plan, Tape
+
+# To add a whole array of this many entries costs no more than to add a few of them.
+_SMALL = 256
 
 
 class _Gradients(NamedTuple):
@@ -43,7 +46,7 @@ class Sweep:
 
     program: Program
     activity: Activity
-    members: Members
+    members: Batch
     operands: Operands
     pool: Pool | None
 
@@ -68,6 +71,9 @@ class Sweep:
             return None
         return Pool(self.pool.level, shared(self.pool.shared))
 
+    def _tables(self, gradients: Leaves) -> list[bool]:
+        return [x.size > _SMALL and x.shape in self.program.table_shapes for x in gradients]
+
     def _live(self, flag: Scalar) -> Scalar:
         return self.members.any(flag, coupled_only=True)
 
@@ -88,6 +94,7 @@ class Sweep:
             ((*mask[:2], _unflagged(decision.choice)), (mask.state, feed_masks)),
             will_be_live,
             self._pool_for(lambda shared: shared.params),
+            self._tables(gradients.params),
         )
         row_params, row_inputs = list(gradients.row_params), list(gradients.row_inputs)
         nothing = zeros_like(gradients.state)
@@ -97,10 +104,10 @@ class Sweep:
             row_params[i], of_feed, row_inputs[i], in_use = self._rows(i, decision.spans[i], feeds[i], rows[i], start)
             cotangents += of_feed
 
-        of_params, of_state = regroup(pull(cotangents, self._live(moved & in_use)), mask[:2])
+        of_params, of_state = regroup(pull(cotangents, self._live(moved & in_use), gradients.params), mask[:2])
         if self.members:
             of_state = _add(of_state, select(moved, nothing, gradients.state))
-        return _Gradients(_add(gradients.params, of_params), of_state, tuple(row_params), tuple(row_inputs)), in_use
+        return _Gradients(of_params, of_state, tuple(row_params), tuple(row_inputs)), in_use
 
     def _any_row(self, span: Span, cotangents: Leaves) -> Scalar:
         def check(index: Scalar, wanted: Scalar, found: Scalar) -> Scalar:
@@ -111,16 +118,16 @@ class Sweep:
     def _rows(self, i: int, span: Span, feed: PyTree, cotangents: Leaves, start: PyTree) -> PyTree:
         inputs, mask = self.operands.inputs, self.activity.inputs
         in_mask = (mask.row_params[i], self.activity.feeds[i], mask.row_inputs[i])
-        pool = self._pool_for(lambda shared: shared.row_params[i])
+        masks, pool = (in_mask, self.activity.rows[i]), self._pool_for(lambda shared: shared.row_params[i])
 
         def pull_row(index: Scalar, wanted: Scalar, sums: PyTree) -> PyTree:
             cotangent = read_row(cotangents, index)
             cotangent = select(wanted, cotangent, zeros_like(cotangent))
             live = self._live(any_nonzero(cotangent))
             args = (inputs.row_params[i], feed, read_row(inputs.row_inputs[i], index))
-            _, pull = linearise(self.program.streams[i].row, args, (in_mask, self.activity.rows[i]), lambda: live, pool)
-            of_params, of_feed, of_input = regroup(pull(cotangent, live), in_mask)
+            _, pull = linearise(self.program.streams[i].row, args, masks, lambda: live, pool, self._tables(sums[0]))
+            of_params, of_feed, of_input = regroup(pull(cotangent, live, sums[0]), in_mask)
             written = write_if(wanted, sums[2], index, of_input)
-            return _add(sums[0], of_params), _add(sums[1], of_feed), written, sums[3] | live
+            return of_params, _add(sums[1], of_feed), written, sums[3] | live
 
         return for_rows(self.program, self.members, span, pull_row, start)

@@ -13,8 +13,8 @@ from jax import lax
 
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
+from .batch import Batch
 from .forward import advance
-from .members import Members
 from .program import Decision, Operands, Program
 from .tape import Plan, Tape, load, read_control, read_decision, read_state, slot_of, store
 
@@ -22,7 +22,7 @@ Visit = Callable[[PyTree, Decision, Any], Any]
 
 
 def visit_backwards(
-    program: Program, plan: Plan, members: Members, operands: Operands, tape: Tape, visit: Visit, init: Any
+    program: Program, plan: Plan, members: Batch, operands: Operands, tape: Tape, visit: Visit, init: Any
 ) -> Any:
     """Fold `visit(state, decision, carry)` over the steps that moved, from the last to the first."""
     if not plan.complete:
@@ -55,7 +55,7 @@ class _Refill(NamedTuple):
 class _Revolve:
     program: Program
     plan: Plan
-    members: Members
+    members: Batch
     operands: Operands
 
     @property

@@ -79,7 +79,7 @@ class Tape(NamedTuple):
 
 
 def _widened(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: cast(x, jnp.int32) if x.dtype == bool else x, tree)
+    return jax.tree.map(lambda x: cast(x, jnp.int32) if jnp.result_type(x) == np.bool_ else jnp.asarray(x), tree)
 
 
 def _packed(tree: PyTree) -> Packed:

@@ -52,18 +52,18 @@ class DenseInterpolation(AbstractGlobalInterpolation):
         """The solution at `t0`, or its increment up to `t1`. An array of times adds its axes in front."""
         if t1 is not None:
             return increment(self.evaluate(t0, left=left), self.evaluate(t1, left=left))
-        return _evaluate(self, as_time(t0), left, False, False)
+        return _dense_output(self, as_time(t0), left, False, False)
 
     def derivative(self, t: Scalar, left: bool = True) -> PyTree:
         """The interpolant's derivative with respect to time."""
-        return _evaluate(self, as_time(t), left, True, False)
+        return _dense_output(self, as_time(t), left, True, False)
 
     def _extrapolate(self, t: Scalar) -> PyTree:
-        return _evaluate(self, t, True, False, True)
+        return _dense_output(self, t, True, False, True)
 
 
 @cached_jit
-def _evaluate(dense: DenseInterpolation, t: Array, left: bool, derivative: bool, extrapolates: bool) -> PyTree:
+def _dense_output(dense: DenseInterpolation, t: Array, left: bool, derivative: bool, extrapolates: bool) -> PyTree:
     if dense.ts.ndim != 1:
         raise ValueError("This solution is a batch. Evaluate it under `jax.vmap`, or inside the mapped function.")
     precision = None if extrapolates else max(float(jnp.finfo(x.dtype).eps) for x in (t, dense.ts))

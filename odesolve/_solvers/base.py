@@ -16,8 +16,9 @@ from .._terms.base import brownian_paths, is_term, ode_terms
 from .._terms.directed import is_ode
 from .._terms.equation import Equation
 from .._terms.structure import no_keywords
+from .adapter import SolverAdapter
+from .method import Accuracy, Method
 from .root_finder import with_tolerances
-from .stepper import Accuracy, ProtocolStepper, Stepper
 
 SolverState = TypeVar("SolverState")
 
@@ -85,9 +86,9 @@ class AbstractSolver(eqx.Module, Generic[SolverState], metaclass=_SeesThroughWra
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         """The vector field, from which a controller can choose the first step."""
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         """How the driver steps. A built-in solver goes round `step`, unless a subclass has overridden it."""
-        return ProtocolStepper(with_tolerances(self, accuracy, equation), equation)
+        return SolverAdapter(with_tolerances(self, accuracy, equation), equation)
 
     def _takes_mass_matrix(self) -> bool:
         return False

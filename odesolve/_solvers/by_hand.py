@@ -1,4 +1,4 @@
-"""Setting up a built-in stepper for a call of the public `init` or `step`."""
+"""Setting up a built-in `Method` for a call of the public `init` or `step`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from .._core.types import Packed, PyTree, Scalar
 from .._terms.directed import undirect
 from .._terms.equation import Equation
 from .base import AbstractSolver, require_mass_support
-from .stepper import Interval
+from .method import Interval
 
 
 def bind_by_hand(

@@ -11,19 +11,20 @@ from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
 from .base import AbstractItoSolver
 from .by_hand import bind_by_hand
-from .explicit import ExplicitStepper
-from .stepper import Accuracy, Interval, Stepper
+from .explicit import ExplicitMethod, WeightedDense
+from .method import Accuracy, Interval, Method
 from .tableau import load_explicit
 
 _METHOD = load_explicit("euler")
 
 
-class _EulerStepper(ExplicitStepper):
-    def __init__(self, equation: Equation) -> None:
-        super().__init__(equation, _METHOD.tableau, _METHOD.dense, lambda *_: 0)
-
-    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+class _Line(WeightedDense):
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
         return {"y0": self.equation.layout.unpack(y0), "y1": self.equation.layout.unpack(y1)}
+
+
+def _euler(equation: Equation) -> Method:
+    return ExplicitMethod(equation, _METHOD.tableau, _Line(equation, _METHOD.tableau, _METHOD.dense), lambda *_: 0)
 
 
 class Euler(AbstractItoSolver):
@@ -48,14 +49,14 @@ class Euler(AbstractItoSolver):
         self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: None, made_jump: Scalar
     ) -> tuple[PyTree, None, dict[str, PyTree], None, Any]:
         equation, step, y = bind_by_hand(self, terms, t0, t1, y0, args, made_jump)
-        stepper = _EulerStepper(equation)
-        info = stepper.dense_info(step, y, stepper.replay(step, y, None, None).y1, None)
+        method = _euler(equation)
+        info = method.dense.info(step, y, method.replay(step, y, None, None).y1, None)
         return info["y1"], None, info, None, RESULTS.successful
 
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return terms.vf(t0, y0, args)
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         if keeps(self, Euler, "init", "step", "interpolation_cls"):
-            return _EulerStepper(equation)
-        return super()._stepper(equation, accuracy)
+            return _euler(equation)
+        return super()._bind(equation, accuracy)

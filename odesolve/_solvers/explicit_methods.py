@@ -9,11 +9,11 @@ from .._core.types import PyTree
 from .base import AbstractStratonovichSolver
 from .explicit import RungeKuttaInterpolation
 from .runge_kutta import AbstractERK
-from .tableau import ButcherTableau, DenseWeights, ExplicitMethod, load_explicit
+from .tableau import ButcherTableau, DenseWeights, ExplicitCoefficients, load_explicit
 
 
 class _AbstractBuiltIn(AbstractERK):
-    _method: eqx.AbstractClassVar[ExplicitMethod]
+    _method: eqx.AbstractClassVar[ExplicitCoefficients]
 
     def order(self, terms: PyTree) -> int:
         return self._method.order
@@ -24,7 +24,7 @@ class _AbstractTwoStage(_AbstractBuiltIn, AbstractStratonovichSolver):
         return 0.5
 
 
-def _load(name: str) -> tuple[ExplicitMethod, ButcherTableau, Callable[..., Any]]:
+def _load(name: str) -> tuple[ExplicitCoefficients, ButcherTableau, Callable[..., Any]]:
     method = load_explicit(name.lower())
 
     class Interpolation(RungeKuttaInterpolation):

@@ -1,6 +1,5 @@
 """An error estimate for any solver, by step doubling."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from .._paths.path import increment
 from .._terms.base import brownian_paths
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver, AbstractSolver, AbstractWrappedSolver
-from .stepper import Accuracy, Interval, Stepper, Taken, Trial
+from .method import Accuracy, Dense, Interval, Method, Trial, Work, total
 
 
 def _middle(t0: Scalar, t1: Scalar) -> Scalar:
@@ -53,91 +52,68 @@ class _HalvesOf(eqx.Module):
         return _Halves(t0, t1, self.inner(t0=t0, t1=middle, **first), self.inner(t0=middle, t1=t1, **second))
 
 
-class _HalfStepper(Stepper):
+class _HalvedDense(Dense):
     """Its stages are those of the first half, the state between the halves, and those of the second."""
 
-    def __init__(self, inner: Stepper) -> None:
-        self.inner, self.equation, self.dense_evaluations = inner, inner.equation, 2 * inner.dense_evaluations
-        self.counters, self.is_constrained = inner.counters, inner.is_constrained
-        self.is_stiff, self.needs_restart = inner.is_stiff, inner.needs_restart
+    def __init__(self, inner: Dense) -> None:
+        self.inner, self.evaluations = inner, 2 * inner.evaluations
 
-    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
-        return self.inner.restart(t, y, memory)
-
-    def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
-        return self.inner.consistent(t, y)
-
-    def inspect(self, t: Scalar, y: Packed) -> Scalar | None:
-        return self.inner.inspect(t, y)
-
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
-        return self.inner.start(first, y0, solver_state)
-
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
-        early, late = _halves(step)
-        whole, first = (self.inner.attempt(part, y0, memory, cache) for part in (step, early))
-        between = self.inner.commit(first, True, cache)
-        second = self.inner.attempt(late, first.taken.y1, first.taken.memory, between)
-        trials = (first, second, whole)
-        return Trial(
-            self._joined(first.taken, second.taken),
-            increment(list(whole.taken.y1), list(second.taken.y1)),
-            (self.inner.commit(second, True, between), self.inner.commit(first, False, cache), whole),
-            sum(trial.evaluations for trial in trials),
-            None if whole.code is None else first_code(*(trial.code for trial in trials)),
-            (first.choice, second.choice, whole.choice),
-            tuple(map(sum, zip(*(trial.counts for trial in trials), strict=True))),
-        )
-
-    def commit(self, trial: Trial, accepted: Scalar, cache: PyTree) -> PyTree:
-        return select(accepted, *trial.cache[:2])
-
-    def near_stability_limit(self, trial: Trial) -> Callable[[], Scalar] | None:
-        return self.inner.near_stability_limit(trial.cache[2])
-
-    def _joined(self, first: Taken, second: Taken) -> Taken:
-        return second._replace(stages=(first.stages, first.y1, second.stages))
-
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
-        early, late = _halves(step)
-        first = self.inner.replay(early, y0, memory, choice[0])
-        return self._joined(first, self.inner.replay(late, first.y1, first.memory, choice[1]))
-
-    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
-        taken = self.replay(step, y0, memory, choice)
-        return taken, increment(list(self.inner.replay(step, y0, memory, choice[2]).y1), list(taken.y1))
-
-    def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+    def completed(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         (early, late), (first, y, second) = _halves(step), stages
-        return self.inner.densify(early, y0, first), y, self.inner.densify(late, y, second)
+        return self.inner.completed(early, y0, first), y, self.inner.completed(late, y, second)
 
     def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         (early, late), (first, y, second) = _halves(step), stages
         return self.inner.interpolant(early, y0, first), self.inner.interpolant(late, y, second)
 
-    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+    def evaluate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
         halves = _halves(step)
-        return select(
-            t <= halves[0].t1, *(self.inner.interpolate(*pair, t) for pair in zip(halves, interpolant, strict=True))
+        values = (self.inner.evaluate(*pair, t) for pair in zip(halves, interpolant, strict=True))
+        return select(t <= halves[0].t1, *values)
+
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        (early, late), (first, y, second) = _halves(step), stages
+        return {"first": self.inner.info(early, y0, y, first), "second": self.inner.info(late, y, y1, second)}
+
+
+def _joined(first: Trial, second: Trial, whole: Trial) -> Trial:
+    stages = first.stages, first.y1, second.stages
+    return Trial(second.y1, second.memory, stages, increment(list(whole.y1), list(second.y1)))
+
+
+class _HalfMethod(Method):
+    def __init__(self, inner: Method) -> None:
+        self.inner, self.dynamics, self.is_stiff = inner, inner.dynamics, inner.is_stiff
+        self.dense = _HalvedDense(inner.dense)
+
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
+        return self.inner.init(first, y0, solver_state)
+
+    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        return self.inner.restart(t, y, memory)
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
+        early, late = _halves(step)
+        whole, first = (self.inner.attempt(part, y0, memory, cache) for part in (step, early))
+        second = self.inner.attempt(late, first.y1, first.memory, first.cache)
+        trials = first, second, whole
+        return _joined(*trials)._replace(
+            work=total(*(trial.work for trial in trials)),
+            cache=second.cache,
+            retry=first.next_cache(False),
+            choice=tuple(trial.choice for trial in trials),
+            code=None if whole.code is None else first_code(*(trial.code for trial in trials)),
+            near_stability_limit=whole.near_stability_limit,
         )
 
-    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
-        (early, late), (first, y, second) = _halves(step), stages
-        return {
-            "first": self.inner.dense_info(early, y0, y, first),
-            "second": self.inner.dense_info(late, y, y1, second),
-        }
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
+        early, late = _halves(step)
+        first = self.inner.replay(early, y0, memory, choice[0])
+        second = self.inner.replay(late, first.y1, first.memory, choice[1])
+        return _joined(first, second, self.inner.replay(step, y0, memory, choice[2]))
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         return self.inner.solver_state(t, y, memory)
-
-    def with_fixed_mass(self) -> Stepper:
-        fixed = copy.copy(self)
-        fixed.inner = self.inner.with_fixed_mass()
-        return fixed
-
-    def rate(self, t: Scalar, y: Packed) -> Packed:
-        return self.inner.rate(t, y)
 
 
 class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
@@ -198,10 +174,10 @@ class HalfSolver(AbstractAdaptiveSolver, AbstractWrappedSolver):
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return self.solver.func(terms, t0, y0, args)
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         if keeps(self, HalfSolver, "init", "step", "interpolation_cls"):
-            return _HalfStepper(self.solver._stepper(equation, accuracy))
-        return super()._stepper(equation, accuracy)
+            return _HalfMethod(self.solver._bind(equation, accuracy))
+        return super()._bind(equation, accuracy)
 
     def _takes_mass_matrix(self) -> bool:
         return self.solver._takes_mass_matrix()

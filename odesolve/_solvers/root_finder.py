@@ -15,7 +15,7 @@ from .._core.norms import rms_norm
 from .._core.trees import cast, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
 from .._terms.equation import Equation
-from .stepper import Accuracy
+from .method import Accuracy
 
 Finder = TypeVar("Finder")
 

@@ -15,10 +15,10 @@ from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveSolver, AbstractImplicitSolver
 from .by_hand import bind_by_hand
-from .explicit import ExplicitStepper, RungeKuttaInterpolation, explicit_step
-from .stepper import Accuracy, Stepper
+from .explicit import ExplicitMethod, RungeKuttaInterpolation, SubclassDense, WeightedDense, explicit_step
+from .method import Accuracy, Dense, Method
 from .stiff.by_hand import stiff_step
-from .stiff.diagonal import DiagonalStepper
+from .stiff.diagonal import DiagonalMethod
 from .tableau import ButcherTableau, MultiButcherTableau
 
 
@@ -54,16 +54,17 @@ class AbstractRungeKutta(AbstractAdaptiveSolver):
 
     def _built_in(self, equation: Equation, accuracy: Accuracy) -> Any:
         if not self._is_explicit():
-            return DiagonalStepper(self, self.tableau, equation, accuracy)
-        dense: Any = self.interpolation_cls
-        if isinstance(dense, type) and issubclass(dense, RungeKuttaInterpolation) and "weights" in vars(dense):
-            dense = dense.weights
-        return ExplicitStepper(equation, self._tableaus()[0], dense, accuracy.norm, self._b_error_low)
+            return DiagonalMethod(self, self.tableau, equation, accuracy)
+        tableau, kind = self._tableaus()[0], self.interpolation_cls
+        dense: Dense = SubclassDense(equation, tableau, kind)
+        if isinstance(kind, type) and issubclass(kind, RungeKuttaInterpolation) and "weights" in vars(kind):
+            dense = WeightedDense(equation, tableau, kind.weights)
+        return ExplicitMethod(equation, tableau, dense, accuracy.norm, self._b_error_low)
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         if keeps(self, AbstractRungeKutta, "init", "step"):
             return self._built_in(equation, accuracy)
-        return super()._stepper(equation, accuracy)
+        return super()._bind(equation, accuracy)
 
     def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         """`(True, placeholder)` if the next step can reuse this one's last stage, and otherwise `None`."""

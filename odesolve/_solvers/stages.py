@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._core.trees import cast, horner, scale, write_row
 from .._core.types import Packed, Scalar
 from .._terms.equation import Slope
-from .stepper import Interval
+from .method import Interval
 from .tableau import ButcherTableau, DenseWeights
 
 

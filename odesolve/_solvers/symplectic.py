@@ -18,8 +18,9 @@ from .._paths.local import ThirdOrderHermitePolynomialInterpolation
 from .._paths.path import as_time
 from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
+from .adapter import PublicDense, SolverAdapter
+from .method import EVALUATIONS, Accuracy, Interval, Method, Trial
 from .simple import AbstractSimpleSolver, Stepped, combined, moved, stepped
-from .stepper import Accuracy, Interval, ProtocolStepper, Stepper, Trial
 from .tableau import numbers, read_method
 
 
@@ -102,21 +103,31 @@ class _AbstractComposition(_AbstractSeparable):
         )
         return y1, None, {"y0": y0, "y1": y1, "k0": k0, "k1": k1}, last, RESULTS.successful
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         if keeps(self, _AbstractComposition, "init", "step", "interpolation_cls"):
-            return _CompositionStepper(self, equation)
-        return super()._stepper(equation, accuracy)
+            return _CompositionMethod(self, equation)
+        return super()._bind(equation, accuracy)
 
 
-class _CompositionStepper(ProtocolStepper):
+class _CompositionMethod(SolverAdapter):
+    def __init__(self, solver: Any, equation: Equation) -> None:
+        super().__init__(solver, equation)
+        if solver.order(None) > 4:
+            self.dense = _PartialStep(equation, solver)
+
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
         forces = len(self.solver._method["weights"]) + cast(step.after_jump, int)
-        return super().attempt(step, y0, memory, cache)._replace(evaluations=forces)
+        return super().attempt(step, y0, memory, cache)._replace(work={EVALUATIONS: forces})
 
-    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
-        """Where a cubic would lose the method's order, a part of the step is taken again."""
-        if self.solver.order(None) <= 4:
-            return super().interpolate(step, interpolant, t)
+
+class _PartialStep(PublicDense):
+    """Where a cubic would lose the method's order, a part of the step is taken again."""
+
+    def __init__(self, equation: Equation, solver: Any) -> None:
+        super().__init__(equation, solver.interpolation_cls)
+        self.solver = solver
+
+    def evaluate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
         equation, y0 = self.equation, self.equation.layout.unpack(interpolant[0])
         force = self.solver.init(equation.terms, step.t0, t, y0, equation.args)
         return equation.layout.pack(self.solver.step(equation.terms, step.t0, t, y0, equation.args, force, False)[0])

@@ -96,7 +96,7 @@ class DenseWeights:
 
 
 @dataclass(frozen=True, eq=False)
-class ExplicitMethod:
+class ExplicitCoefficients:
     order: int
     embedded_order: int | None
     tableau: ButcherTableau
@@ -133,11 +133,11 @@ def below_diagonal(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(matrix[i, :i] for i in range(1, len(matrix)))
 
 
-def load_explicit(name: str) -> ExplicitMethod:
+def load_explicit(name: str) -> ExplicitCoefficients:
     data = read_method(name)
     a, dense = numbers(data["A"]), data["dense"]
     extra_rows = tuple(numbers(row)[: len(a) + i] for i, row in enumerate(dense["extra_A"]))
-    return ExplicitMethod(
+    return ExplicitCoefficients(
         data["order"],
         data["embedded_order"],
         ButcherTableau(numbers(data["c"])[1:], numbers(data["b"]), numbers(data["b_error"]), below_diagonal(a)),

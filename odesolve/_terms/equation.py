@@ -1,5 +1,6 @@
 """The terms of one solve, bound to its arguments and acting on packed states in solver time."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._core.types import Packed, PyTree, Scalar
 from .base import is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
+from .tables import with_tables_hoisted
 
 Slope = Callable[[Scalar, Packed], Packed]
 
@@ -35,6 +37,7 @@ class Equation:
         self.t0, self.y0 = t0, self.layout.pack(y0)
         self.is_ode = is_ode(terms, in_any_time=False)
         self.has_field = self.is_ode and is_term(terms)
+        self.nudges_mass = False
         self._constants: list[Any] = []  # What the field closes over.
         self.field_size = 0  # The number of operations in the field.
         self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
@@ -57,11 +60,17 @@ class Equation:
         part.trace_field()
         return part
 
+    def with_mass_nudged(self) -> "Equation":
+        """The equation in which the mass matrix has a derivative only along one direction that keeps its rank."""
+        nudged = copy.copy(self)
+        nudged.nudges_mass = True
+        return nudged
+
     def trace_field(self) -> None:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        converted, self._constants = closure_convert(self._field, self.t0, self.y0)
+        converted, self._constants = with_tables_hoisted(*closure_convert(self._field, self.t0, self.y0))
         self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:

@@ -11,16 +11,13 @@ from .._linalg.pencil import MatrixFreePencil
 from .system import System
 
 
-def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: bool) -> Scalar | None:
-    """A `RESULTS` code, or `None` if there is nothing to check or no derivative to check it against.
-
-    It looks beside `y`, since many entries vanish where a solve starts.
-    """
+def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: bool) -> Scalar:
+    """A `RESULTS` code. It looks beside `y`, since many entries vanish where a solve starts."""
     stores = not isinstance(system.traits.pencil, MatrixFreePencil) and y.size > 0
     pattern = system.traits.pattern if stores else None
     given = needs_exact_derivatives and (system.given_jacobian, system.given_time_derivative) != (None, None)
     if not (pattern or given):
-        return None
+        return SUCCESS
     system, t, y = stop_gradient((system, t, y))
     exact, code = system.for_derivatives(), SUCCESS
     irregular = 1 + 0.5 * jnp.sin(jnp.arange(len(y), dtype=y.dtype) ** 2)

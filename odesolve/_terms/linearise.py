@@ -17,12 +17,13 @@ from .._core.direction import directed
 from .._core.errors import InputError
 from .._core.jaxprs import walk
 from .._core.jit import split_arrays
-from .._core.trees import cast, is_array, stop_gradient
+from .._core.trees import cast, is_array, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.detect import detect_pattern
 from .._linalg.jacobian import Mode, jacobian_times
 from .._linalg.pattern import Pattern
-from .._linalg.pencil import choose_pencil
+from .._linalg.pencil import choose_pencil, mass_times
+from .._loop.direction import scattered
 from .base import ODETerm, ode_terms
 from .conform import conform
 from .equation import Equation
@@ -74,19 +75,37 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     if algebra.preconditioner is not None:
         preconditioner = _closed(functools.partial(_precondition, equation, flat, algebra), t, y, y[0], y)
     arrays, skeleton = split_arrays(algebra.solver)
-    rtol, atol = stop_gradient(tolerances)
+    (rtol, atol), mass, autonomous = stop_gradient(tolerances), _mass(terms, flat), not _reads_time(function)
+    if mass is not None and equation.nudges_mass:
+        change = _rank_keeping_change(stop_gradient(mass), stored is not None)
+        function, mass = Partial(_nudged, function, marker(mass, mass.dtype), change), stop_gradient(mass)
     return System(
         function,
         control,
-        _mass(terms, flat),
+        mass,
         rtol,
         atol,
         jacobian,
         time_derivative,
         preconditioner,
         Partial(skeleton.fill, arrays),
-        Traits(pencil, stored, mode, automatic, not _reads_time(function), flat.eps),  # type: ignore[arg-type]
+        Traits(pencil, stored, mode, automatic, autonomous, flat.eps),  # type: ignore[arg-type]
     )
+
+
+def _rank_keeping_change(mass: Array, is_sparse: bool) -> Array:
+    """R, or its diagonal. An arbitrary change would make a singular M regular, which R M does not."""
+    n = len(mass)
+    if mass.ndim == 1 or is_sparse:
+        return scattered(jnp.zeros(n, mass.dtype), 0.7)
+    rows = jnp.max(abs(mass), axis=1)
+    return rows[:, None] * scattered(mass, 0.7) * jnp.where(rows == 0, 0, 1 / rows)[None] / n**0.5
+
+
+def _nudged(function: Partial, amount: Array, change: Array, control: PyTree, t: Array, y: Array) -> Array:
+    """To first order, (M + εRM) y′ = f is M y′ = f − εRf."""
+    f = function(control, t, y)
+    return f - amount * mass_times(change, f)
 
 
 def _reads_time(function: Partial) -> bool:

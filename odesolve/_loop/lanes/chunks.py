@@ -14,8 +14,8 @@ from ..._core.avals import avals_of, on_mesh_of, stacked, zeros_of
 from ..._core.closure import Converted, closure_convert
 from ..._core.jaxprs import walk
 from ..._core.types import Leaves, PyTree
+from ..batch import LANES, Batch, Level, Out, Patience, steps_apart
 from ..kernel import operation_sizes, with_kernels
-from ..members import LANES, Level, Members, Out, Patience, steps_apart
 from ..program import Program
 from ..reporting import reporting_loop
 from .arrays import Laned, widened
@@ -38,11 +38,11 @@ class Work(Protocol):
     @property
     def program(self) -> Program: ...
 
-    def evaluate(self, members: Members, operands: Leaves) -> Leaves: ...
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves: ...
 
-    def scratch_avals(self, members: Members) -> PyTree: ...
+    def scratch_avals(self, members: Batch) -> PyTree: ...
 
-    def prepared(self, members: Members, operands: Leaves, scratch: PyTree) -> tuple["Work", PyTree]: ...
+    def prepared(self, members: Batch, operands: Leaves, scratch: PyTree) -> tuple["Work", PyTree]: ...
 
 
 def _is_small(program: Program) -> bool:
@@ -66,7 +66,7 @@ class _Batch:
     def __init__(self, program: Program, levels: Sequence[Level]) -> None:
         self._all = [(level, steps_apart(program, level)) for level in reversed(levels)]
         self.levels = [level for level, apart in self._all if apart]
-        self.others = Members(tuple(level for level, apart in reversed(self._all) if not apart))
+        self.others = Batch(tuple(level for level, apart in reversed(self._all) if not apart))
         self.shape = tuple(level.size for level in self.levels)
 
     def _axes(self, has_axis: Callable[[Level], bool]) -> list[int]:
@@ -86,15 +86,15 @@ class _Batch:
         return jnp.moveaxis(x, range(len(axes)), axes)
 
 
-def _one_chunk(work: Work, others: Members, lanes: Level, avals: Leaves, impatient: bool) -> tuple[Converted, Leaves]:
+def _one_chunk(work: Work, others: Batch, lanes: Level, avals: Leaves, impatient: bool) -> tuple[Converted, Leaves]:
     """One member's program, from its operands, scratch and patience to its outputs, scratch and whether it was left."""
-    scratch, structure = jax.tree.flatten(work.scratch_avals(Members((lanes,))))
+    scratch, structure = jax.tree.flatten(work.scratch_avals(Batch((lanes,))))
 
     def member(leaves: Leaves, scratch: Leaves, endless: Array) -> tuple[Leaves, Leaves, Array]:
         patience = Patience(endless)
-        alone = Members((lanes,), patience if impatient else None)
+        alone = Batch((lanes,), patience if impatient else None)
         ready, kept = work.prepared(alone, leaves, structure.unflatten(scratch))
-        members = Members((*others.levels, lanes)) if others or ready is not work else alone
+        members = Batch((*others.levels, lanes)) if others or ready is not work else alone
         outputs = others.lift(lambda leaves: [ready.evaluate(members, leaves)])(leaves)[0]
         return outputs, jax.tree.leaves(kept), jnp.array(False) if patience.abandoned is None else patience.abandoned
 

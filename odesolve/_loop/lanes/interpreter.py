@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from ..._core.jaxprs import CALLS, apply_equation, callee, interpret, opened
+from ..._core.jaxprs import CALLS, apply_equation, callee, interpret, opened, scan_counts
 from ..._core.types import Leaves, Mask
-from ..members import Level
+from ..batch import Level
 from .arrays import Laned, apply_in_lanes, is_laned, shape_of, stored, widened
 
 
@@ -86,7 +86,7 @@ class Chunk:
                 carry = more
             return (True,) * count if self._laned(params["cond_jaxpr"], of_cond + carry)[0] else carry
         if name == "scan":
-            fixed, carry, rows = _cut(flags, *_scan_counts(equation))
+            fixed, carry, rows = _cut(flags, *scan_counts(equation))
             while True:
                 found = self._laned(params["jaxpr"], fixed + carry + rows)
                 if (more := _either(carry, found[: len(carry)])) == carry:
@@ -127,7 +127,7 @@ class Chunk:
 
     def _scan(self, equation: JaxprEqn, operands: Leaves) -> Leaves:
         params, flags = equation.params, self._laned_by(equation, tuple(map(is_laned, operands)))
-        fixed, init, rows = _cut(operands, *_scan_counts(equation))
+        fixed, init, rows = _cut(operands, *scan_counts(equation))
         of_carry, of_rows = flags[: len(init)], tuple(map(is_laned, rows))
 
         def body(carry: Leaves, row: Leaves) -> tuple[Leaves, Leaves]:
@@ -163,14 +163,3 @@ class Chunk:
 
 def _marked(arrays: Sequence[Any], flags: Mask) -> Leaves:
     return [Laned(x) if flag else x for x, flag in zip(arrays, flags, strict=True)]
-
-
-def _scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many operands are constants, and how many the carry."""
-    body, _ = opened(equation.params["jaxpr"])  # JAX's versions keep the counts differently; the ranks always tell.
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer[::-1], inner[::-1], strict=False))
-
-    carry = unstacked(equation.outvars, body.outvars)
-    return unstacked(equation.invars, body.invars) - carry, carry

@@ -12,13 +12,13 @@ from ..._core.errors import InputError
 from ..._core.flow import branch, when
 from ..._core.trees import cast, horner, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
-from ..._linalg.newton import Work, newton
+from ..._linalg.newton import Tally, newton
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra
-from ..stepper import Accuracy, Advice, Interval, Taken, Trial
+from ..method import Accuracy, Hint, Interval, Trial, Work
 from ..tableau import numbers, read_method
-from .iterating import IteratingStepper, Stage
-from .stepper import Cache, mix
+from .base import Cache, PolynomialDense, mix
+from .iterating import IteratingMethod, Stage
 
 _HIGHEST = 5
 _ORDERS = np.arange(1, _HIGHEST + 1, dtype=np.int32)
@@ -39,6 +39,10 @@ _AIMS = np.array([1 / 6, 1 / 6, 1 / 10])
 _SHRINK, _GROW = 0.87, 1.2
 # Looser than the other methods', as the error estimate is only a tenth to a third of the correction.
 _NEWTON_TOLERANCE = 0.2
+
+
+def _error_constant(order: Scalar, dtype: Any) -> Array:
+    return read_row(cast(_ERROR, dtype), order - 1)
 
 
 class History(NamedTuple):
@@ -63,26 +67,26 @@ class _State(NamedTuple):
     history: History
 
 
-class BDFStepper(IteratingStepper):
-    """Its memory is a `History`, and its stages are the differences at the step's end. It carries its step factor."""
-
-    dense_weights = _monomials(-1)
+class BDFMethod(IteratingMethod):
+    """Its memory is a `History`, and its stages are the differences at the step's end."""
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
         self.require_ode(solver)
-        self.max_order = solver.max_order
+        self.max_order, self.dense = solver.max_order, PolynomialDense(self.flat, _monomials(-1))
+        self.error_order = solver.error_order(equation.terms)
 
-    def _first_history(self, step: Interval, y: Array) -> History:
-        h = stop_gradient(self.length(step))
-        spacing = jnp.where(h > 0, h, 1)
-        differences = jnp.where(_ORDERS[:, None] == 1, (spacing * self.slope(step.t0, y))[None], 0)
+    def _first_history(self, t: Scalar, y: Array, h: Array) -> History:
+        spacing = stop_gradient(jnp.where(h > 0, h, 1))
+        f, constraints = self.system(t, y), self.dynamics.constraints
+        slope = f if constraints is None else constraints.slope(f)
+        differences = jnp.where(_ORDERS[:, None] == 1, (spacing * slope)[None], 0)
         return History(differences, spacing, jnp.int32(1), jnp.int32(0))
 
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         """A history is taken up only if it leads to this very point."""
         y = self.flat.ravel(y0)
-        history = self._first_history(first, y)
+        history = self._first_history(first.t0, y, self.length(first))
         if solver_state is not None:
             if not isinstance(solver_state, _State) or solver_state.y.shape != y.shape:
                 raise InputError("`solver_state` must come from a `BDF` solve of a state of the same size.")
@@ -92,13 +96,13 @@ class BDFStepper(IteratingStepper):
                 & (solver_state.history.order <= self.max_order)
             )
             history = select(fits, History(*map(cast, solver_state.history, (x.dtype for x in history))), history)
-        return history, self.first_cache(first.t0, y, jnp.ones((), y.dtype)), 1
+        return history, self.first_cache(first.t0, y), self.work(1)
 
     def solver_state(self, t: Scalar, y: Packed, memory: History) -> _State:
         return _State(t, self.flat.ravel(y), memory)
 
     def _restarted(self, step: Interval, y: Array, history: History) -> History:
-        return branch(step.after_jump, lambda: self._first_history(step, y), lambda: history)
+        return branch(step.after_jump, lambda: self._first_history(step.t0, y, self.length(step)), lambda: history)
 
     def _predicted(self, step: Interval, y: Array, history: History, order: Scalar) -> tuple[Array, Stage]:
         """The differences at this step's spacing, and the equation for the correction."""
@@ -109,27 +113,27 @@ class BDFStepper(IteratingStepper):
         base, offset = y + mix(np.ones(_HIGHEST), differences), mix(_GAMMA, differences) / alpha
         return differences, Stage(self.system, step.t1, base, offset, h / alpha, 1.0)
 
-    def _taken(self, step: Interval, differences: Array, stage: Stage, choice: _Choice) -> Taken:
+    def _taken(self, step: Interval, differences: Array, stage: Stage, choice: _Choice) -> Trial:
         sums = mix(np.triu(np.ones((_HIGHEST, _HIGHEST))), differences) + choice.correction[None]
         kept, used = (jnp.where(_ORDERS[:, None] <= top, sums, 0) for top in (choice.order + 1, choice.order))
         history = History(kept, self.length(step), choice.next_order, choice.next_age)
-        return Taken(self.flat.unravel(stage.state(choice.correction)), history, used)
+        y1, error = stage.state(choice.correction), _error_constant(choice.order, sums.dtype) * choice.correction
+        return Trial(self.flat.unravel(y1), history, used, self.flat.unravel(error))
 
-    def attempt(self, step: Interval, y0: Packed, memory: History, cache: Cache) -> Trial:
-        y, cache = self.flat.ravel(y0), self.resumed(step, cache)
+    def attempt(self, step: Interval, y0: Packed, memory: History, old: Cache) -> Trial:
+        y, cache = self.flat.ravel(y0), self.resumed(step, old)
         history = self._restarted(step, y, memory)
         # Repeated failures mean that the history no longer describes the solution.
         order = jnp.maximum(history.order - jnp.maximum(cache.failures - 1, 0), 1)
         differences, stage = self._predicted(step, y, history, order)
-        constant = read_row(cast(_ERROR, y.dtype), order - 1)
         guess = jnp.zeros_like(y) if self.is_adaptive else stage.reaching(y)
-        correction, converged, reuse, work = newton(
+        correction, converged, reuse, tally = newton(
             self.equations(stage, y, y),
             self.policy(cache, _NEWTON_TOLERANCE, 4, 1, 1),
             guess,
             self.rounding(y),
             cache.reuse,
-            Work(),
+            Tally(),
         )
         # The filter leaves out how far the last step's algebraic components were from their constraints.
         estimate = when(
@@ -140,10 +144,11 @@ class BDFStepper(IteratingStepper):
         age = jnp.where(cache.failures > 0, 0, history.age) + 1
         factor, next_order, next_age = self._plan(y, stage, history._replace(age=age), differences, estimate, order)
         choice = _Choice(correction, order, next_order, next_age)
-        cache = Cache(reuse, self.length(step), cache.failures, factor)
-        evaluations = work.iterations + cast(step.after_jump, np.int32)
-        trial = self.trial(self._taken(step, differences, stage, choice), constant * estimate, cache, evaluations, work)
-        return self.concluded(trial, converged, choice)
+        new = Cache(reuse, self.length(step), cache.failures, None)
+        work = self.work(tally.iterations + cast(step.after_jump, np.int32), tally)
+        error = _error_constant(order, y.dtype) * estimate
+        trial = self.attempted(self._taken(step, differences, stage, choice), error, old, new, work)
+        return self.concluded(trial._replace(hint=Hint(order + 1, factor, factor, shrinks=True)), converged, choice)
 
     def _plan(
         self, y0: Array, stage: Stage, history: History, differences: Array, correction: Array, order: Scalar
@@ -172,21 +177,11 @@ class BDFStepper(IteratingStepper):
         factor = jnp.where(changes, best, jnp.where(same < _SHRINK, same, 1))
         return cast(factor, y0.dtype), next_order, jnp.where(changes, 0, history.age)
 
-    def advice(self, trial: Trial, cache: Cache) -> Advice:
-        return Advice(trial.choice.order + 1, lambda *_: trial.cache.carried)
-
-    def _replayed(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> tuple[Taken, Array]:
+    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Trial:
         y = self.flat.ravel(y0)
         differences, stage = self._predicted(step, y, self._restarted(step, y, memory), choice.order)
         correction = stage.differentiable(choice.correction)
-        return self._taken(step, differences, stage, choice._replace(correction=correction)), correction
-
-    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Taken:
-        return self._replayed(step, y0, memory, choice)[0]
-
-    def estimate(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> tuple[Taken, Packed]:
-        taken, correction = self._replayed(step, y0, memory, choice)
-        return taken, self.flat.unravel(read_row(cast(_ERROR, correction.dtype), choice.order - 1) * correction)
+        return self._taken(step, differences, stage, choice._replace(correction=correction))
 
     def restart(self, t: Scalar, y: Packed, memory: History) -> History:
-        return self._first_history(Interval(t, t, False), self.flat.ravel(y))
+        return self._first_history(t, self.flat.ravel(y), memory.spacing)

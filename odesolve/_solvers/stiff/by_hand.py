@@ -7,28 +7,30 @@ import jax.numpy as jnp
 
 from ..._core.flow import frozen
 from ..._core.jit import cached_jit
-from ..._core.results import RESULTS, SUCCESS, result_of
+from ..._core.results import first_code, result_of
 from ..._core.trees import is_traced
 from ..._core.types import PyTree, Scalar
 from ..by_hand import bind_by_hand
-from ..stepper import Accuracy
+from ..method import Accuracy
 
 
 def _step(
     solver: Any, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, state: PyTree, jumped: Scalar
 ) -> Any:
     equation, step, y = bind_by_hand(solver, terms, t0, t1, y0, args, jumped)
-    stepper, code = solver._built_in(equation, Accuracy()), SUCCESS
-    if stepper.is_constrained:
-        y, code = stepper.consistent(step.t0, y)
-    memory, cache, _ = stepper.start(step, y, state)
-    _, error, _, _, failure, choice, _ = frozen(lambda: stepper.attempt(step, y, memory, cache))
-    y1, memory, stages = stepper.replay(step, y, memory, choice)
-    result = result_of(jnp.asarray(code))
-    if failure is not None:
-        result = RESULTS.where(code == SUCCESS, result_of(failure), result)
-    unpack, info = equation.layout.unpack, stepper.dense_info(step, y, y1, stepper.densify(step, y, stages))
-    return unpack(y1), None if error is None else unpack(error), info, stepper.solver_state(step.t1, y1, memory), result
+    method = solver._built_in(equation, Accuracy())
+    y, code = method.dynamics.consistent(step.t0, y)
+    memory, cache, _ = method.init(step, y, state)
+
+    def attempt() -> tuple[PyTree, ...]:
+        trial = method.attempt(step, y, memory, cache)
+        return trial.error, trial.code, trial.choice
+
+    error, failure, choice = frozen(attempt)
+    y1, memory, stages, *_ = method.replay(step, y, memory, choice)
+    result = result_of(jnp.asarray(code if failure is None else first_code(code, failure)))
+    unpack, info = equation.layout.unpack, method.dense.info(step, y, y1, method.dense.completed(step, y, stages))
+    return unpack(y1), None if error is None else unpack(error), info, method.solver_state(step.t1, y1, memory), result
 
 
 _compiled_step = cached_jit(_step)

@@ -14,15 +14,17 @@ from ..._core.errors import InputError
 from ..._core.flow import fold, when
 from ..._core.trees import cast, read_row, scale, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
-from ..._linalg.newton import Policy, Reuse, Work, newton, refresh
+from ..._linalg.newton import Policy, Reuse, Tally, newton, refresh
 from ..._terms.base import MultiTerm
 from ..._terms.equation import Equation
+from ..._terms.flat import Flat
 from ..._terms.linearise import LinearAlgebra, flat_field
+from ..adapter import PublicDense
+from ..method import Accuracy, Interval, Trial, Work
 from ..root_finder import FromController, VeryChord, with_tolerances
-from ..stepper import Accuracy, Interval, Taken, Trial, evaluate_dense
 from ..tableau import ButcherTableau, MultiButcherTableau
-from .iterating import IteratingStepper, Stage
-from .stepper import Cache, mix, node_times
+from .base import Cache, mix, node_times
+from .iterating import IteratingMethod, Stage
 
 Field = Callable[[Array, Array], Array]
 # (the stage's index, its equation, a guess, a state) to its root and the next state.
@@ -33,7 +35,7 @@ class _Progress(NamedTuple):
     converged: Scalar
     latest: Array
     reuse: Reuse
-    work: Work
+    tally: Tally
 
 
 def _square(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -56,7 +58,30 @@ def _algebra(solver: Any) -> LinearAlgebra:
     return LinearAlgebra(chosen, getattr(solver, "preconditioner", None))
 
 
-class DiagonalStepper(IteratingStepper):
+def _weighted(weights: Sequence[Any], stages: list[Array]) -> Array:
+    return sum(map(mix, weights, stages))  # type: ignore[return-value]
+
+
+class _StageDense(PublicDense):
+    def __init__(self, equation: Equation, flat: Flat, solver: Any, tableau: Any) -> None:
+        super().__init__(equation, solver.interpolation_cls)
+        self.flat, self.is_additive = flat, isinstance(tableau, MultiButcherTableau)
+        self.weights = [part.b_sol for part in (tableau.tableaus if self.is_additive else [tableau])]
+
+    def end(self, step: Interval, y0: Packed, stages: PyTree) -> Packed:
+        return self.flat.unravel(self.flat.ravel(y0) + _weighted(self.weights, stages))
+
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        k, unpack = tuple(map(self.flat.unravel_rows, stages)), self.equation.layout.unpack
+        return {"y0": unpack(y0), "y1": unpack(y1), "k": k if self.is_additive else k[0]}
+
+
+class _LineDense(_StageDense):
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        return {"y0": self.equation.layout.unpack(y0), "y1": self.equation.layout.unpack(y1)}
+
+
+class DiagonalMethod(IteratingMethod):
     """Its stages are a stack of increments h·k for each tableau. It carries the last slope, if that can be reused."""
 
     def __init__(
@@ -75,7 +100,7 @@ class DiagonalStepper(IteratingStepper):
                 f"`{type(solver).__name__}` must have an implicit tableau and a `root_finder`, or one explicit tableau."
             )
         super().__init__(equation, accuracy, _algebra(solver), self.parts[self.implicit])
-        self.tableau = self.tableaus[self.implicit]
+        self.tableau, self.dense = self.tableaus[self.implicit], _StageDense(equation, self.flat, solver, tableau)
         self._fields = [None if i == self.implicit else flat_field(x, self.flat)[0] for i, x in enumerate(self.parts)]
         self.error_order = solver.error_order(equation.terms)
         self.finder = solver.root_finder
@@ -90,10 +115,10 @@ class DiagonalStepper(IteratingStepper):
         scale = cast(finder.atol, v.dtype) + cast(finder.rtol, v.dtype) * jnp.maximum(abs(y0), abs(y1))
         return finder.norm(self.flat.unravel_tree(jnp.where(v == 0, 0, v / scale)))
 
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         t, y = stop_gradient((first.t0, self.flat.ravel(y0)))
         slope = self.system.frozen()(t, y) if self.reuses_slope else None
-        return None, self.first_cache(t, y, slope), int(self.reuses_slope)
+        return None, self.first_cache(t, y, slope), self.work(int(self.reuses_slope))
 
     def _fields_over(self, step: Interval) -> list[Any]:
         """Each part's field. One that is not an ODE's gets the control's mean rate over the step."""
@@ -111,7 +136,7 @@ class DiagonalStepper(IteratingStepper):
     def increment(self, step: Interval, t: Scalar, y: Array) -> Array:
         return self.length(step) * sum(field(t, y) for field in self._fields_over(step))
 
-    def _take(self, step: Interval, y0: Array, first: Array | None, solve: SolveStage, state: Any) -> tuple[Taken, Any]:
+    def _take(self, step: Interval, y0: Array, first: Array | None, solve: SolveStage, state: Any) -> tuple[Trial, Any]:
         """`first` is the implicit tableau's first increment, if it is explicit."""
         h, fields, own, size = self.length(step), self._fields_over(step), self.implicit, self.tableau.num_stages
         times = [node_times(step, np.array([tableau.c1, *tableau.c])) for tableau in self.tableaus]
@@ -122,7 +147,7 @@ class DiagonalStepper(IteratingStepper):
 
         def next_stage(carry: tuple[list[Array], Any], row: Any) -> tuple[list[Array], Any]:
             (stages, state), (i, ts, weights, gamma, predictor) = carry, row
-            stage = Stage(fields[own], ts[own], y0 + sum(map(mix, weights, stages)), 0.0, h, gamma)
+            stage = Stage(fields[own], ts[own], y0 + _weighted(weights, stages), 0.0, h, gamma)
             # A step that cannot be rejected may be far too long for an extrapolation, so it starts from y0.
             guess = mix(predictor, stages[own]) if self.is_adaptive else stage.reaching(y0)
             k, state = solve(i, stage, guess, state)
@@ -135,8 +160,9 @@ class DiagonalStepper(IteratingStepper):
         weights = [_square(tableau.a_lower) for tableau in self.tableaus], self.tableau.a_diagonal, predictor
         rows = np.arange(size, dtype=np.int32), times, *jax.tree.map(lambda x: np.asarray(x, y0.dtype), weights)
         stages, state = fold(next_stage, (stages, state), jax.tree.map(lambda x: x[first is not None :], rows))
-        y1 = y0 + sum(mix(tableau.b_sol, k) for tableau, k in zip(self.tableaus, stages, strict=True))
-        return Taken(self.flat.unravel(y1), None, stages), state
+        y1, estimate = y0 + _weighted([x.b_sol for x in self.tableaus], stages), [x.b_error for x in self.tableaus]
+        error = None if any(x is None for x in estimate) else self.flat.unravel(_weighted(estimate, stages))
+        return Trial(self.flat.unravel(y1), None, stages, error), state
 
     def _first_increment(self, step: Interval, y0: Array) -> Array | None:
         if not self._first_is_explicit:
@@ -147,11 +173,11 @@ class DiagonalStepper(IteratingStepper):
     def _solve_stage(
         self, y0: Array, policy: Policy | None, floor: Scalar, stage: Stage, guess: Array, progress: _Progress
     ) -> Any:
-        converged, latest, reuse, work = progress
+        converged, latest, reuse, tally = progress
         equations, steps = self.equations(stage, y0, latest), self.solver.root_find_max_steps
         if policy is not None:
-            root, converged, reuse, work = newton(equations, policy, guess, floor, reuse, work, converged)
-            return root, _Progress(converged, stage.state(root), reuse, work)
+            root, converged, reuse, tally = newton(equations, policy, guess, floor, reuse, tally, converged)
+            return root, _Progress(converged, stage.state(root), reuse, tally)
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
         # The unknown is the stage's state, to which the finder's relative tolerance applies.
         gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
@@ -160,12 +186,12 @@ class DiagonalStepper(IteratingStepper):
             max_steps=steps, throw=False,
         )  # fmt: skip
         root = (found.value - stage.base) / gamma
-        reuse, work = refresh(equations, 0.3, root, reuse, work)  # For the filter of the error.
-        work = work._replace(iterations=work.iterations + cast(found.stats["num_steps"], np.int32))
-        return root, _Progress(converged & (found.result == optx.RESULTS.successful), stage.state(root), reuse, work)
+        reuse, tally = refresh(equations, 0.3, root, reuse, tally)  # For the filter of the error.
+        tally = tally._replace(iterations=tally.iterations + cast(found.stats["num_steps"], np.int32))
+        return root, _Progress(converged & (found.result == optx.RESULTS.successful), stage.state(root), reuse, tally)
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
-        y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, cache)
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
+        y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, old)
         evaluations: Scalar = self.defect_evaluations
         if self.reuses_slope:
             first: Array | None = h * when(step.after_jump, lambda _: self.system(step.t0, y), cache.carried)
@@ -175,63 +201,37 @@ class DiagonalStepper(IteratingStepper):
         policy, iterations = None, self.solver.root_find_max_steps or 10
         if type(self.finder) is VeryChord:
             policy = self.policy(cache, self.finder.kappa, iterations, 2, 2 * self.tableau.num_stages)
-        floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Work())
-        taken, (converged, _, reuse, work) = self._take(
+        floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Tally())
+        trial, (converged, _, reuse, tally) = self._take(
             step, y, first, lambda _, *arguments: self._solve_stage(y, policy, floor, *arguments), start
         )
-        own = taken.stages[self.implicit]
-        cache = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
-        trial = self.trial(
-            taken, self._error(step, y0, taken.stages, reuse), cache, evaluations + work.iterations, work
-        )
-        return self.concluded(trial, converged, own)
+        own, work = trial.stages[self.implicit], self.work(evaluations + tally.iterations, tally)
+        new = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
+        return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), old, new, work), converged, own)
 
-    def _unfiltered(self, stages: list[Array]) -> Packed:
-        pairs = zip(self.tableaus, stages, strict=True)
-        return self.flat.unravel(sum(mix(tableau.b_error, k) for tableau, k in pairs))  # type: ignore[arg-type]
-
-    def _filtered(self, error: Packed, reuse: Reuse) -> Packed:
+    def filtered(self, error: Packed, attempt: Trial) -> Packed:
         if self.is_additive or not _estimate_grows_with_stiffness(self.tableau):
             return error
-        return self.flat.unravel(self.system.solve(reuse.factors, self.flat.ravel(error), self.effort(0.01)))
+        factors = attempt.cache.reuse.factors
+        return self.flat.unravel(self.system.solve(factors, self.flat.ravel(error), self.effort(0.01)))
 
-    def filtered(self, error: Packed, cache: Cache) -> Packed:
-        return self._filtered(error, cache.reuse)
-
-    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> tuple[Taken, Packed]:
-        taken = self.replay(step, y0, memory, choice)
-        return taken, self._unfiltered(taken.stages)
-
-    def _error(self, step: Interval, y0: Packed, stages: list[Array], reuse: Reuse) -> Array | None:
-        if any(tableau.b_error is None for tableau in self.tableaus):
+    def _error(self, step: Interval, y0: Packed, trial: Trial, cache: Cache) -> Array | None:
+        if trial.error is None:
             return None
 
         def solve(v: Array) -> Array:
-            return self.system.solve(reuse.factors, v, self.effort(0.01))
+            return self.system.solve(cache.reuse.factors, v, self.effort(0.01))
 
-        error = self.flat.ravel(self._filtered(self._unfiltered(stages), reuse))
-        return self.with_dense_error(error, step, y0, stages, solve, reuse.tau / self.length(step))
+        error = self.flat.ravel(self.filtered(trial.error, trial._replace(cache=cache)))
+        return self.with_dense_error(error, step, y0, trial.stages, solve, cache.reuse.tau / self.length(step))
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Trial:
+        def recorded(i: Scalar, stage: Stage, *_: Any) -> tuple[Array, None]:
+            return stage.differentiable(read_row(choice, i)), None
+
         y = self.flat.ravel(y0)
         first = self._first_increment(step, y)
-        first = None if first is None else with_tangent_of(first, choice[0])
-        return self._take(step, y, first, lambda i, stage, *_: (stage.differentiable(read_row(choice, i)), None), None)[
-            0
-        ]
-
-    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
-        return y0, stages
-
-    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
-        y0, stages = interpolant
-        change = sum(mix(tableau.b_sol, k) for tableau, k in zip(self.tableaus, stages, strict=True))
-        info = self.dense_info(step, y0, self.flat.unravel(self.flat.ravel(y0) + change), stages)
-        return evaluate_dense(self.solver.interpolation_cls, self.equation, step, y0, info, t)
-
-    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
-        k, unpack = tuple(map(self.flat.unravel_rows, stages)), self.equation.layout.unpack
-        return {"y0": unpack(y0), "y1": unpack(y1), "k": k if self.is_additive else k[0]}
+        return self._take(step, y, None if first is None else with_tangent_of(first, choice[0]), recorded, None)[0]
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         if not self.reuses_slope:
@@ -239,14 +239,12 @@ class DiagonalStepper(IteratingStepper):
         return jnp.array(False), self.equation.layout.unpack(self.equation.field(t, y))
 
 
-class BackwardEulerStepper(DiagonalStepper):
+class BackwardEulerMethod(DiagonalMethod):
     """Its explicit first stage serves the error estimate alone, and its dense output needs no stages."""
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
         super().__init__(solver, _BACKWARD_EULER, equation, accuracy)
-
-    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
-        return {"y0": self.equation.layout.unpack(y0), "y1": self.equation.layout.unpack(y1)}
+        self.dense = _LineDense(equation, self.flat, solver, _BACKWARD_EULER)
 
     def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> None:
         return None

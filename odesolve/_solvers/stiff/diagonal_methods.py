@@ -19,12 +19,12 @@ from ..._paths.local import (
 from ..._terms.base import AbstractTerm, MultiTerm
 from ..._terms.equation import Equation
 from ..base import AbstractImplicitSolver
+from ..method import Accuracy, Method
 from ..root_finder import VeryChord, with_stepsize_controller_tols
 from ..runge_kutta import AbstractESDIRK, AbstractRungeKutta, CalculateJacobian
 from ..stages import continuous_extension
-from ..stepper import Accuracy, Stepper
 from ..tableau import ButcherTableau, DenseWeights, MultiButcherTableau, below_diagonal, numbers, read_method
-from .diagonal import BackwardEulerStepper
+from .diagonal import BackwardEulerMethod
 from .methods import AbstractBuiltInStiff, WithLinearAlgebra
 
 
@@ -52,8 +52,8 @@ class ImplicitEuler(AbstractBuiltInStiff, _AbstractWithRootFinder):
     def error_order(self, terms: PyTree) -> int:
         return 2
 
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper:
-        return BackwardEulerStepper(self, equation, accuracy)
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        return BackwardEulerMethod(self, equation, accuracy)
 
 
 def _tableau(data: dict[str, Any], weights: dict[str, Any]) -> ButcherTableau:

@@ -11,10 +11,10 @@ from ..._core.types import PyTree, Scalar
 from ..._linalg.implicit import root_of
 from ..._linalg.newton import Equations, Policy
 from ..._terms.system import System
-from ..stepper import Trial
-from .stepper import Cache, StiffStepper
+from ..method import Trial
+from .base import Cache, StiffMethod
 
-# Below this price, a Jacobian is renewed more often in any case.
+# Below this cost, a Jacobian is renewed more often in any case.
 _CHEAP = 8
 
 
@@ -50,24 +50,24 @@ def _solve(z: Array, stage: Stage, b: Array) -> Array:
     return stage.system.solve_linearised(stage.t, stage.state(z), stage.gamma * stage.h, b)
 
 
-class IteratingStepper(StiffStepper):
+class IteratingMethod(StiffMethod):
     @property
     def lifetime(self) -> float:  # type: ignore[override]
-        price = self.system.traits.pencil.price
-        return 1 if price == 0 else 20 if price < _CHEAP else 50
+        cost = self.system.traits.pencil.cost
+        return 1 if cost == 0 else 20 if cost < _CHEAP else 50
 
     def is_trapped(self, cache: Cache) -> Scalar:
         """Whether to suspect that a DAE has strayed from its constraints, where no shorter step can help."""
-        return self.is_constrained and cache.failures >= 2
+        return self.dynamics.is_constrained and cache.failures >= 2
 
     def policy(self, cache: Cache, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
         """For a method with this many `solves` of linear systems in a typical step."""
-        price = self.system.traits.pencil.price
-        slack = 0.0 if price == 0 else 0.02 if price < solves else 0.3 if price < 30 * solves else 0.5
+        cost = self.system.traits.pencil.cost
+        slack = 0.0 if cost == 0 else 0.02 if cost < solves else 0.3 if cost < 30 * solves else 0.5
         persistent = not self.is_adaptive or self.is_trapped(cache)
         noise = 0.03 if self.is_adaptive else self.flat.eps**-0.15
         return Policy(
-            tolerance, noise, iterations, slack, usual, max(2 * price, 10), persistent, not self.is_constrained
+            tolerance, noise, iterations, slack, usual, max(2 * cost, 10), persistent, not self.dynamics.is_constrained
         )
 
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:

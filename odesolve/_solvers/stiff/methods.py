@@ -16,12 +16,12 @@ from ..._terms.base import AbstractTerm
 from ..._terms.equation import Equation
 from ..base import AbstractAdaptiveSolver
 from ..by_hand import bind_by_hand
-from ..stepper import Accuracy, Stepper
-from .bdf import BDFStepper
+from ..method import Accuracy, Method
+from .base import PolynomialInterpolation
+from .bdf import BDFMethod
 from .by_hand import stiff_step
-from .radau import RadauStepper
-from .rosenbrock import RosenbrockMethod, RosenbrockStepper
-from .stepper import PolynomialInterpolation
+from .radau import RadauMethod
+from .rosenbrock import RosenbrockMethod, RosenbrockTableau
 
 
 class WithLinearAlgebra(eqx.Module):
@@ -48,22 +48,22 @@ class WithLinearAlgebra(eqx.Module):
 
 
 class AbstractBuiltInStiff(AbstractAdaptiveSolver):
-    """The public protocol, for a solver that is written as a stepper."""
+    """The public protocol, for a solver that is written as a `Method`."""
 
     term_structure: ClassVar[PyTree] = AbstractTerm
 
     @abc.abstractmethod
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper: ...
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method: ...
 
-    def _stepper(self, equation: Equation, accuracy: Accuracy) -> Stepper:
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         if keeps(self, AbstractBuiltInStiff, "init", "step"):
             return self._built_in(equation, accuracy)
-        return super()._stepper(equation, accuracy)
+        return super()._bind(equation, accuracy)
 
     def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         equation, step, y = bind_by_hand(self, terms, t0, t1, y0, args, False)
-        stepper = self._built_in(equation, Accuracy())
-        return stepper.solver_state(step.t0, y, stepper.start(step, y, None)[0])
+        method = self._built_in(equation, Accuracy())
+        return method.solver_state(step.t0, y, method.init(step, y, None)[0])
 
     def step(
         self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Scalar
@@ -82,7 +82,7 @@ class _AbstractPolynomial(AbstractBuiltInStiff, WithLinearAlgebra):
 
 
 class _AbstractRosenbrock(_AbstractPolynomial):
-    _method: eqx.AbstractClassVar[RosenbrockMethod]
+    _method: eqx.AbstractClassVar[RosenbrockTableau]
 
     def order(self, terms: PyTree) -> int:
         return self._method.order
@@ -90,8 +90,8 @@ class _AbstractRosenbrock(_AbstractPolynomial):
     def error_order(self, terms: PyTree) -> int:
         return self._method.error_order
 
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper:
-        return RosenbrockStepper(self, self._method, equation, accuracy)
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        return RosenbrockMethod(self, self._method, equation, accuracy)
 
 
 class Rosenbrock23(_AbstractRosenbrock):
@@ -100,7 +100,7 @@ class Rosenbrock23(_AbstractRosenbrock):
     Choose it for a small stiff system at tolerances of 1e-3 and looser. It takes no mass matrix.
     """
 
-    _method = RosenbrockMethod.load("rosenbrock23")
+    _method = RosenbrockTableau.load("rosenbrock23")
 
     def _takes_mass_matrix(self) -> bool:
         return False  # Its error estimate loses an order on a DAE.
@@ -112,13 +112,13 @@ class Rodas4(_AbstractRosenbrock):
     Choose it for a small stiff system or DAE at tolerances around 1e-4.
     """
 
-    _method = RosenbrockMethod.load("rodas4")
+    _method = RosenbrockTableau.load("rodas4")
 
 
 class Rodas4P(_AbstractRosenbrock):
     """Like `Rodas4`, but it keeps its order on parabolic equations with time-dependent forcing. Choose it for those."""
 
-    _method = RosenbrockMethod.load("rodas4p")
+    _method = RosenbrockTableau.load("rodas4p")
 
 
 class Rodas5P(_AbstractRosenbrock):
@@ -136,7 +136,7 @@ class Rodas5P(_AbstractRosenbrock):
         0.54
     """
 
-    _method = RosenbrockMethod.load("rodas5p")
+    _method = RosenbrockTableau.load("rodas5p")
 
 
 class Radau5(_AbstractPolynomial):
@@ -152,8 +152,8 @@ class Radau5(_AbstractPolynomial):
     def error_order(self, terms: PyTree) -> int:
         return 4
 
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper:
-        return RadauStepper(self, equation, accuracy)
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        return RadauMethod(self, equation, accuracy)
 
 
 class BDF(_AbstractPolynomial):
@@ -179,5 +179,5 @@ class BDF(_AbstractPolynomial):
         """That of the first step."""
         return 2
 
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper:
-        return BDFStepper(self, equation, accuracy)
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        return BDFMethod(self, equation, accuracy)

@@ -12,15 +12,15 @@ from ..._core.trees import cast, horner, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.implicit import linear_solve, root_of
 from ..._linalg.krylov import gmres
-from ..._linalg.newton import Equations, Reuse, Work, newton
+from ..._linalg.newton import Equations, Reuse, Tally, newton
 from ..._linalg.pencil import EXACT, Effort
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra
 from ..._terms.system import System
-from ..stepper import Accuracy, Interval, Taken, Trial
+from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
-from .iterating import IteratingStepper
-from .stepper import Cache, mix, node_times
+from .base import Cache, PolynomialDense, mix, node_times
+from .iterating import IteratingMethod
 
 _DATA = read_method("radau5")
 _C, _A, _T, _T_INVERSE, _ERROR = (numbers(_DATA[key]) for key in ("c", "A", "T", "T_inv", "error_weights"))
@@ -82,22 +82,22 @@ def _solve(z: Array, step: _Collocation, b: Array) -> Array:
     return linear_solve(operator, b, iterate)
 
 
-class RadauStepper(IteratingStepper):
+class RadauMethod(IteratingMethod):
     """Its stages are the increments Z. It carries those of the last step, to extrapolate the next."""
 
-    dense_weights = _DENSE
     error_order = 4
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
         self.require_ode(solver)
+        self.dense = PolynomialDense(self.flat, _DENSE)
 
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
         return _factors(system, jacobian, tau)
 
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         y = self.flat.ravel(y0)
-        return None, self.first_cache(first.t0, y, jnp.zeros((3, len(y)), y.dtype)), 0
+        return None, self.first_cache(first.t0, y, jnp.zeros((3, len(y)), y.dtype)), self.work(0)
 
     def _collocation(self, step: Interval, y0: Packed) -> _Collocation:
         return _Collocation(self.system, node_times(step, _C), self.flat.ravel(y0), self.length(step))
@@ -124,18 +124,18 @@ class RadauStepper(IteratingStepper):
             jnp.zeros((3, len(y0)), y0.dtype),
         )
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
-        problem, cache = self._collocation(step, y0), self.resumed(step, cache)
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
+        problem, cache = self._collocation(step, y0), self.resumed(step, old)
         # The estimate is of order 3 and the step of order 5, so the iteration must go further than the tolerance.
         tolerance = jnp.clip(10 * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
         policy, guess = self.policy(cache, tolerance, 7, 2, 4), self._guess(problem.h, cache)
-        z, converged, reuse, work = newton(
-            self._equations(problem), policy, guess, self.rounding(problem.y0), cache.reuse, Work()
+        z, converged, reuse, tally = newton(
+            self._equations(problem), policy, guess, self.rounding(problem.y0), cache.reuse, Tally()
         )
         error, evaluations = self._error(step, problem, z, reuse, (cache.failures > 0) | (cache.length == 0))
-        cache = Cache(reuse, problem.h, cache.failures, z)
-        trial = self.trial(self._taken(problem, z), error, cache, 3 * work.iterations + evaluations, work)
-        return self.concluded(trial, converged, z)
+        new, work = Cache(reuse, problem.h, cache.failures, z), self.work(3 * tally.iterations + evaluations, tally)
+        trial = Trial(self.flat.unravel(problem.y0 + z[2]), None, z, None)
+        return self.concluded(self.attempted(trial, error, old, new, work), converged, z)
 
     def _error(
         self, step: Interval, problem: _Collocation, z: Array, reuse: Reuse, doubtful: Scalar
@@ -157,16 +157,12 @@ class RadauStepper(IteratingStepper):
     def _unfiltered(self, step: Interval, y0: Array, z: Array) -> Array:
         return (self.increment(step, step.t0, y0) + self.system.mass_times(mix(_ERROR, z))) / _REAL
 
-    def _taken(self, problem: _Collocation, z: Array) -> Taken:
-        return Taken(self.flat.unravel(problem.y0 + z[2]), None, z)
-
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Trial:
         problem = self._collocation(step, y0)
-        return self._taken(problem, root_of(_residual, _solve, choice, problem))
+        z = root_of(_residual, _solve, choice, problem)
+        y1, error = problem.y0 + z[2], self._unfiltered(step, problem.y0, z)
+        return Trial(self.flat.unravel(y1), None, z, self.flat.unravel(error))
 
-    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> tuple[Taken, Packed]:
-        taken = self.replay(step, y0, memory, choice)
-        return taken, self.flat.unravel(self._unfiltered(step, self.flat.ravel(y0), taken.stages))
-
-    def filtered(self, error: Packed, cache: Cache) -> Packed:
-        return self.flat.unravel(self.system.solve(cache.reuse.factors[0], self.flat.ravel(error), self.effort(0.01)))
+    def filtered(self, error: Packed, attempt: Trial) -> Packed:
+        factors = attempt.cache.reuse.factors[0]
+        return self.flat.unravel(self.system.solve(factors, self.flat.ravel(error), self.effort(0.01)))

@@ -12,18 +12,18 @@ from ..._core.flow import fold, when
 from ..._core.trees import cast, stop_gradient, write_row
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.implicit import root_of
-from ..._linalg.newton import Work
+from ..._linalg.newton import Tally
 from ..._linalg.pencil import Effort
 from ..._terms.equation import Equation
 from ..._terms.linearise import LinearAlgebra
 from ..._terms.system import System
-from ..stepper import Accuracy, Interval, Taken, Trial
+from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
-from .stepper import Cache, StiffStepper, mix, node_times
+from .base import Cache, PolynomialDense, StiffMethod, mix, node_times
 
 
 @dataclass(frozen=True, eq=False)
-class RosenbrockMethod:
+class RosenbrockTableau:
     order: int
     error_order: int
     gamma: float
@@ -36,7 +36,7 @@ class RosenbrockMethod:
     dense: np.ndarray  # A row of weights for each of θ, θ², …
 
     @classmethod
-    def load(cls, name: str) -> "RosenbrockMethod":
+    def load(cls, name: str) -> "RosenbrockTableau":
         data = read_method(name)
         a, coupling, c, d, m, m_error = (numbers(data[key]) for key in ("a", "C", "c", "d", "m", "m_error"))
         bumps = numbers(data["dense"]["H"])  # Row r multiplies θʳ (1 − θ).
@@ -63,16 +63,17 @@ def _solve(u: Array, linear: _Linear, b: Array) -> Array:
     return linear.system.solve_differentiably(linear.jacobian, linear.tau, linear.factors, b)
 
 
-class RosenbrockStepper(StiffStepper):
+class RosenbrockMethod(StiffMethod):
     """The Jacobian is part of the formula, so it is new in each step, and is differentiated with the rest."""
 
     needs_exact_derivatives = True
     lifetime = 1
 
-    def __init__(self, solver: Any, method: RosenbrockMethod, equation: Equation, accuracy: Accuracy) -> None:
+    def __init__(self, solver: Any, tableau: RosenbrockTableau, equation: Equation, accuracy: Accuracy) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
         self.require_ode(solver)
-        self.method, self.dense_weights, self.error_order = method, method.dense, method.error_order
+        self.tableau, self.error_order = tableau, tableau.error_order
+        self.dense = PolynomialDense(self.flat, tableau.dense)
 
     @property
     def _effort(self) -> Effort:
@@ -81,12 +82,12 @@ class RosenbrockStepper(StiffStepper):
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> None:
         return None
 
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
-        return None, self.first_cache(first.t0, self.flat.ravel(y0)), 0
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
+        return None, self.first_cache(first.t0, self.flat.ravel(y0)), self.work(0)
 
-    def _take(self, system: System, step: Interval, y0: Array, solve: Callable[[Array], Array]) -> Taken:
+    def _take(self, system: System, step: Interval, y0: Array, solve: Callable[[Array], Array]) -> Trial:
         """Each stage's equation is multiplied by γh, which leaves it valid for a step of no length."""
-        method, h = self.method, self.length(step)
+        tableau, h = self.tableau, self.length(step)
         f_t = system.time_derivative(step.t0, y0, h)
 
         def next_stage(stages: Array, row: tuple[Array, ...]) -> Array:
@@ -94,32 +95,35 @@ class RosenbrockStepper(StiffStepper):
             slope = system(t, y0 + mix(a, stages[:-1]))
             slope = slope if f_t is None else slope + d * h * f_t
             return write_row(
-                stages, i, solve(method.gamma * (h * slope + system.mass_times(mix(coupling, stages[:-1]))))
+                stages, i, solve(tableau.gamma * (h * slope + system.mass_times(mix(coupling, stages[:-1]))))
             )
 
-        weights = (np.asarray(x, y0.dtype) for x in (method.a[:, :-1], method.coupling[:, :-1], method.d))
-        rows = np.arange(len(method.c), dtype=np.int32), node_times(step, method.c), *weights
-        stages = fold(next_stage, jnp.zeros((len(method.c), len(y0)), y0.dtype), rows)
-        return Taken(self.flat.unravel(y0 + mix(method.m, stages)), None, stages)
+        weights = (np.asarray(x, y0.dtype) for x in (tableau.a[:, :-1], tableau.coupling[:, :-1], tableau.d))
+        rows = np.arange(len(tableau.c), dtype=np.int32), node_times(step, tableau.c), *weights
+        stages = fold(next_stage, jnp.zeros((len(tableau.c), len(y0)), y0.dtype), rows)
+        y1, error = y0 + mix(tableau.m, stages), mix(tableau.m_error, stages)
+        return Trial(self.flat.unravel(y1), None, stages, self.flat.unravel(error))
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
         system, y, h, reuse = self.system, self.flat.ravel(y0), self.length(step), self.resumed(step, cache).reuse
-        worn = reuse.wear >= 1
-        jacobian = when(worn, lambda _: system.jacobian(step.t0, y), reuse.jacobian)
-        factors = system.factor(jacobian, self.method.gamma * h)
+        outdated = reuse.age >= 1
+        jacobian = when(outdated, lambda _: system.jacobian(step.t0, y), reuse.jacobian)
+        factors = system.factor(jacobian, self.tableau.gamma * h)
 
         def solve(right: Array) -> Array:
             return system.solve(factors, right, self._effort)
 
-        taken = self._take(system, step, y, solve)
-        error = mix(self.method.m_error, taken.stages)
-        error = self.with_dense_error(error, step, y0, taken.stages, solve, self.method.gamma)
-        cache = cache._replace(reuse=reuse._replace(jacobian=jacobian, wear=jnp.zeros_like(reuse.wear)), length=h)
-        evaluations: Scalar = len(self.method.c) + self.defect_evaluations + system.evaluations_per_time_derivative
-        return self.trial(taken, error, cache, evaluations, Work(cast(worn, np.int32), np.int32(1)))
+        trial = self._take(system, step, y, solve)
+        error = mix(self.tableau.m_error, trial.stages)
+        error = self.with_dense_error(error, step, y0, trial.stages, solve, self.tableau.gamma)
+        new = cache._replace(reuse=reuse._replace(jacobian=jacobian, age=jnp.zeros_like(reuse.age)), length=h)
+        evaluations: Scalar = len(self.tableau.c) + self.defect_evaluations + system.evaluations_per_time_derivative
+        return self.attempted(
+            trial, error, cache, new, self.work(evaluations, Tally(cast(outdated, np.int32), np.int32(1)))
+        )
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Taken:
-        system, y, tau = self.system.for_derivatives(), self.flat.ravel(y0), self.method.gamma * self.length(step)
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
+        system, y, tau = self.system.for_derivatives(), self.flat.ravel(y0), self.tableau.gamma * self.length(step)
         jacobian, frozen = system.jacobian(step.t0, y), system.frozen()
         factors = frozen.factor(*stop_gradient((jacobian, tau)))
 
@@ -128,7 +132,3 @@ class RosenbrockStepper(StiffStepper):
             return root_of(_residual, _solve, u, _Linear(system, jacobian, tau, factors, right))
 
         return self._take(system, step, y, solve)
-
-    def estimate(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> tuple[Taken, Packed]:
-        taken = self.replay(step, y0, memory, choice)
-        return taken, self.flat.unravel(mix(self.method.m_error, taken.stages))

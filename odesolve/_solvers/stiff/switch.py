@@ -15,19 +15,19 @@ from ..._core.closure import closure_convert
 from ..._core.errors import InputError
 from ..._core.flow import when, zeros_unless
 from ..._core.results import SUCCESS
-from ..._core.trees import all_finite, any_nonzero, cast, select
+from ..._core.trees import all_finite, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
 from ..._paths.path import increment
 from ..._terms.equation import Equation
 from ..base import AbstractSolver
-from ..explicit import ExplicitStepper
+from ..explicit import ExplicitMethod
 from ..explicit_methods import Tsit5
+from ..method import Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..runge_kutta import AbstractERK
-from ..stages import real_stability_bound
-from ..stepper import Accuracy, Advice, Interval, Stepper, Taken, Trial
+from ..stages import exceeds_stability_fraction, real_stability_bound
+from .base import StiffMethod
 from .methods import AbstractBuiltInStiff, Rodas5P
-from .stepper import StiffStepper
 
 # The evidence that it takes to go to the stiff method, and to come back. Each attempt adds or takes away 1 or 2.
 _TO_STIFF, _TO_NONSTIFF = 10, 4
@@ -50,44 +50,69 @@ class _Cache(NamedTuple):
     mode: Array  # The power iteration's vector.
 
 
-class _Attempts(NamedTuple):
-    """A trial's cache. The method that did not run has a placeholder."""
-
-    nonstiff: Trial
-    stiff: Trial
-    next: _Cache
-
-
 def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = None) -> Trial:
     """The trial, or zeros. With its `cache`, the matrices in it pass through untouched."""
-    converted, constants = closure_convert(lambda cache: jax.tree.map(jnp.asarray, fn(cache)), cache)
+
+    def arrays(cache: PyTree) -> Trial:
+        return jax.tree.map(jnp.asarray, fn(cache)._replace(near_stability_limit=None))
+
+    converted, constants = closure_convert(arrays, cache)
     blank = zeros_of(converted.out_avals)
     blank = blank if cache is None else blank._replace(cache=cache)
     return when(wanted, lambda old: converted(constants, None if cache is None else old.cache), blank)
 
 
-class _SwitchStepper(Stepper):
+def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
+    return {"num_stiff_steps": is_stiff, "num_switches": switches}
+
+
+def _either_hint(is_stiff: Scalar, stiff: Hint, order: Scalar) -> Hint:
+    """The stiff method's, or one that says no more than the explicit method's `order`."""
+    silent = order, 0, np.inf, np.inf, False
+    return Hint(*(x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=True)))
+
+
+class _EitherDense(Dense):
     """Its stages are whether the step was stiff, and those of both methods."""
 
+    def __init__(self, nonstiff: Dense, stiff: Dense) -> None:
+        self.nonstiff, self.stiff, self.evaluations = nonstiff, stiff, nonstiff.evaluations
+
+    def completed(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        is_stiff, nonstiff, stiff = stages
+        if not self.evaluations:
+            return stages
+        return is_stiff, zeros_unless(~is_stiff, lambda: self.nonstiff.completed(step, y0, nonstiff)), stiff
+
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        return stages[0], self.nonstiff.interpolant(step, y0, stages[1]), self.stiff.interpolant(step, y0, stages[2])
+
+    def evaluate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
+        is_stiff, nonstiff, stiff = interpolant
+        values = self.stiff.evaluate(step, stiff, t), self.nonstiff.evaluate(step, nonstiff, t)
+        return select(is_stiff, *map(list, values))
+
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        nonstiff, stiff = self.nonstiff.info(step, y0, y1, stages[1]), self.stiff.info(step, y0, y1, stages[2])
+        return {"is_stiff": stages[0], "nonstiff": nonstiff, "stiff": stiff}
+
+
+class _SwitchMethod(Method):
     is_stiff = True
 
-    def __init__(self, nonstiff: ExplicitStepper, stiff: StiffStepper, order: Scalar) -> None:
-        self.nonstiff, self.stiff, self.equation, self.order = nonstiff, stiff, stiff.equation, order
-        self.dense_evaluations = nonstiff.dense_evaluations
-        self.counters = (*stiff.counters, "num_stiff_steps", "num_switches")
+    def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
+        self.nonstiff, self.stiff, self.order = nonstiff, stiff, order
+        self.dynamics, self.dense = stiff.dynamics, _EitherDense(nonstiff.dense, stiff.dense)
 
-    def inspect(self, t: Scalar, y: Packed) -> Scalar | None:
-        return self.stiff.inspect(t, y)
-
-    def start(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, int]:
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         """Steps that cannot be rejected are all taken by the stiff method, as one unstable step would be too many."""
         history, was_stiff = solver_state or (None, False)
-        _, nonstiff, first_evaluations = self.nonstiff.start(first, y0, None)
-        history, stiff, second_evaluations = self.stiff.start(first, y0, history)
+        _, nonstiff, nonstiff_work = self.nonstiff.init(first, y0, None)
+        history, stiff, stiff_work = self.stiff.init(first, y0, history)
         was_stiff = cast(was_stiff, bool) | (not self.stiff.is_adaptive)
         zero = jnp.int32(0)
         cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered())
-        return _Memory(history, was_stiff), cache, first_evaluations + second_evaluations
+        return _Memory(history, was_stiff), cache, total(nonstiff_work, stiff_work, _switching(False, False))
 
     def solver_state(self, t: Scalar, y: Packed, memory: _Memory) -> PyTree:
         return self.stiff.solver_state(t, y, memory.history), memory.was_stiff
@@ -99,30 +124,36 @@ class _SwitchStepper(Stepper):
         """To the method that takes over, a switch is like a jump."""
         return step._replace(after_jump=(is_stiff != memory.was_stiff) | step.after_jump)
 
-    def _joined(self, is_stiff: Scalar, memory: _Memory, nonstiff: Taken, stiff: Taken) -> Taken:
+    def _joined(self, is_stiff: Scalar, memory: _Memory, nonstiff: Trial, stiff: Trial) -> Trial:
         y1, history = select(is_stiff, (list(stiff.y1), stiff.memory), (list(nonstiff.y1), memory.history))
-        return Taken(y1, _Memory(history, is_stiff), (is_stiff, nonstiff.stages, stiff.stages))
+        stages = is_stiff, nonstiff.stages, stiff.stages
+        return Trial(y1, _Memory(history, is_stiff), stages, select(is_stiff, stiff.error, nonstiff.error))
 
     def attempt(self, step: Interval, y0: Packed, memory: _Memory, cache: _Cache) -> Trial:
         is_stiff = cache.is_stiff
         step = self._restarting(step, memory, is_stiff)
+        kept = cache.stiff._replace(failures=jnp.where(is_stiff, cache.stiff.failures, 0))
         nonstiff = _attempt_if(~is_stiff, lambda _: self.nonstiff.attempt(step, y0, None, cache.nonstiff))
-        stiff = _attempt_if(is_stiff, lambda old: self.stiff.attempt(step, y0, memory.history, old), cache.stiff)
+        stiff = _attempt_if(is_stiff, lambda old: self.stiff.attempt(step, y0, memory.history, old), kept)
         following = self._weighed(nonstiff, stiff, cache)
-        return Trial(
-            self._joined(is_stiff, memory, nonstiff.taken, stiff.taken),
-            select(is_stiff, stiff.error, nonstiff.error),
-            _Attempts(nonstiff, stiff, following),
-            cast(nonstiff.evaluations, int) + cast(stiff.evaluations, int),
-            None if stiff.code is None else jnp.where(is_stiff, stiff.code, SUCCESS),
-            (is_stiff, stiff.choice),
-            (*stiff.counts, is_stiff, following.is_stiff != is_stiff),
+        # The method that did not run keeps its cache, whatever the verdict.
+        first_stages = [select(is_stiff, cache.nonstiff, x) for x in (nonstiff.cache, nonstiff.retry)]
+        retry = jax.tree.map(
+            lambda x, old: x if x is None else select(is_stiff, x, old), stiff.retry, kept, is_leaf=lambda x: x is None
+        )
+        return self._joined(is_stiff, memory, nonstiff, stiff)._replace(
+            work=total(nonstiff.work, stiff.work, _switching(is_stiff, following.is_stiff != is_stiff)),
+            cache=following._replace(nonstiff=first_stages[0], stiff=stiff.cache),
+            retry=_Cache(first_stages[1], retry, *[None] * 5),  # type: ignore[arg-type]
+            choice=(is_stiff, stiff.choice),
+            hint=_either_hint(is_stiff, stiff.hint, self.order),
+            code=None if stiff.code is None else jnp.where(is_stiff, stiff.code, SUCCESS),
         )
 
     def _weighed(self, nonstiff: Trial, stiff: Trial, cache: _Cache) -> _Cache:
         """Count the attempts that speak for the other method, and switch when there are enough."""
         if not self.stiff.is_adaptive or not self.stiff.flat.size:
-            return cache._replace(nonstiff=None, stiff=None)
+            return cache
 
         def power_iteration(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             """Two products at a time, which also measures a complex pair of eigenvalues."""
@@ -133,7 +164,7 @@ class _SwitchStepper(Stepper):
 
         mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
         comfortable = squared < (_COMFORTABLE * real_stability_bound(self.nonstiff.tableau)) ** 2
-        limited = self.nonstiff.near_stability_limit(nonstiff)() | ~all_finite(nonstiff.taken.y1)  # type: ignore[misc]
+        limited = exceeds_stability_fraction(self.nonstiff.tableau, nonstiff.stages) | ~all_finite(nonstiff.y1)
         change = jnp.where(
             cache.is_stiff, jnp.where(comfortable & (cache.stint >= cache.delay), 1, -2), jnp.where(limited, 1, -1)
         )
@@ -142,67 +173,21 @@ class _SwitchStepper(Stepper):
         delay = jnp.where(cache.stint < 3 * _TO_STIFF, jnp.minimum(4 * cache.delay + 8, 512), 0)
         evidence, stint = (jnp.where(switches, 0, x) for x in (evidence, cache.stint + 1))
         delay = jnp.where(switches & ~cache.is_stiff, delay, cache.delay)
-        return _Cache(None, None, cache.is_stiff ^ switches, evidence, stint, delay, mode)
+        return _Cache(cache.nonstiff, cache.stiff, cache.is_stiff ^ switches, evidence, stint, delay, mode)
 
-    def commit(self, trial: Trial, accepted: Scalar, cache: _Cache) -> _Cache:
-        nonstiff, stiff, following = trial.cache
-        committed = self.stiff.commit(stiff, accepted & cache.is_stiff, cache.stiff)
-        return following._replace(
-            nonstiff=select(cache.is_stiff, cache.nonstiff, self.nonstiff.commit(nonstiff, accepted, cache.nonstiff)),
-            stiff=committed._replace(failures=jnp.where(cache.is_stiff, committed.failures, 0)),
-        )
-
-    def advice(self, trial: Trial, cache: _Cache) -> Advice:
-        stiff = self.stiff.advice(trial.cache.stiff, cache.stiff)
-
-        def revise(factor: Scalar, keep: Scalar, change: Scalar) -> Scalar:
-            explicit = jnp.where(keep, jnp.maximum(factor, 1), factor)
-            return jnp.where(cache.is_stiff, cast(stiff.revise(factor, keep, change), factor.dtype), explicit)
-
-        return Advice(jnp.where(cache.is_stiff, stiff.order, self.order), revise)
-
-    def replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> Taken:
+    def replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> Trial:
         is_stiff, own = choice
         step = self._restarting(step, memory, is_stiff)
-        nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None))
-        stiff = zeros_unless(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own))
-        return self._joined(is_stiff, memory, nonstiff, stiff)
+        nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None)[:4])
+        stiff = zeros_unless(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own)[:4])
+        return self._joined(is_stiff, memory, Trial(*nonstiff), Trial(*stiff))
 
-    def estimate(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> tuple[Taken, PyTree]:
-        """Its error is that of both methods, one of which is zero."""
-        is_stiff, own = choice
-        step = self._restarting(step, memory, is_stiff)
-        nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.estimate(step, y0, None, None))
-        stiff = zeros_unless(is_stiff, lambda: self.stiff.estimate(step, y0, memory.history, own))
-        return self._joined(is_stiff, memory, nonstiff[0], stiff[0]), [nonstiff[1], stiff[1]]
-
-    def filtered(self, error: PyTree, cache: _Cache) -> Packed:
-        return select(any_nonzero(error[1]), list(self.stiff.filtered(error[1], cache.stiff)), list(error[0]))
+    def filtered(self, error: Packed, attempt: Trial) -> Packed:
+        stiff = self.stiff.filtered(error, attempt._replace(cache=attempt.cache.stiff))
+        return select(attempt.choice[0], list(stiff), list(error))
 
     def restart(self, t: Scalar, y: Packed, memory: _Memory) -> _Memory:
         return memory._replace(history=self.stiff.restart(t, y, memory.history))
-
-    def densify(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
-        is_stiff, nonstiff, stiff = stages
-        if not self.dense_evaluations:
-            return stages
-        return is_stiff, zeros_unless(~is_stiff, lambda: self.nonstiff.densify(step, y0, nonstiff)), stiff
-
-    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
-        return stages[0], self.nonstiff.interpolant(step, y0, stages[1]), self.stiff.interpolant(step, y0, stages[2])
-
-    def interpolate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed:
-        is_stiff, nonstiff, stiff = interpolant
-        return select(
-            is_stiff, list(self.stiff.interpolate(step, stiff, t)), list(self.nonstiff.interpolate(step, nonstiff, t))
-        )
-
-    def dense_info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
-        nonstiff, stiff = (
-            self.nonstiff.dense_info(step, y0, y1, stages[1]),
-            self.stiff.dense_info(step, y0, y1, stages[2]),
-        )
-        return {"is_stiff": stages[0], "nonstiff": nonstiff, "stiff": stiff}
 
 
 class _Either(AbstractLocalInterpolation):
@@ -265,16 +250,16 @@ class AutoSwitch(AbstractBuiltInStiff):
         """That of the first step."""
         return self.nonstiff.error_order(terms)
 
-    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Stepper:
-        nonstiff: Any = self.nonstiff._stepper(equation, accuracy)
-        if not isinstance(nonstiff, ExplicitStepper) or nonstiff.tableau.b_error is None:
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        nonstiff: Any = self.nonstiff._bind(equation, accuracy)
+        if not isinstance(nonstiff, ExplicitMethod) or nonstiff.tableau.b_error is None:
             name = type(self.nonstiff).__name__
             raise InputError(
                 f"`nonstiff` must be a tableau with an error estimate, such as `Tsit5()`, but got `{name}`."
             )
-        stiff = self.stiff._stepper(equation, accuracy)
-        if not isinstance(stiff, StiffStepper):
+        stiff = self.stiff._bind(equation, accuracy)
+        if not isinstance(stiff, StiffMethod):
             name = type(self.stiff).__name__
             raise InputError(f"`stiff` must be a built-in stiff solver, such as `Rodas5P()`, but got `{name}`.")
         stiff.require_ode(self)
-        return _SwitchStepper(nonstiff, stiff, self.error_order(equation.terms))
+        return _SwitchMethod(nonstiff, stiff, self.error_order(equation.terms))

@@ -13,9 +13,9 @@ from ..._paths.levy import AbstractBrownianIncrement, AbstractSpaceTimeLevyArea,
 from ..._paths.path import as_time
 from ..._terms.base import AbstractTerm
 from ..base import AbstractAdaptiveSolver, AbstractStratonovichSolver
+from ..method import Interval
 from ..simple import Stepped, combined, moved, stepped
 from ..stages import node_time
-from ..stepper import Interval
 from .parts import AbstractSplitSolver, reads_state
 from .tableau import StochasticButcherTableau, load_stochastic
 

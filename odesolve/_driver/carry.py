@@ -1,0 +1,53 @@
+"""What the loop carries from step to step besides its `Point`, and what it records of each step."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from .._control.breakpoints import Cursors
+from .._core.types import PyTree, Scalar
+from .._events.conditions import Hit, Seen
+from .._events.events import Pending
+from .._solvers.method import Work
+
+
+class Counts(NamedTuple):
+    attempts: Scalar
+    accepted: Scalar
+    empty: Scalar  # Attempts of no length. They are neither accepted nor rejected steps.
+    near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
+    work: Work
+
+    @property
+    def steps(self) -> Scalar:
+        return self.attempts - self.empty
+
+
+class Carry(NamedTuple):
+    """What only decisions need. None of it is differentiated."""
+
+    t_end: Array  # Where the controller wants the next attempt to end.
+    is_retry: Scalar  # Whether the last attempt was rejected.
+    pending: Pending
+    cache: PyTree
+    controller: PyTree
+    breakpoints: Cursors
+    conditions: Seen | None
+    rows: tuple[Array, ...]  # How many each recorder has written.
+    counts: Counts
+    code: Scalar  # Of `RESULTS`. Any but success ends the solve.
+    blame: Scalar | None  # The code that would be the sensitivity's fault, if the solve ended with it now.
+    meter: PyTree
+
+
+class Record(NamedTuple):
+    """What was decided about a step, so that `replay` need not decide again. The first four describe the attempt."""
+
+    pending: Pending
+    breakpoints: Cursors
+    t_end: Array
+    choice: PyTree
+    t_next: Array | None = None  # Where the next step starts, if that can differ from `t_end`.
+    place: Scalar | None = None  # On a fixed grid.
+    hit: Hit | None = None
+    is_completed: Scalar | None = None  # Whether the output needed the further stages of the dense output.

@@ -1,0 +1,201 @@
+"""From a `SaveAt` to recorders, and from their buffers to `sol.ts`, `sol.ys` and `sol.interpolation`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.checks import show
+from .._core.direction import directed
+from .._core.errors import InputError
+from .._core.flow import zeros_unless
+from .._core.memory import require_memory
+from .._core.times import Times
+from .._core.trees import any_of, cast, is_numeric, nbytes
+from .._core.types import Packed, PyTree, Scalar
+from .._events.conditions import Conditions, NoConditions
+from .._loop.build import padding, strong
+from .._loop.forward import write_if
+from .._loop.program import Span
+from .._paths.dense import DenseInterpolation
+from .._solvers.method import Interval, Method, Point
+from .._terms.equation import Equation
+from .carry import Record
+from .recorders import AtEvents, AtSteps, AtTimes, EveryInterpolant, Observe, Reached, Recorder, Segment
+from .saveat import SaveAt, SubSaveAt, is_sub
+
+
+class Rows(NamedTuple):
+    """Saved values at solver times `ts`. The first `count` are in use; the rest are padding."""
+
+    ts: Array
+    ys: PyTree
+    count: Scalar
+
+    @property
+    def in_use(self) -> Array:
+        return jnp.arange(len(self.ts), dtype=jnp.int32) < self.count
+
+
+class Ending(NamedTuple):
+    y0: Packed
+    point: Point
+    accepted_steps: Scalar
+    filled: dict[Recorder, tuple[PyTree, Array]]  # Each recorder's buffer and number of rows.
+
+
+class Output:
+    def __init__(self, saveat: SaveAt, method: Method, times: Times, max_steps: int, conditions: NoConditions) -> None:
+        self.dense, self.equation, self.times, self.max_steps = method.dense, method.dynamics.equation, times, max_steps
+        subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
+        self._series, self._conditions = [_Series(sub, method, times, max_steps) for sub in subs], conditions
+        self._dense = EveryInterpolant(max_steps, method.dense, conditions.locates) if saveat.dense else None
+        self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
+        self.recorders += [self._dense] if self._dense else []
+        self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
+        self._events = AtEvents(conditions.event.max_events) if conditions.continues else None  # type: ignore[attr-defined]
+        self.recorders += [self._events] if self._events else []
+
+    def init(self) -> tuple[Array, ...]:
+        return tuple(jnp.zeros((), jnp.int32) for _ in self.recorders)
+
+    def emptied(self, cursors: Sequence[Array]) -> tuple[Array, ...]:
+        """For a new stretch. The rows at given times keep their places."""
+        return tuple(i if isinstance(r, AtTimes) else 0 * i for r, i in zip(self.recorders, cursors, strict=True))
+
+    def has_room(self, cursors: Sequence[Array]) -> Scalar:
+        pairs = zip(self.recorders, cursors, strict=True)
+        return ~any_of(i >= r.buffer.length for r, i in pairs if not isinstance(r, AtTimes))
+
+    def require_memory(self, row_avals: Sequence[PyTree]) -> None:
+        """The buffers are copied once as the result is put together."""
+        size = 2 * sum(r.buffer.length * nbytes(row) for r, row in zip(self.recorders, row_avals, strict=True))
+        if self.rows_follow_steps:
+            what = f"Saving the steps of a solve with `max_steps={self.max_steps}`"
+            require_memory(size, what, "Lower `max_steps`, or save less with `SaveAt(ts=...)`, `steps=n` or `fn`.")
+        what = "Saving at all of `saveat.ts`" + (" and at `max_events` events" if self._events else "")
+        require_memory(size, what, "Use fewer, or save less with `fn`.")
+
+    def spans(self, cursors: Sequence[Array], reached: Reached) -> tuple[Span, ...]:
+        return tuple(Span(i, recorder.stop(i, reached)) for recorder, i in zip(self.recorders, cursors, strict=True))
+
+    def needs_completed_stages(self, spans: Sequence[Span]) -> Scalar | None:
+        """Whether this step must compute the stages that only its interpolant uses; `None` if none ever does.
+
+        A search for events has made them already.
+        """
+        wanted = [span.start < span.stop for r, span in zip(self.recorders, spans, strict=True) if r.interpolates]
+        return any_of(wanted) if wanted and self.dense.evaluations and not self._conditions.has_reals else None
+
+    def feeds(self, segment: Segment, record: Record) -> tuple[PyTree, ...]:
+        if record.is_completed is not None:
+            step, y0, stages = Interval(*segment.step[:2]), segment.y0, segment.stages
+            segment = segment._replace(
+                stages=zeros_unless(record.is_completed, lambda: self.dense.completed(step, y0, stages))
+            )
+        return tuple(recorder.feed(segment) for recorder in self.recorders)
+
+    def saved(self, ending: Ending) -> tuple[PyTree, PyTree]:
+        pairs = [series.assemble(ending) for series in self._series]
+        return self._structure.unflatten([ts for ts, _ in pairs]), self._structure.unflatten([ys for _, ys in pairs])
+
+    def events(self, ending: Ending, last: Any, has_stopped: Scalar) -> tuple[PyTree, ...]:
+        """The mask, times, states and elements of the events. `last` fired in the last step, or is -1."""
+        if not isinstance(self._conditions, Conditions):
+            return (None,) * 4
+        if self._events is None:
+            row = ending.point.t, list(ending.point.y), last
+            ts, ys, indices = jax.tree.map(lambda x: jnp.where(last >= 0, x, np.array(padding(x), x.dtype))[None], row)
+        else:
+            (ts, ys, indices), count = ending.filled[self._events]
+            # An event that stops the solve before its first step has passed no recorder.
+            ts, ys, indices = write_if(
+                (count == 0) & (last >= 0), (ts, ys, indices), 0, (ending.point.t, list(ending.point.y), last)
+            )
+        layout, mask = self.equation.layout, self._conditions.mask(jnp.where(has_stopped, last, -1))
+        rows = jax.vmap(lambda y: jax.tree.leaves(layout.unpack(y)), axis_size=len(ts))(ys)
+        ts = jnp.where(ts < np.inf, directed(self.equation.direction, ts), np.inf)
+        return mask, ts, layout.structure.unflatten(rows), indices
+
+    def interpolation(self, ending: Ending, interpolation_cls: Any) -> DenseInterpolation | None:
+        if self._dense is None:
+            return None
+        (ends, infos, full_ends), count = ending.filled[self._dense]
+        t0, equation = self.times.t0, self.equation
+        ts, y0 = jnp.concatenate([t0[None], ends]), equation.layout.unpack(ending.y0)
+        return DenseInterpolation(
+            ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0, full_ends
+        )
+
+
+class _Series:
+    """The rows of one `SubSaveAt`: t0, then its times and steps in order, then t1, then padding."""
+
+    def __init__(self, sub: SubSaveAt, method: Method, times: Times, max_steps: int) -> None:
+        self.sub, self.times, self.max_steps = sub, times, max_steps
+        self.direction = method.dynamics.equation.direction
+        self.observe = _observer(sub, method.dynamics.equation)
+        self.recorders: list[Recorder] = []
+        if sub.ts is not None:
+            self.recorders.append(
+                AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), method.dense, self.observe)
+            )
+        if sub.steps and max_steps >= sub.steps:
+            self.recorders.append(AtSteps(sub.steps, max_steps, self.observe))
+
+    def assemble(self, ending: Ending) -> tuple[Array, PyTree]:
+        parts = [_rows_of(recorder, *ending.filled[recorder]) for recorder in self.recorders]
+        parts = [self._merged(*parts)] if len(parts) == 2 else parts
+        if self.sub.t0:
+            parts.insert(0, self._single(self.times.t0, ending.y0))
+        if not (parts or self.sub.t1):  # No step can be saved, as `max_steps` is below `steps`.
+            return jax.tree.map(lambda x: x[:0], self._single(self.times.t0, ending.y0)[:2])
+        rows = _joined(parts) if parts else None
+        if self.sub.t1:
+            rows = self._with_last(rows, ending)
+        assert rows is not None
+        return jnp.where(rows.in_use, directed(self.direction, rows.ts), np.inf), rows.ys
+
+    def _single(self, t: Array, y: Packed) -> Rows:
+        return Rows(t[None], jax.tree.map(lambda x: x[None], self.observe(t, y)), 1)
+
+    def _merged(self, at_times: Rows, at_steps: Rows) -> Rows:
+        keys = [jnp.where(rows.in_use, jnp.minimum(rows.ts, self.times.t1), np.inf) for rows in (at_times, at_steps)]
+        order = jnp.argsort(jnp.concatenate(keys), stable=True)
+        ts, ys, count = _joined([at_times, at_steps])
+        return Rows(ts[order], jax.tree.map(lambda x: x[order], ys), count)
+
+    def _with_last(self, rows: Rows | None, ending: Ending) -> Rows:
+        last, every = self._single(ending.point.t, ending.point.y), self.sub.steps
+        if rows is None:
+            return last
+        wanted: Scalar = True
+        if every:  # The last step may be among those saved already.
+            wanted = (ending.accepted_steps % every != 0) | ((ending.accepted_steps == 0) & (not self.sub.t0))
+        if not every or self.max_steps % every or not self.max_steps:
+            blank = jax.tree.map(lambda x: jnp.full_like(x, padding(x)), last[:2])
+            rows = _joined([rows, Rows(blank[0], blank[1], 0)])
+        ts, ys = write_if(wanted, rows[:2], rows.count, jax.tree.map(lambda x: x[0], last[:2]))
+        return Rows(ts, ys, rows.count + cast(wanted, jnp.int32))
+
+
+def _observer(sub: SubSaveAt, equation: Equation) -> Observe:
+    def observe(t: Scalar, y: Packed) -> PyTree:
+        value = sub.fn(directed(equation.direction, t), equation.layout.unpack(y), equation.args)
+        if not all(map(is_numeric, jax.tree.leaves(value))):
+            raise InputError(f"`saveat`'s `fn` must return a pytree of arrays, but it returned {show(value)}.")
+        return strong(value)
+
+    return observe
+
+
+def _rows_of(recorder: Recorder, buffer: PyTree, count: Array) -> Rows:
+    return Rows(recorder.ts, buffer, count) if isinstance(recorder, AtTimes) else Rows(buffer[0], buffer[1], count)
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    ts, ys = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(part[:2] for part in parts))
+    return Rows(ts, ys, sum(part.count for part in parts))

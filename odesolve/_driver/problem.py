@@ -1,0 +1,90 @@
+"""What a solve is given, and what it gives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._control.base import AbstractStepSizeController
+from .._core.avals import vary, varying_axes
+from .._core.closure import closure_convert
+from .._core.types import PyTree, Scalar
+from .._events.event import Event, Impulses, accepted_keywords, entries
+from .._paths.dense import DenseInterpolation
+from .._solvers.base import AbstractSolver
+from .carry import Counts
+from .saveat import SaveAt, is_sub
+from .sensitivity import Sensitivity
+
+
+class Resume(NamedTuple):
+    """The states of an earlier solve. Each may be `None`."""
+
+    solver_state: PyTree
+    controller_state: PyTree
+    made_jump: Scalar | None
+
+
+class Problem(NamedTuple):
+    """The arguments of `diffeqsolve`, checked, with the times in one dtype."""
+
+    terms: PyTree
+    solver: AbstractSolver
+    t0: Array
+    t1: Array
+    dt0: Array | None
+    y0: PyTree
+    args: PyTree
+    saveat: SaveAt
+    controller: AbstractStepSizeController
+    max_steps: int | None
+    resume: Resume
+    direction: int | None  # 1 or -1 if it is known that t0 < t1 or t0 > t1.
+    refusal: Scalar | None  # The `RESULTS` code of the checks that had to wait for run time, if any did.
+    event: Event | None = None
+    impulses: Impulses | None = None
+    progress_meter: Any = None  # `None` stands for `NoProgressMeter()`.
+    sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # Of (problem, method, controller, accuracy).
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What an event's condition may ask for."""
+        names = "terms", "solver", "t0", "t1", "dt0", "saveat", "max_steps"
+        return {name: getattr(self, name) for name in names} | {"stepsize_controller": self.controller}
+
+
+class Outcome(NamedTuple):
+    ts: PyTree
+    ys: PyTree
+    interpolation: DenseInterpolation | None
+    counts: Counts
+    code: Scalar
+    resume: Resume
+    t_reached: Array
+    looks_stiff: Scalar
+    events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
+
+
+Integrate = Callable[[Problem, int | None], Outcome]
+
+
+def varying_alike(problem: Problem) -> Problem:
+    """Make every array vary over each mesh axis that any does, those in the user's closures included."""
+
+    def user_functions(t: Array, y: PyTree) -> PyTree:
+        saved = [sub.fn(t, y, problem.args) for sub in jax.tree.leaves(problem.saveat.subs, is_leaf=is_sub)]
+        effects = [] if problem.event is None else [x for x in entries(problem.event.effect) if x is not None]
+        changed = [effect(t, y, problem.args) for effect in effects]
+        if problem.impulses is not None:
+            changed.append(problem.impulses.effect(jnp.int32(0), t, y, problem.args))
+        if problem.event is not None:
+            changed += [
+                fn(t, y, problem.args, **accepted_keywords(fn, problem.keywords))
+                for fn in entries(problem.event.cond_fn)
+            ]
+        return problem.solver.func(problem.terms, t, y, problem.args), saved, changed
+
+    _, constants = closure_convert(user_functions, problem.t0, problem.y0)
+    return vary(problem, varying_axes((problem, constants)))

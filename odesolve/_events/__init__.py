@@ -1,0 +1,1 @@
+"""Conditions, their roots and effects, and impulses."""

@@ -1,0 +1,98 @@
+"""Finding the first place in a step where one of several functions reaches zero."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.flow import repeat
+from .._core.trees import select
+from .._core.types import Scalar
+
+# The fractions of a step that a window spans: at most, and at least while it only looks for a dip.
+_WIDEST, _NARROWEST_FOR_DIPS = 0.5, 2.0**-14
+
+
+class Signs(NamedTuple):
+    """Where each function is. Values at a root are rounding noise, so the sign is remembered rather than read."""
+
+    values: Array
+    held: Array  # Each one's sign; zero until a function that starts at zero has left it.
+    # For a function that is heading away from its root but is not yet seen to have left it, the signed value that it
+    # began with, at most zero. Otherwise NaN.
+    floors: Array
+
+
+def signs_at(values: Array) -> Signs:
+    return Signs(values, jnp.sign(values), jnp.full_like(values, np.nan))
+
+
+def crossed(signs: Signs, values: Array) -> Array:
+    signed = signs.held * values
+    return (signs.held != 0) & jnp.where(signs.floors <= 0, signed < signs.floors, signed <= 0)
+
+
+def fires(signs: Signs, values: Array, ways: np.ndarray) -> Array:
+    """`ways` is 1 for rising alone, -1 for falling alone, and 0 for both."""
+    hit = crossed(signs, values)
+    return hit & (signs.held != ways.astype(values.dtype)) if ways.any() else hit
+
+
+def moved(signs: Signs, values: Array) -> Signs:
+    stays = (values == 0) | ((signs.floors <= 0) & ~crossed(signs, values) & (signs.held * values <= 0))
+    return Signs(values, jnp.where(stays, signs.held, jnp.sign(values)), jnp.where(stays, signs.floors, np.nan))
+
+
+def _may_dip(signs: Array, first: Array, middle: Array, last: Array) -> Array:
+    """Whether the parabola through three values turns inside their span, near or beyond zero."""
+    bend, rise = signs * (first - 2 * middle + last), last - first
+    return (abs(rise) < 2 * bend) & (8 * bend * signs * middle - rise * rise < 2 * bend * bend)
+
+
+class Search(NamedTuple):
+    theta: Array  # How far the step has been searched.
+    width: Array
+    signs: Signs
+    index: Scalar  # Of the function that fires at `theta`, or -1.
+    unresolved: Scalar  # Whether it came back to its last root without being seen to leave it.
+
+
+def first_index(flags: Array) -> Array:
+    return jnp.where(jnp.any(flags), lax.argmax(flags, 0, np.int32), -1)
+
+
+def search(
+    values_at: Callable[[Array], Array], signs: Signs, ways: np.ndarray, precision: Array, wanted: Scalar
+) -> Search:
+    """March through the step in windows of three samples, halving any in which a function fires or may dip.
+
+    That brackets the earliest root to `precision`, and ends on its far side.
+    """
+
+    def look(state: Search) -> Search:
+        theta, width, signs = state[:3]
+        middle, last = values_at(theta + 0.5 * width), values_at(theta + width)
+        between = moved(signs, middle)
+        early, late = fires(signs, middle, ways), fires(between, last, ways)
+        firing, finest = early | late, width <= precision
+        dips = _may_dip(signs.held, signs.values, middle, last) & (width > _NARROWEST_FOR_DIPS)
+        halves = jnp.any(firing | dips) & ~finest
+        # A function that fires with another keeps its old side, and fires in turn when the solve goes on.
+        after = moved(between, last)
+        after = after._replace(held=jnp.where(early, signs.held, jnp.where(late, between.held, after.held)))
+        # The width doubles only where that keeps `theta` a multiple of it, so that the search ends at exactly 1.
+        doubled = (theta + width) / (2 * width)
+        wider = jnp.where((doubled == jnp.floor(doubled)) & (width < _WIDEST), 2 * width, width)
+        passed = Search(theta + width, wider, after, first_index(firing), jnp.any(firing & (signs.floors <= 0)))
+        return select(halves, state._replace(width=0.5 * width), passed)
+
+    # Most steps are far from any root. Their two windows need none of that bookkeeping.
+    a, b, c, d = (values_at(0 * precision + theta) for theta in (0.25, 0.5, 0.75, 1))
+    held = signs.held
+    apart = (held * a > 0) & (held * b > 0) & (held * c > 0) & (held * d > 0)
+    clear = wanted & jnp.all(apart & ~_may_dip(held, signs.values, a, b) & ~_may_dip(held, b, c, d))
+    signs = select(clear, Signs(d, held, jnp.full_like(d, np.nan)), signs)
+    start = Search(clear.astype(precision.dtype), 0 * precision + _WIDEST, signs, jnp.int32(-1), jnp.array(False))
+    return repeat(lambda state: wanted & (state.theta < 1) & (state.index < 0), look, start)

@@ -1,0 +1,164 @@
+"""Adding a pullback's results to running totals in place.
+
+JAX's cotangent for an array of which a step reads a few entries is a whole array of zeros with those entries written
+in. To add that to a total in every step would cost the steps times the array. So the pullback is run with the totals
+threaded through it, and each such write goes straight into its total.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from .._core.avals import vary, varying_axes
+from .._core.closure import closure_convert
+from .._core.flow import switch
+from .._core.jaxprs import CALLS, Environment, apply_equation, callee, opened, scan_counts
+from .._core.types import Leaves, Scalar
+
+Sinks = Mapping[int, int]
+"""For the places of some outputs, the total that each is added to."""
+
+
+def accumulate(pull: Callable[[], Leaves], totals: Mapping[int, Array], live: Scalar) -> Leaves:
+    """`pull()`, in which each place that has a total holds that, plus its result if `live`."""
+    converted, constants = closure_convert(pull, hoist=False)
+    adder = _Adder(dict(totals), live)
+    outputs = adder.run(converted.jaxpr, constants, {i: i for i in totals})
+    return [adder.totals.get(i, x) for i, x in enumerate(outputs)]
+
+
+def _zeros(jaxpr: Jaxpr) -> set[Any]:
+    zeros: set[Any] = set()
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("broadcast_in_dim", "pvary") and _is_zero(equation.invars[0], zeros):
+            zeros.add(equation.outvars[0])
+    return zeros
+
+
+def _is_zero(atom: Any, zeros: set[Any]) -> bool:
+    return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
+
+
+def _summands(equation: JaxprEqn, place: int, zeros: set[Any]) -> list[int] | None:
+    """The operands that pass into an output by addition alone. `None` if that output has to be formed."""
+    name = equation.primitive.name
+    if name in ("add_any", "scatter-add"):
+        return [0, 1] if name == "add_any" else [0]
+    if name == "dynamic_update_slice":
+        return [] if _is_zero(equation.invars[0], zeros) else None
+    if name == "pad":
+        is_plain = all(
+            min(low, high) >= 0 and not interior for low, high, interior in equation.params["padding_config"]
+        )
+        return [] if is_plain and _is_zero(equation.invars[1], zeros) else None
+    if name == "scan":
+        (body, _), (constants, carried) = opened(equation.params["jaxpr"]), scan_counts(equation)
+        is_sum = place < carried and body.invars[constants + place] in _routes(body, {place: 0})
+        return [constants + place] if is_sum else None
+    return [] if name in CALLS or (name == "cond" and equation.params.get("branches_platforms") is None) else None
+
+
+def _routes(jaxpr: Jaxpr, sinks: Sinks) -> dict[Any, int]:
+    """The variables whose only use is to be added into one of the `sinks`, and their totals."""
+    atoms = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    uses, zeros = Counter(x for x in atoms if not isinstance(x, Literal)), _zeros(jaxpr)
+
+    def used_once(atoms: Sequence[Any], total: int) -> dict[Any, int]:
+        return {x: total for x in atoms if not isinstance(x, Literal) and uses[x] == 1}
+
+    routes = {x: total for i, total in sinks.items() for x in used_once([jaxpr.outvars[i]], total)}
+    for equation in reversed(jaxpr.eqns):
+        for place, output in enumerate(equation.outvars):
+            if output in routes:
+                if (summands := _summands(equation, place, zeros)) is None:
+                    del routes[output]
+                else:
+                    routes |= used_once([equation.invars[i] for i in summands], routes[output])
+    return routes
+
+
+class _Adder:
+    """An interpreter, in which `None` stands for a value that is in its total already."""
+
+    def __init__(self, totals: dict[int, Array], live: Scalar) -> None:
+        self.totals, self.live = totals, live
+
+    def _masked(self, x: Array) -> Array:
+        return jnp.where(self.live, x, jnp.zeros_like(x))
+
+    def run(self, closed: Any, operands: Leaves, sinks: Sinks) -> Leaves:
+        jaxpr, constants = opened(closed)
+        values = Environment([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands])
+        routes, zeros = _routes(jaxpr, sinks), _zeros(jaxpr)
+
+        def add(atom: Any, total: int) -> None:
+            if (value := values.read([atom])[0]) is not None and not _is_zero(atom, zeros):
+                self.totals[total] += self._masked(value)
+
+        for equation in jaxpr.eqns:
+            routed = {i: routes[x] for i, x in enumerate(equation.outvars) if x in routes}
+            for place, total in routed.items():
+                for i in _summands(equation, place, zeros) or ():
+                    add(equation.invars[i], total)
+            operands = values.read(equation.invars)
+            values.write(equation.outvars, self._apply(equation, operands, routed))
+        for place, total in sinks.items():
+            add(jaxpr.outvars[place], total)
+        return [None if i in sinks else x for i, x in enumerate(values.read(jaxpr.outvars))]
+
+    def _apply(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Sequence[Any]:
+        name = equation.primitive.name
+        if not sinks:
+            return apply_equation(equation, operands)
+        if name in CALLS:
+            return self.run(callee(equation), operands, sinks)
+        if name in ("cond", "scan"):
+            return getattr(self, f"_{name}")(equation, operands, sinks)
+        total = self.totals[sinks[0]]
+        if name == "scatter-add":
+            arguments = [total, operands[1], self._masked(operands[2])]
+            total = apply_equation(equation, vary(arguments, varying_axes(arguments)))[0]
+        elif name == "dynamic_update_slice":
+            total = _add_block(total, self._masked(operands[1]), operands[2:])
+        elif name == "pad":
+            total = _add_block(total, self._masked(operands[0]), [x[0] for x in equation.params["padding_config"]])
+        self.totals[sinks[0]] = total
+        return [None]
+
+    def _inside(self, totals: dict[int, Array], jaxpr: Any, operands: Leaves, sinks: Sinks) -> tuple[Any, Leaves]:
+        inner = _Adder(dict(totals), self.live)
+        outputs = inner.run(jaxpr, operands, sinks)
+        return inner.totals, outputs
+
+    def _cond(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Leaves:
+        totals = {total: self.totals[total] for total in sinks.values()}
+        branches = [lambda x=x: self._inside(totals, x, operands[1:], sinks) for x in equation.params["branches"]]
+        totals, outputs = switch(operands[0], branches)
+        self.totals |= totals
+        return outputs
+
+    def _scan(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Leaves:
+        first, carried = scan_counts(equation)
+        init = [None if i in sinks else x for i, x in enumerate(operands[first : first + carried])]
+
+        def body(carry: tuple[Any, Leaves], row: Leaves) -> tuple[Any, Leaves]:
+            totals, outputs = self._inside(
+                carry[0], equation.params["jaxpr"], [*operands[:first], *carry[1], *row], sinks
+            )
+            return (totals, outputs[:carried]), outputs[carried:]
+
+        options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+        start = {total: self.totals[total] for total in sinks.values()}, init
+        (totals, carry), stacked = lax.scan(body, start, operands[first + carried :], **options)
+        self.totals |= totals
+        return [*carry, *stacked]
+
+
+def _add_block(total: Array, block: Array, start: Sequence[Any]) -> Array:
+    old = lax.dynamic_slice(total, start, block.shape, allow_negative_indices=False)
+    return lax.dynamic_update_slice(total, old + block, start, allow_negative_indices=False)

@@ -1,0 +1,121 @@
+"""Batching. Each `vmap` is recorded as a `Level`, and applied when the loop is lowered.
+
+The members then run in lockstep: all control flow is shared, and a member that is done is masked.
+So a checkpoint is one contiguous write, and no `select` ever spans a whole buffer.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import unmapped_aval
+
+from .._core.types import Leaves, Mask, Scalar
+from .gather import everyones
+from .program import Program
+
+LANES = "odesolve_lanes"  # The name of the level of a chunk.
+
+
+class Out(enum.Enum):
+    """How an output relates to the members of a level."""
+
+    MAPPED = enum.auto()
+    SHARED = enum.auto()
+    SUMMED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Level:
+    """One `vmap`. Its axis leads in the operands that it maps, ahead of those of inner levels."""
+
+    size: int
+    name: Hashable
+    coupled: bool  # Whether the program communicates over this axis.
+    spmd_name: Any
+    mapped: Mask
+    outputs: tuple[Out, ...]
+    mesh_axes: tuple[Hashable, ...] = ()  # Those of an explicit mesh over which it is sharded.
+    mesh: Any = None
+    on_device: bool = False  # Whether it is one device's share of a batch.
+
+    def stacked(self, aval: Any) -> Any:
+        if self.mesh_axes:
+            aval = aval.update(sharding=jax.NamedSharding(self.mesh, aval.sharding.spec))
+        return unmapped_aval(self.size, 0, aval, self.mesh_axes or None)
+
+
+def steps_apart(program: Program, level: Level) -> bool:
+    """Whether the level's members take their own steps. Otherwise it maps tangents or cotangents alone."""
+    return any(level.mapped[: len(jax.tree.leaves(program.avals))])
+
+
+@dataclass
+class Patience:
+    """Lets a loop in lanes end without its stragglers, which are then run again among themselves."""
+
+    endless: Scalar
+    abandoned: Scalar | None = None  # The loop sets it.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The levels, innermost first, as the code for one member sees them."""
+
+    levels: tuple[Level, ...] = ()
+    patience: Patience | None = None  # Only with a single level.
+
+    def __bool__(self) -> bool:
+        return bool(self.levels)
+
+    @property
+    def size(self) -> int:
+        return math.prod(level.size for level in self.levels)
+
+    def any(self, flag: Scalar, *, coupled_only: bool = False) -> Scalar:
+        """Whether `flag` is set for any member."""
+        for level in self.levels:
+            if level.coupled or not coupled_only:
+                flag = jnp.any(everyones(flag, level))
+        return flag
+
+    def least(self, value: Scalar) -> Scalar:
+        for level in self.levels:
+            value = jnp.min(everyones(value, level), initial=jnp.inf)
+        return value
+
+    @property
+    def are_in_lanes(self) -> bool:
+        return any(level.name == LANES for level in self.levels)
+
+    def lift(self, fn: Callable[..., Sequence[Leaves]]) -> Callable[..., Sequence[Leaves]]:
+        """Map a function from lists of operands to lists of outputs over every level."""
+        for level in self.levels:
+            fn = _lift(fn, level)
+        return fn
+
+
+def _lift(fn: Callable[..., Sequence[Leaves]], level: Level) -> Callable[..., Sequence[Leaves]]:
+    in_axes = [0 if flag else None for flag in level.mapped]
+
+    def collect(x: Any, how: Out) -> Any:
+        if x is None or how is Out.MAPPED:
+            return x
+        if how is Out.SUMMED:
+            return jnp.sum(x, axis=0)
+        # Taking one member, rather than `out_axes=None`, also counts the output's cotangent once.
+        return lax.index_in_dim(x, 0, keepdims=False) if level.size else jnp.zeros(x.shape[1:], x.dtype)
+
+    def lifted(*groups: Leaves) -> list[Leaves]:
+        mapped = jax.vmap(
+            fn, (in_axes,) * len(groups), axis_name=level.name, axis_size=level.size, spmd_axis_name=level.spmd_name
+        )
+        results = mapped(*(list(group) for group in groups))
+        return [[collect(x, how) for x, how in zip(group, level.outputs, strict=True)] for group in results]
+
+    return lifted

@@ -1,0 +1,147 @@
+"""A solver bound to an equation, as the driver steps it."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from .._core.norms import rms_norm
+from .._core.trees import cast, select
+from .._core.types import Packed, PyTree, Scalar
+from .._terms.dynamics import Dynamics
+
+ErrorNorm = Callable[[Packed, Packed, Packed], Scalar]
+"""`(error, y0, y1)` to the size of the error, where 1 is the tolerance."""
+
+Work = dict[str, Scalar]
+"""Counts, by their names in `stats`."""
+
+EVALUATIONS = "num_vf_evals"
+
+
+class Accuracy(NamedTuple):
+    """What a solve asks of its steps."""
+
+    norm: ErrorNorm = lambda error, *_: rms_norm(error)
+    # `rtol` and `atol`, each a number or a packed state. `None` if no step can be rejected.
+    tolerances: Callable[[], tuple[PyTree, PyTree]] | None = None
+    interpolates: bool = False  # Whether dense output is used.
+
+
+class Point(NamedTuple):
+    """Where a solve is. This is what is differentiated, and all that a checkpoint holds."""
+
+    t: Scalar
+    y: Packed
+    memory: PyTree
+
+
+class Interval(NamedTuple):
+    """Where a step lies, in solver time. A flag that can never be set in a solve is a Python `False`."""
+
+    t0: Scalar
+    t1: Scalar
+    after_jump: Scalar = False
+    horizon: Scalar | None = None  # The last time before the next jump.
+    beyond_jump: Scalar | None = None  # The float beyond a jump at which it ends, and otherwise `t1`.
+    is_empty: Scalar = False  # A step of no length gives a derivative to the time of an impulse, or to `t1 == t0`.
+
+    @property
+    def t_next(self) -> Scalar:
+        """Where the next step starts."""
+        return self.t1 if self.beyond_jump is None else self.beyond_jump
+
+
+class Hint(NamedTuple):
+    """What a method knows about its next step. `None` leaves a matter to the controller."""
+
+    order: Scalar | None = None  # Of this step's error estimate.
+    least: Scalar | None = None  # Bounds on the ratio of the next step to this one.
+    most: Scalar | None = None
+    trend: Scalar | None = None  # The ratio of this step to the last accepted one, if a fall is to be followed.
+    shrinks: Scalar = False  # Whether an accepted step may be followed by a shorter one.
+
+
+class Trial(NamedTuple):
+    """What a step computed. A replayed one has only the first four fields."""
+
+    y1: Packed
+    memory: PyTree
+    stages: PyTree  # What its dense output is made from.
+    error: Packed | None
+    work: Work = {}  # noqa: RUF012
+    cache: PyTree = None  # For the next attempt, if this one is accepted.
+    retry: PyTree = None  # The same if it is rejected, with `None` for each part that does not depend on that.
+    choice: PyTree = None  # For `replay`: what was decided, or found by iteration.
+    hint: Hint = Hint()
+    code: Scalar | None = None  # A `RESULTS` code, if the step can fail. It ends the solve unless the step is rejected.
+    near_stability_limit: Callable[[], Scalar] | None = None  # Computed only when asked for.
+
+    def next_cache(self, accepted: Scalar) -> PyTree:
+        def part(retry: PyTree, cache: PyTree) -> PyTree:
+            return cache if retry is None else select(accepted, cache, retry)
+
+        return jax.tree.map(part, self.retry, self.cache, is_leaf=lambda x: x is None)
+
+
+class Dense(abc.ABC):
+    """A method's solution within a step."""
+
+    evaluations = 0  # Of the field, in `completed`.
+
+    def completed(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        """`stages`, with any that only the dense output needs."""
+        return stages
+
+    def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
+        """What `evaluate` needs, made once in a step from the completed stages."""
+        return y0, stages
+
+    @abc.abstractmethod
+    def evaluate(self, step: Interval, interpolant: PyTree, t: Scalar) -> Packed: ...
+
+    @abc.abstractmethod
+    def info(self, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
+        """The keyword arguments of the solver's `interpolation_cls`."""
+
+
+class Method(abc.ABC):
+    """It keeps two kinds of state.
+
+    `memory` is part of the solution, as a multistep history is: it is differentiated, checkpointed, and rolled back on
+    rejection. `cache` only saves work, as a first stage or a Jacobian does: it can outlive a rejection, and `replay`
+    does without it.
+    """
+
+    dynamics: Dynamics
+    dense: Dense
+    is_stiff = False
+
+    @abc.abstractmethod
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
+        """The memory, the cache, and every count that the method keeps. `solver_state` is the user's, or `None`."""
+
+    def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        """The memory with which to go on from a state that the last step did not lead to."""
+        return memory
+
+    @abc.abstractmethod
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial: ...
+
+    @abc.abstractmethod
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
+        """An attempt again, in the form that is differentiated. Its error is yet to be `filtered`."""
+
+    def filtered(self, error: Packed, attempt: Trial) -> Packed:
+        """A replayed error, with stiff components damped as they were in the `attempt`."""
+        return error
+
+    def solver_state(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
+        """The public state from which to resume."""
+        return None
+
+
+def total(*works: Work) -> Work:
+    names = dict.fromkeys(name for work in works for name in work)
+    return {name: sum(cast(work[name], int) for work in works if name in work) for name in names}

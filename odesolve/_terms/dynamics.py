@@ -1,0 +1,73 @@
+"""What the driver asks of an equation between steps: its rate, and the states that it allows."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from .._core.direction import directed
+from .._core.results import RESULTS, SUCCESS, code_of
+from .._core.trees import stop_gradient
+from .._core.types import Packed, PyTree, Scalar
+from .conform import conform
+from .constraints import Constraints
+from .equation import Equation
+from .flat import Flat
+from .inspection import inspect_system
+from .system import System
+
+
+class Dynamics:
+    """Every state is allowed. `func` is a solver's, and serves terms that have no field of their own."""
+
+    is_constrained = False
+
+    def __init__(self, equation: Equation, func: Callable[..., PyTree] | None = None) -> None:
+        self.equation, self._func = equation, func
+
+    def slope(self, f: Packed) -> Packed:
+        """dy/dt, given the field."""
+        return f
+
+    def rate(self, t: Scalar, y: Packed) -> Packed:
+        """dy/dt in solver time, for step control. It has no derivative."""
+        equation = self.equation
+        if equation.has_field or self._func is None:
+            field = equation.frozen_field(t, y)
+        else:
+            terms, t, state, args = stop_gradient((equation.terms, t, equation.layout.unpack(y), equation.args))
+            value = conform(self._func(terms, t, state, args), state, "The solver's `func`")
+            field = stop_gradient(equation.layout.pack(value))
+        return self.slope([directed(equation.direction, x) for x in field])
+
+    def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
+        """The state from which a DAE can start at `t`, differentiably, and a `RESULTS` code."""
+        return y, SUCCESS
+
+    def inspect(self, t: Scalar, y: Packed) -> Scalar:
+        """A `RESULTS` code for what the user said about the equation."""
+        return SUCCESS
+
+
+class StiffDynamics(Dynamics):
+    """Those of a `System`, which may have a mass matrix, a sparsity pattern and a user's derivatives."""
+
+    def __init__(self, equation: Equation, flat: Flat, system: System, needs_exact_derivatives: bool) -> None:
+        super().__init__(equation)
+        self._flat, self._system, self._needs_exact_derivatives = flat, system, needs_exact_derivatives
+        self.is_constrained = system.mass is not None and flat.size > 0
+        self.constraints = Constraints.of(system) if self.is_constrained else None
+
+    def slope(self, f: Packed) -> Packed:
+        """That of a DAE's differential components, with no derivative in the mass matrix."""
+        if self.constraints is None:
+            return f
+        return self._flat.unravel(stop_gradient(self.constraints).slope(self._flat.ravel(f)))
+
+    def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
+        if self.constraints is None:
+            return y, SUCCESS
+        corrected, found = self.constraints.satisfy(t, self._flat.ravel(y))
+        return self._flat.unravel(corrected), jnp.where(found, SUCCESS, code_of(RESULTS.inconsistent_constraints))
+
+    def inspect(self, t: Scalar, y: Packed) -> Scalar:
+        return inspect_system(self._system, t, self._flat.ravel(y), self._needs_exact_derivatives)

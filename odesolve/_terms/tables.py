@@ -1,0 +1,115 @@
+"""Tables: arrays that a field reads at a place that depends on the time or the state.
+
+A function here has its constants first, then the time, and then the state.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .._core.closure import Converted, hoisted
+from .._core.flow import repeat
+from .._core.jaxprs import READS, apply_equation, inlining, interpret, opened
+from .._core.times import beside
+from .._core.trees import cast
+from .._core.types import Leaves, Scalar
+
+_DENSE_OUTPUT = "dense_output"  # The name of the jitted function that evaluates one.
+
+
+class Read(NamedTuple):
+    table: int | None  # Its place among the constants; `None` if it is computed.
+    is_invariant: bool  # Whether the table is the same throughout a solve.
+    rows: int
+    by_time: bool
+    by_state: bool
+    axes: frozenset[int]  # The constants that decide the place, such as the times of the rows.
+    is_dense_output: bool
+
+    @property
+    def moves(self) -> bool:
+        return self.is_invariant and (self.by_time or self.by_state)
+
+
+class _Value(NamedTuple):
+    sources: frozenset[int] = frozenset()  # The inputs that it depends on.
+    place: int | None = None  # If it is an input itself.
+
+
+def _rows(equation: JaxprEqn, indices: Sequence[frozenset[int]], time: int) -> int:
+    shape = equation.invars[0].aval.shape  # type: ignore[attr-defined]
+    if equation.primitive.name == "gather":
+        return max((shape[axis] for axis in equation.params["dimension_numbers"].start_index_map), default=1)
+    return max((n for n, sources in zip(shape, indices, strict=True) if max(sources, default=-1) >= time), default=1)
+
+
+def find_reads(jaxpr: Jaxpr, constants: int) -> list[Read]:
+    """Every indexing operation, in order. Those within a branch or an inner loop are not seen."""
+    reads = []
+
+    def follow(jaxpr: Jaxpr, operands: Leaves, is_dense: bool) -> Leaves:
+        def apply(equation: JaxprEqn, operands: Leaves) -> Leaves:
+            values = [x if isinstance(x, _Value) else _Value() for x in operands]
+            if equation.primitive.name == "jit":
+                inner, own = opened(equation.params["jaxpr"])
+                return follow(inner, [*own, *values], is_dense or equation.params["name"] == _DENSE_OUTPUT)
+            if equation.primitive.name in READS:
+                table, indices = values[0], [x.sources for x in values[1:]]
+                used, is_invariant = frozenset().union(*indices), max(table.sources, default=-1) < constants
+                by = constants in used, max(used, default=-1) > constants
+                reads.append(Read(table.place, is_invariant, _rows(equation, indices, constants), *by, used, is_dense))
+            return [_Value(frozenset().union(*(x.sources for x in values)))] * len(equation.outvars)
+
+        return interpret(jaxpr, operands, apply)
+
+    follow(jaxpr, [_Value(frozenset([i]), i) for i in range(len(jaxpr.invars))], False)
+    return reads
+
+
+def with_tables_hoisted(field: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
+    """Compute now any table that the field derives from its constants, as `u[:, 0]` or `scale * u` is derived."""
+    if not any(read.moves and read.table is None for read in find_reads(field.jaxpr, len(constants))):
+        return field, constants
+    return hoisted(field, constants, lambda equation: equation.invars[:1] if equation.primitive.name in READS else ())
+
+
+def rows_read(jaxpr: Jaxpr, operands: Leaves, reads: Sequence[Read], chosen: Sequence[bool]) -> Array:
+    """The indices of the `chosen` ones among a function's `reads`, as one vector."""
+    remaining = zip(reads, chosen, strict=True)
+    found: Leaves = []
+
+    def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+        if equation.primitive.name in READS and (pair := next(remaining))[1]:
+            found.extend(jnp.clip(cast(x, np.int32), 0, pair[0].rows - 1).ravel() for x in operands[1:])
+        return apply_equation(equation, operands)
+
+    interpret(jaxpr, operands, inlining(apply))
+    return jnp.concatenate(found)
+
+
+def first_knot(rows_at: Callable[[Array], Array], t0: Array, t1: Array, wanted: Scalar) -> Array:
+    """The first float at which other rows are read than just after `t0`, or infinity if none is up to just after `t1`.
+
+    It gallops ahead before it bisects, since a periodic table may come back to the same row.
+    """
+    start, last = beside(t0, 1), beside(t1, 1)
+    rows = rows_at(start)
+
+    def trial(bracket: tuple[Array, Array]) -> Array:
+        low, high = bracket
+        ahead = jnp.minimum(jnp.maximum(low + jnp.maximum(low - start, (last - start) / 64), beside(low, 1)), last)
+        return jnp.where(high < np.inf, low + 0.5 * (high - low), ahead)
+
+    def narrowed(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        t = trial(bracket)
+        is_same = jnp.all(rows_at(t) == rows)
+        return jnp.where(is_same, t, bracket[0]), jnp.where(is_same, bracket[1], t)
+
+    def is_open(bracket: tuple[Array, Array]) -> Scalar:
+        return wanted & (bracket[0] < (t := trial(bracket))) & (t < bracket[1])
+
+    return repeat(is_open, narrowed, (start, jnp.full_like(start, np.inf)))[1]
