@@ -13,6 +13,7 @@ from jax import Array
 
 from .._core.direction import directed
 from .._core.flow import branch
+from .._core.materialise import materialise
 from .._core.results import RESULTS, SUCCESS, first_code, first_failure
 from .._core.trees import all_finite, any_of, cast, read_row, stop_gradient
 from .._core.types import Packed, Scalar
@@ -45,7 +46,8 @@ class Events:
         self.equation, self.conditions, self._impulses, self.impulse_ts = equation, conditions, impulses, []
         if impulses is not None and len(impulses.ts):
             ts = directed(equation.direction, cast(impulses.ts, equation.t0.dtype))
-            self._order = cast(jnp.argsort(stop_gradient(ts), stable=True), np.int32)
+            # XLA would take seconds to sort a long constant while it compiles.
+            self._order = cast(jnp.argsort(materialise(stop_gradient(ts)), stable=True), np.int32)
             self.impulse_ts = [ts[self._order]]
         self.change_state = conditions.continues or bool(self.impulse_ts)
 

@@ -27,9 +27,14 @@ Sinks = Mapping[int, int]
 def accumulate(pull: Callable[[], Leaves], totals: Mapping[int, Array], live: Scalar) -> Leaves:
     """`pull()`, in which each place that has a total holds that, plus its result if `live`."""
     converted, constants = closure_convert(pull, hoist=False)
-    adder = _Adder(dict(totals), live)
-    outputs = adder.run(converted.jaxpr, constants, {i: i for i in totals})
-    return [adder.totals.get(i, x) for i, x in enumerate(outputs)]
+
+    def threaded() -> Leaves:
+        adder = _Adder(dict(totals), live)
+        outputs = adder.run(converted.jaxpr, constants, {i: i for i in totals})
+        return [adder.totals.get(i, x) for i, x in enumerate(outputs)]
+
+    pruned, values = closure_convert(threaded, hoist=False)  # Without the arrays of zeros, which nothing now reads.
+    return pruned(values)
 
 
 def _zeros(jaxpr: Jaxpr) -> set[Any]:

@@ -53,13 +53,14 @@ _MAX_SIZE = 4000
 _MAX_TYPICAL_SIZE = 128
 # XLA's limit is 256 KiB, for a fusion of several operations.
 _LARGE_BYTES = 2**15
-_BY_ROW = frozenset({"cond", "dynamic_slice", "dynamic_update_slice", "gather", "while"})
+_BY_ROW = frozenset({"cond", "dynamic_slice", "dynamic_update_slice", "gather", "slice", "while"})
 _DECLINES_KERNELS = jax.__version_info__ >= (0, 12, 2)
 _FUSES_BY_ITSELF = jax.__version_info__ >= (0, 12) and not _DECLINES_KERNELS
 
 
 def _size(equation: JaxprEqn) -> int:
-    return max(variable.aval.size for variable in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
+    read = () if equation.primitive.name == "slice" else equation.invars
+    return max(variable.aval.size for variable in (*read, *equation.outvars))  # type: ignore[attr-defined]
 
 
 def _is_matrix_vector(equation: JaxprEqn) -> bool:

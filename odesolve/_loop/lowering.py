@@ -7,6 +7,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from .._core.avals import flat_mesh, zeros_of
+from .._core.materialise import materialise
 from .._core.trees import pick
 from .._core.types import Leaves, Mask
 from .batch import Batch, Level, steps_apart
@@ -27,6 +28,8 @@ def _with_by_products(outputs: Leaves, op: Op, levels: tuple[Level, ...], keep: 
 
 
 def evaluate_on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    # XLA would move a table that is an `arange` into the loop, and fill it anew in each step.
+    operands = tuple(materialise(x) if x.shape in op.program.table_shapes else x for x in operands)
     if (apart := op.apart()) is not None and suits_lanes(op.program, levels):
         if not apart.nests_loops:
             return _with_by_products(in_lanes(apart, levels, list(operands)), op, levels, keep)

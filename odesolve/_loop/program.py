@@ -19,6 +19,9 @@ from .._core.display import Display
 from .._core.jaxprs import READS, walk
 from .._core.types import PyTree, Scalar
 
+# To go through a whole array of so many entries costs no more than to pick a few of them.
+_SHORT = 256
+
 
 class Inputs(NamedTuple):
     """The operands that can be differentiated."""
@@ -139,9 +142,10 @@ class Program:
 
     @cached_property
     def table_shapes(self) -> frozenset[tuple[int, ...]]:
-        """Those of the arrays of which it reads a part, at a place that it computes."""
+        """Those of the long arrays of which it reads a part, at a place that it computes."""
         equations = walk(equation for jaxpr in self.jaxprs for equation in jaxpr.eqns)
-        return frozenset(x.invars[0].aval.shape for x in equations if x.primitive.name in READS)  # type: ignore[attr-defined]
+        tables: list[Any] = [x.invars[0].aval for x in equations if x.primitive.name in READS]
+        return frozenset(x.shape for x in tables if x.size > _SHORT)
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:

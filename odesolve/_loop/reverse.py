@@ -19,9 +19,6 @@ from .pullback import Pool, linearise
 from .schedule import visit_backwards
 from .tape import Plan, Tape
 
-# To add a whole array of this many entries costs no more than to add a few of them.
-_SMALL = 256
-
 
 class _Gradients(NamedTuple):
     """Cotangents of the active leaves of `Inputs`."""
@@ -72,7 +69,7 @@ class Sweep:
         return Pool(self.pool.level, shared(self.pool.shared))
 
     def _tables(self, gradients: Leaves) -> list[bool]:
-        return [x.size > _SMALL and x.shape in self.program.table_shapes for x in gradients]
+        return [x.shape in self.program.table_shapes for x in gradients]
 
     def _live(self, flag: Scalar) -> Scalar:
         return self.members.any(flag, coupled_only=True)

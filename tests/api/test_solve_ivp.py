@@ -13,6 +13,7 @@ import scipy.sparse
 
 import odesolve as ode
 from odesolve import solve_ivp
+from odesolve._scipy import stretches
 from tests.common import close, decay, run_in_child
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-10}
@@ -347,10 +348,21 @@ def test_warnings_of_unknown_options_and_of_a_tolerance_beyond_float64():
 
 
 @SLOW
-def test_small_problem_is_kept_off_an_accelerator(monkeypatch):
+@pytest.mark.parametrize(("size", "stays"), [(2, False), (20_000, True)])
+def test_only_a_large_problem_stays_on_an_accelerator(size, stays, monkeypatch):
+    accelerator, used, advance = jax.devices()[-1], set(), stretches._advance
+
+    def watched(*arguments):
+        used.update((outputs := advance(*arguments))[2].devices())
+        return outputs
+
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    rates = jax.device_put(np.array([1.0, 2.0]), jax.devices()[-1])
-    close(solve_ivp(decay, (0, 1), [1, 1], "RK45", args=(rates,), **TIGHT).y[:, -1], np.exp([-1, -2]))
+    monkeypatch.setattr(stretches, "_advance", watched)
+    rates = np.linspace(1, 2, size)
+    with jax.default_device(accelerator):
+        result = solve_ivp(decay, (0, 1), np.ones(size), "RK45", args=(jax.device_put(rates, accelerator),), **TIGHT)
+    close(result.y[:, -1], np.exp(-rates))
+    assert used == {accelerator if stays else jax.devices("cpu")[0]}
 
 
 def test_under_transforms():

@@ -31,13 +31,24 @@ def test_the_earliest_event_wins():
     assert ode.is_event(sol.result)
 
 
-def test_a_double_crossing_is_seen_however_narrow():
+def test_a_double_crossing_of_a_parabola_within_one_step():
     def stop(level, end):
         event = ode.Event(lambda t, y, level: y[0] - level, NEWTON)
         return solve(fall, 0, end, np.array([0.0, 10]), level, dt0=end, event=event).ts[0]
 
     times = jax.vmap(stop)(np.array([4.2, 4.999995, 5.001]), np.array([2.0, 2.3, 2.3]))
     close(times, [0.6, 0.999, 2.3], 1e-11)
+
+
+def test_a_dip_between_the_samples_needs_shorter_steps():
+    """The manual states this limit, and its cure."""
+    event = ode.Event(lambda t, y, args: 0.5 - jnp.exp(-(((y - 0.37) / 0.02) ** 2)), NEWTON)
+
+    def end(dtmax):
+        controller = ode.PIDController(1e-8, 1e-8, dtmax=np.array(dtmax))
+        return solve(lambda t, y, _: 1, 0, 1, 0.0, dt0=1, controller=controller, event=event).ts[0]
+
+    close([end(1.0), end(0.1)], [1, 0.37 - 0.02 * np.sqrt(np.log(2))], 1e-12)
 
 
 @slow
@@ -233,6 +244,22 @@ def test_neurons_that_fire_together(solver):
 
 
 @slow
+def test_impulses_reject_no_constant_step():
+    impulses, saveat = ode.Impulses([0, 0.5, 0.5], lambda i, t, y, args: y + 1), ode.SaveAt(steps=True)
+    options = {"solver": ode.Euler(), "dt0": 0.25, "controller": CONSTANT, "max_steps": 4}
+    sol = solve(lambda t, y, _: 4, 0, 1, 0.0, impulses=impulses, saveat=saveat, **options)
+    assert [sol.stats[f"num_{name}steps"] for name in ("", "accepted_", "rejected_")] == [4, 4, 0]
+    close((sol.ts, sol.ys), ([0.25, 0.5, 0.75, 1], [2, 3, 6, 7]), 1e-15)
+
+
+def test_gradient_beside_a_boolean_condition_alone():
+    def final(k):
+        event = ode.Event(lambda t, y, k: t >= 0.5)
+        return solve(decay, 0, 2, 1.0, k, dt0=0.125, controller=CONSTANT, event=event).ys[0]
+
+    close(jax.grad(final)(1.0), -0.5 * np.exp(-0.5))
+
+
 def test_an_impulse_across_a_threshold_fires_the_event():
     def spike(at):
         impulses, event = (

@@ -72,6 +72,15 @@ def test_body(name):
         assert ("xla_cpu_small_call" in jax.jit(ours).lower(x).as_text()) == fits
 
 
+def in_kernels(fn, *arguments, count):
+    """`fn(*arguments)`, which must ask for so many kernels, and where XLA needs it for a call around each row."""
+    lowered = jax.jit(fn).lower(*arguments)
+    if not (0, 12) <= jax.__version_info__ < (0, 12, 2):
+        assert lowered.as_text().count("xla_cpu_small_call") == count
+        assert (lowered.as_text().count("inlineable") > count) == (jax.__version_info__ >= (0, 12, 2))
+    return lowered.compile()(*arguments)
+
+
 def test_rows_of_large_buffers_in_a_kernel():
     """Each member has a table, saved states and checkpoints, of which a step touches a few rows."""
     rates, ts = np.linspace(0.1, 3, 70), np.linspace(0, 1, 200)
@@ -82,14 +91,15 @@ def test_rows_of_large_buffers_in_a_kernel():
 
         return solve(field, 0, 1, 1.0, saveat=SaveAt(ts=ts)).ys.sum()
 
-    found = jax.jit(jax.vmap(jax.value_and_grad(total), (None, 0)))(1.0, np.tile(rates[:, None], 129))
+    batch = jax.vmap(jax.value_and_grad(total), (None, 0))
+    found = in_kernels(batch, 1.0, np.tile(rates[:, None], 129), count=3)
     exact = np.exp(-rates[:, None] * ts)
     close(found, (exact.sum(axis=1), -rates * (exact @ ts)))
 
 
 def test_a_batched_loop_over_a_large_table_in_a_kernel():
     """`vmap` gives the inner loop a condition for each member."""
-    table = jnp.arange(5000.0)
+    table = np.arange(50_000.0)
 
     def next_multiple(x, of):
         return lax.while_loop(lambda x: lax.dynamic_index_in_dim(table, x, keepdims=False) % of > 0, lambda x: x + 1, x)
@@ -97,7 +107,7 @@ def test_a_batched_loop_over_a_large_table_in_a_kernel():
     def body(x):
         return jax.vmap(next_multiple)(x + 1, np.array([2, 3, 7]))
 
-    found = jax.jit(lambda x: while_loop(lambda x: x[0] < 10, body, x))(np.zeros(3, int))
+    found = in_kernels(lambda x: while_loop(lambda x: x[0] < 10, body, x), np.zeros(3, int), count=1)
     np.testing.assert_array_equal(found, [10, 15, 35])
 
 

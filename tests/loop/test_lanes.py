@@ -85,8 +85,18 @@ def test_nested_batches_that_map_different_operands():
     jax.tree.map(close, *(jax.value_and_grad(f, (0, 1))(RATES[:23], RATES[:3]) for f in (total, expected)))
 
 
-@pytest.mark.parametrize("derivative", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
-def test_stragglers_are_run_again(derivative):
+def forward(fn, has_aux):
+    return lambda x: jax.jvp(fn, (x,), (1.0,), has_aux=has_aux)[1:]
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, pytest.param(forward, marks=slow)])
+def test_stragglers_are_run_again(derivative, monkeypatch):
+    queued, until_empty = [], chunks._until_empty
+
+    def watched(*arguments):
+        jax.debug.callback(queued.append, (last := until_empty(*arguments))[0].stop)
+        return last
+
     def final(w):
         ys = solve(
             lambda t, y, w: w * jnp.stack([y[1], -y[0]]), 0, 1, np.array([0.0, 1]), w, saveat=ode.SaveAt(ts=TS)
@@ -94,10 +104,12 @@ def test_stragglers_are_run_again(derivative):
         return ys[-1, 0], ys[:, 0]
 
     # More than a chunk of stragglers, and the last member among them.
-    w = np.where(np.arange(700) % 10 == 9, 50, 1) * np.linspace(1, 1.2, 700)
+    w = np.where(np.arange(960) % 10 == 9, 50, 1) * np.linspace(1, 1.2, 960)
+    monkeypatch.setattr(chunks, "_until_empty", watched)
     gradients, rows = jax.jit(jax.vmap(derivative(final, has_aux=True)))(w)
     close(gradients, np.cos(w), 1e-6)
     close(rows, np.sin(np.outer(w, TS)), 1e-6)
+    assert jax.default_backend() != "cpu" or max(queued) == 960 + 96
 
 
 def test_a_failed_member_spoils_no_other():

@@ -160,7 +160,8 @@ def test_a_singular_matrix_shrinks_the_step(solver):
 def test_long_constant_steps(solver):
     """The first Jacobian holds none of the fast reactions, so one Jacobian in a step is not enough."""
     sol = solve(ROBER.f, 0, 40, ROBER.y0, ROBER.args, solver=solver, dt0=0.1, controller=CONSTANT)
-    close(sol.ys[0], [0.7158270687, 9.185534765e-6, 0.2841637457], 1e-3)  # Hairer and Wanner's values.
+    tolerance = 2e-3 if isinstance(solver, ode.ImplicitEuler) else 1e-3  # Its own error, of the first order, is 1.5e-3.
+    close(sol.ys[0], [0.7158270687, 9.185534765e-6, 0.2841637457], tolerance, atol=0)  # Hairer and Wanner's values.
 
 
 @each(ode.ImplicitEuler(), ode.Radau5(), ode.BDF(), quick=["ImplicitEuler"])
