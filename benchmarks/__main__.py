@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from . import accelerator, batches, curves, driven, events, ivp, meters, report, results, single, stiff
+from . import accelerator, batches, curves, driven, events, ivp, meters, report, results, single, stiff, tables
 
 _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
-    "single": single.speed,
+    "single": lambda: itertools.chain(single.speed(), tables.against_diffrax()),
     "stiff": stiff.stiff,
     "curves": curves.curves,
     "batches": batches.batches,
@@ -20,8 +20,12 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "ivp": ivp.ivp,
     "meters": meters.meters,
     "first": lambda: itertools.chain(single.first(), stiff.stiff_first(), driven.first(), ivp.first()),
-    "scaling": lambda: itertools.chain(single.scaling(), stiff.banded()),
+    "scaling": lambda: itertools.chain(single.scaling(), tables.scaling(), stiff.banded()),
 }
+
+
+def _verdict(row: Any) -> list[str]:
+    return [f"{'misses' if row.missed else 'meets'} {row.target}"] if getattr(row, "target", "") else []
 
 
 def main(names: list[str]) -> None:
@@ -32,7 +36,7 @@ def main(names: list[str]) -> None:
     for name in [x for x in names or sections if x != "report"]:
         rows = []
         for row in sections[name]():
-            print(*row[:2], sep=": ", flush=True)
+            print(*row[:2], *_verdict(row), sep=": ", flush=True)
             rows.append(row)
         results.store(name, rows)
         jax.clear_caches()

@@ -12,7 +12,7 @@ _ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 # The README's name for each of its rows, and the row's own.
 _HEADLINES = {
-    "`solve_ivp` on the Lorenz system, against SciPy": "Lorenz to t = 100 with RK45",
+    "`solve_ivp`'s default method, against SciPy's": "Lorenz to t = 100 with each library's default method",
     "Small stiff systems, against compiled libraries": "Geometric mean against the fastest compiled peer",
     "Small stiff systems, against Diffrax": "Geometric mean against Diffrax",
     "The Lorenz system, against Diffrax": "Lorenz to t = 100",
@@ -40,14 +40,9 @@ def _section(runs: list[Run], name: str) -> str:
     columns = {_title(run): rows for run in runs if (rows := _rows(run, name))}
     if not columns:
         return "None has been measured.\n"
-    targets = {work: row.target for rows in columns.values() for work, row in rows.items()}
-    has_targets = any(targets.values())
-
-    def cell(row: Row | None) -> str:
-        return "" if row is None else f"**{row.figure}**" if row.missed else row.figure
-
-    lines = [[x, *[targets[x]] * has_targets, *(cell(rows.get(x)) for rows in columns.values())] for x in targets]
-    return _table(["Work", *["Target"] * has_targets, *columns], lines)
+    works = dict.fromkeys(work for rows in columns.values() for work in rows)
+    lines = [[work, *(rows[work].figure if work in rows else "" for rows in columns.values())] for work in works]
+    return _table(["Work", *columns], lines)
 
 
 def _speedups(runs: list[Run], works: dict[str, str], title: str) -> str:

@@ -60,7 +60,7 @@ _FUSES_BY_ITSELF = jax.__version_info__ >= (0, 12) and not _DECLINES_KERNELS
 
 def _size(equation: JaxprEqn) -> int:
     read = () if equation.primitive.name == "slice" else equation.invars
-    return max(variable.aval.size for variable in (*read, *equation.outvars))  # type: ignore[attr-defined]
+    return max(variable.aval.size for variable in (*read, *equation.outvars))  # type: ignore[union-attr]
 
 
 def _is_matrix_vector(equation: JaxprEqn) -> bool:
