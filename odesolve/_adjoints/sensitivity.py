@@ -1,6 +1,7 @@
 """Error control for the derivative of a solve: one more norm, that of the local error of a stand-in tangent."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,21 +16,21 @@ from .._core.closure import closure_convert
 from .._core.flow import when
 from .._core.norms import largest
 from .._core.power import single_power
+from .._core.random import scattered
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, eps
 from .._core.trees import cast, is_traced, marker, scale, select, stop_gradient, with_tangent_of
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.carry import Record
+from .._driver.carry import Attempt, Record
 from .._driver.problem import Problem
 from .._driver.sensitivity import Replay, Sensitivity
 from .._loop.build import Heeding
-from .._loop.direction import scattered
 from .._loop.heeding import Heeder, heed
 from .._loop.program import Inputs
 from .._solvers.method import Accuracy, Interval, Method, Point, Trial
 from .._terms.base import is_term
 from .._terms.tables import find_reads, first_knot
-from .stand_in import Functions, StandIn, warn_uncontrolled
+from .stand_in import Functions, StandIn, uncontrolled
 
 BLAMELESS = np.int32(-1)
 # The tangent's error may be this many times the tolerance. Where it follows the solution's, no step is then changed.
@@ -70,9 +71,9 @@ class _Marking(Sensitivity):
     def next_knot(self, point: Point, t_end: Array) -> Array | None:
         return heed(_Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
 
-    def widen(self, error: Error, point: Point, record: Record, trial: Trial, attempts: Scalar) -> tuple[Error, Any]:
+    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, count: Scalar) -> tuple[Error, Any]:
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
-        return heed(_Control.widen, (error, BLAMELESS), point, record, filtered, attempts)
+        return heed(_Control.widen, (error, BLAMELESS), point, attempt, filtered, count)
 
     def _first(self, point: Point) -> Point:
         """A DAE's first state depends on the parameters, so only a marker tells whether `y0` is differentiated."""
@@ -85,7 +86,7 @@ class _Marking(Sensitivity):
 
     def heeding(self, replay: Replay) -> Heeding:
         def functions(point: Point, record: Record) -> Functions:
-            trial = replay(self.method, point, record)
+            trial = replay(self.method, point, record.attempt)
             step = Point(point.t, list(trial.y1), trial.memory), list(trial.error or [])
             return Functions((self._first(point), []), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
 
@@ -122,12 +123,15 @@ def _plan(
 ) -> Heeder | None:
     # A multistep method starts again from order 1 at each knot.
     is_multistep = is_stiff and any(jax.tree.leaves(active.state.memory))
-    stand_in = StandIn(functions, given, active, (max_steps or np.inf) / (64 if is_multistep else 2), is_ode)
+    stand_in = StandIn(functions, given, active, (max_steps or np.inf) / (32 if is_multistep else 2), is_ode)
     if stand_in.is_zero or not functions.step.out_avals[1]:
         return None
     if talks or not stand_in.can_be_pushed():
         why = "holds a collective" if talks else "has a reverse derivative that cannot be transposed"
-        return warn_uncontrolled(f"since the field {why}", "Compare with a solve at tighter tolerances")  # type: ignore[func-returns-value]
+        warnings.warn(
+            uncontrolled(f"since the field {why}", "Compare with a solve at tighter tolerances"), stacklevel=1
+        )
+        return None
     stand_in.warn_of_long_tables()
     return _Control(stand_in, is_stiff)
 
@@ -150,7 +154,7 @@ class _Log(NamedTuple):
     longest: Array  # The step that its error last allowed.
     alert: Scalar  # For how many more pushes its error counts, even if it is within the tolerance.
     tries: Scalar  # Pushes in a row that were not finite.
-    held_down: Scalar  # Attempts that were far shorter than the solution needed.
+    held_down: Scalar  # Attempts that were shorter than the solution needed.
     peak: Array  # Its largest size in an accepted step.
     seen: Array  # The same in any attempt, but no more than the state's unit.
     debt: Array  # The largest error that was let through, as the step was too short to shorten.
@@ -174,7 +178,8 @@ class _Control(Heeder):
         if not any(self.stand_in.followed):
             return none, log
         rows_at = functools.partial(self.stand_in.rows_at, settings.params, point)
-        return first_knot(rows_at, point.t, jnp.minimum(t_end, settings.t1), settings.follows_knots), log
+        knot = first_knot(rows_at, point.t, jnp.minimum(t_end, settings.t1), settings.follows_knots)
+        return knot, log._replace(held_down=log.held_down + cast(2 * knot < point.t + t_end, np.int32))
 
     def widen(
         self,
@@ -182,23 +187,23 @@ class _Control(Heeder):
         log: _Log,
         value: Any,
         point: Point,
-        record: Record,
+        attempt: Attempt,
         filtered: Partial,
         attempts: Array,
     ) -> tuple[tuple[Error, Scalar], _Log]:
-        own, is_forced = value[0].size, settings.forces_dtmin & (record.t_end <= point.t + settings.dtmin)
+        own, is_forced = value[0].size, settings.forces_dtmin & (attempt.t_end <= point.t + settings.dtmin)
 
         def measure(carry: tuple[Array, _Log]) -> tuple[Array, _Log]:
-            tangent, error = self.stand_in.pushed(settings.params, settings.direction, carry[1].tangent, point, record)
+            tangent, error = self.stand_in.pushed(settings.params, settings.direction, carry[1].tangent, point, attempt)
             size = largest([self._y(x) for x in (carry[1].tangent, tangent)])
-            step = Interval(point.t, record.t_end)
+            step = Interval(point.t, attempt.t_end)
             return _measured(
                 settings, carry[1], step, is_forced, own, point.y, tangent, size, filtered(error), attempts
             )
 
         # Attempts, unlike accepted steps, are counted alike in all members of a batch, which so are due together.
-        due = (log.alert > 0) | (attempts >= log.due) | (record.t_end - point.t > 0.99 * log.longest)
-        due = (due | record.pending.after_jump | self.is_stiff) & ((own < 1) | is_forced)
+        due = (log.alert > 0) | (attempts >= log.due) | (attempt.t_end - point.t > 0.99 * log.longest)
+        due = (due | attempt.pending.after_jump | self.is_stiff) & ((own < 1) | is_forced)
         norm, log = when(due, measure, (jnp.zeros_like(own), log))
         return (Error(jnp.maximum(own, norm), norm > own), log.blame), log
 
@@ -232,7 +237,7 @@ def _measured(
     norm = jnp.where(is_shortest, 0, norm)
     longest = length * jnp.clip(0.9 * single_power(norm, -1 / 6), 0.1, 10)
     alert = jnp.where((norm >= 1) | ((log.alert > 0) & (norm > own)), _SAMPLING, jnp.maximum(log.alert - 1, 0))
-    held_down = log.held_down + cast((alert > 0) & (norm > 4 * own), np.int32)
+    held_down = log.held_down + cast((alert > 0) & (norm > own), np.int32)
 
     is_kept = is_finite & ((norm < 1) | is_forced)
     peak = jnp.where(is_kept, jnp.maximum(log.peak, size), log.peak)

@@ -63,7 +63,8 @@ class Breakpoints:
             return step
         jump = jnp.fmin(*jumps) if len(jumps) > 1 else jumps[0]
         at_jump = (jump < np.inf) & (end >= beside(jump, -1))
-        beyond = jnp.where(at_jump, jnp.minimum(beside(jump, 1), t1), end)
+        last = jump if "jump" not in ahead else _last_beside(self._queues["jump"], cursors["jump"], jump, at_jump)
+        beyond = jnp.where(at_jump, jnp.minimum(beside(last, 1), t1), end)
         return step._replace(t1=jnp.where(at_jump, beside(jump, -1), end), beyond_jump=beyond)
 
     def advance(self, cursors: Cursors, t: Array) -> tuple[Cursors, Scalar | None]:
@@ -95,6 +96,15 @@ class Breakpoints:
 def _queue(parts: list[Array]) -> Array:
     ts = parts[0] if len(parts) == 1 else jnp.sort(jnp.concatenate(parts))
     return jnp.concatenate([ts, jnp.full(1, np.inf, ts.dtype)])
+
+
+def _last_beside(ts: Array, start: Array, t: Array, wanted: Scalar) -> Array:
+    """Jumps that differ only by rounding leave no room for a step between them, and are crossed as one."""
+
+    def is_beside(carry: tuple[Array, Array]) -> Scalar:
+        return wanted & (read_row(ts, carry[0]) <= beside(beside(carry[1], 1), 1)) & (carry[0] < len(ts) - 1)
+
+    return repeat(is_beside, lambda carry: (carry[0] + 1, read_row(ts, carry[0])), (start, t))[1]
 
 
 def _first_after(ts: Array, start: Array, t: Array) -> Array:

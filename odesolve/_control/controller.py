@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
     state: PyTree
     code: Scalar
 
-    def unless(self, failure: Scalar) -> "Verdict":
+    def unless_failed(self, failure: Scalar) -> "Verdict":
         """A rejection that ends the solve, if the `RESULTS` code `failure` reports one."""
         if failure is SUCCESS:  # Known while tracing.
             return self

@@ -12,6 +12,10 @@ from .raising import Describe, raise_p
 from .types import Leaves
 
 
+def _raises(equation: JaxprEqn) -> bool:
+    return equation.primitive is raise_p and not equation.params["warns"]
+
+
 def deferring_errors(jaxpr: Jaxpr) -> tuple[Callable[[Leaves], tuple[Leaves, list[Leaves]]], tuple[Describe, ...]]:
     """A function that runs `jaxpr` and also returns the flag and details of each check, and the checks' messages.
 
@@ -20,7 +24,7 @@ def deferring_errors(jaxpr: Jaxpr) -> tuple[Callable[[Leaves], tuple[Leaves, lis
 
     def describers(jaxpr: Jaxpr) -> Iterator[Describe]:
         for equation in jaxpr.eqns:
-            if equation.primitive is raise_p:
+            if _raises(equation):
                 yield equation.params["describe"]
             elif equation.primitive.name == "jit":
                 yield from describers(equation.params["jaxpr"].jaxpr)
@@ -29,7 +33,7 @@ def deferring_errors(jaxpr: Jaxpr) -> tuple[Callable[[Leaves], tuple[Leaves, lis
         checks = []
 
         def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-            if equation.primitive is not raise_p:
+            if not _raises(equation):
                 return apply_equation(equation, operands)
             checks.append([jnp.asarray(x) for x in operands])
             return [vary(jnp.array(False), varying_axes(operands[0]))]

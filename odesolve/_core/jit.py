@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from .avals import mesh_of
-from .fingerprint import fingerprint, is_plain_object
+from .fingerprint import fingerprint
 from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
@@ -51,8 +51,7 @@ def _token(leaf: Any, watched: list[Any]) -> Any:
 
 def _key(skeleton: Skeleton, watched: list[Any]) -> Any:
     structure, leaves = skeleton.structure, skeleton.leaves
-    others = [x for x in leaves if type(x) not in _PLAIN]
-    state = fingerprint(structure, others, watched) if any(map(is_plain_object, others)) else None
+    state = fingerprint(structure, [x for x in leaves if type(x) not in _PLAIN], watched)
     return structure, state, *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in leaves]
 
 

@@ -49,6 +49,15 @@ def raise_if(failed: Scalar, tree: PyTree, describe: Describe, *details: Scalar)
     return jax.tree.map(lambda x: poison(x) if is_array(x) else x, tree)
 
 
+def warn_if(flag: Array, message: str) -> Array:
+    """Whether `flag` is set for any member of a batch. If that is used and true, the program warns as it runs."""
+    return raise_p.bind(flag, describe=functools.partial(_fixed, message), warns=True)
+
+
+def _fixed(message: str) -> str:
+    return message
+
+
 def _poison(failed: Array, floats_only: bool, x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return jnp.where(failed, np.array(np.nan, x.dtype), x)
@@ -68,7 +77,7 @@ def _message(describe: Describe, failed: Any, *details: Any) -> str:
 
 
 def _warn(describe: Describe, *operands: Any) -> np.bool_:
-    warnings.warn(f"{_message(describe, *operands)} Members that failed give NaN.", RuntimeWarning, stacklevel=1)
+    warnings.warn(_message(describe, *operands), RuntimeWarning, stacklevel=1)
     return np.True_
 
 
@@ -124,13 +133,12 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Array, i
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
         for x, dim in zip(operands, dims, strict=True)
     ]
-    if axis.name != CHUNK_AXIS:
+    if axis.name != CHUNK_AXIS or params["warns"]:
         return raise_p.bind(*front, **params), None
     # The other devices do not know of the failure, and would wait for this one forever if it raised.
-    failed, params = (
-        front[0].reshape(axis.size, -1).any(axis=1),
-        params | {"warns": jax.sharding.get_abstract_mesh().size > 1},
-    )
+    failed, describe = front[0].reshape(axis.size, -1).any(axis=1), params["describe"]
+    if jax.sharding.get_abstract_mesh().size > 1:
+        params = {"warns": True, "describe": lambda *details: f"{describe(*details)} Members that failed give NaN."}
     return raise_p.bind(*read_row(front, jnp.argmax(failed)), **params) & failed, 0
 
 

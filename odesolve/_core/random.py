@@ -85,3 +85,9 @@ _quantile_p.def_impl(quantile)
 _quantile_p.def_abstract_eval(lambda aval: aval)
 batching.defvectorized(_quantile_p)
 mlir.register_lowering(_quantile_p, mlir.lower_fun(quantile, multiple_results=False))
+
+
+def scattered(like: Array, salt: float) -> Array:
+    """Fixed real numbers of either sign, from 0.5 to 1.5 in size, with the shape, dtype and sharding of `like`."""
+    wave = jnp.sin((jnp.arange(like.size, dtype=np.float32) % 1009 + np.float32(salt)) ** 2).reshape(like.shape)
+    return jnp.zeros_like(like) + (wave + 0.5 * jnp.sign(wave)).astype(like.dtype)

@@ -40,14 +40,18 @@ class Carry(NamedTuple):
     meter: PyTree
 
 
-class Record(NamedTuple):
-    """What was decided about a step, so that `replay` need not decide again. The first four describe the attempt."""
-
+class Attempt(NamedTuple):
     pending: Pending
     breakpoints: Cursors
     t_end: Array
-    choice: PyTree
-    t_next: Array | None = None  # Where the next step starts, if that can differ from `t_end`.
-    place: Scalar | None = None  # On a fixed grid.
-    hit: Hit | None = None
-    is_completed: Scalar | None = None  # Whether the output needed the further stages of the dense output.
+    choice: PyTree  # The method's, such as its order or the roots that Newton found.
+
+
+class Record(NamedTuple):
+    """What was decided about a step, so that `replay` need not decide again."""
+
+    attempt: Attempt
+    t_next: Array | None  # Where the next step starts, if that can differ from where this one ends.
+    place: Scalar | None  # On a fixed grid.
+    hit: Hit | None
+    is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.

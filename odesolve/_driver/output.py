@@ -23,7 +23,6 @@ from .._loop.program import Span
 from .._paths.dense import DenseInterpolation
 from .._solvers.method import Interval, Method, Point
 from .._terms.equation import Equation
-from .carry import Record
 from .recorders import AtEvents, AtSteps, AtTimes, EveryInterpolant, Observe, Reached, Recorder, Segment
 from .saveat import SaveAt, SubSaveAt, is_sub
 
@@ -90,11 +89,11 @@ class Output:
         wanted = [span.start < span.stop for r, span in zip(self.recorders, spans, strict=True) if r.interpolates]
         return any_of(wanted) if wanted and self.dense.evaluations and not self._conditions.has_reals else None
 
-    def feeds(self, segment: Segment, record: Record) -> tuple[PyTree, ...]:
-        if record.is_completed is not None:
+    def feeds(self, segment: Segment, is_completed: Scalar | None) -> tuple[PyTree, ...]:
+        if is_completed is not None:
             step, y0, stages = Interval(*segment.step[:2]), segment.y0, segment.stages
             segment = segment._replace(
-                stages=zeros_unless(record.is_completed, lambda: self.dense.completed(step, y0, stages))
+                stages=zeros_unless(is_completed, lambda: self.dense.completed(step, y0, stages))
             )
         return tuple(recorder.feed(segment) for recorder in self.recorders)
 

@@ -12,11 +12,11 @@ from .._core.flow import branch
 from .._core.results import SUCCESS, first_code
 from .._core.trees import cast, select, stop_gradient
 from .._core.types import PyTree, Scalar
-from .._events.conditions import Found
+from .._events.conditions import Found, Hit
 from .._events.events import Events, Pending
 from .._loop.program import Decision, Step
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
-from .carry import Carry, Counts, Record
+from .carry import Attempt, Carry, Counts, Record
 from .output import Output
 from .progress import AbstractProgressMeter
 from .recorders import Reached, Segment
@@ -38,62 +38,67 @@ class Driver:
     max_steps: int | None
 
     def step(self, point: Point, carry: Carry) -> Step:
-        """Attempt one step from `point`. A rejected attempt leaves the point as it was."""
+        """Attempt one step from `point`. A rejected attempt leaves the point, and what is pending, as they were."""
         # Apply the effect or impulse that ended the last step.
-        start, failure = self.events.apply_pending(self.method, point, carry.pending)
+        start, effect_code = self.events.apply_pending(self.method, point, carry.pending)
 
         # Aim where the controller wants, but stop at the first breakpoint.
         carry = carry._replace(t_end=self._wanted_end(start, carry))
-        step = self._clipped(start, carry)
+        interval = self._clipped(start, carry)
 
-        # Take the step.
-        trial = self._attempt(step, start, carry.cache)
-        record = Record(carry.pending, carry.breakpoints, step.t1, trial.choice)
+        # Take the step, and note what `replay` would need to take it again.
+        trial = self._attempt(interval, start, carry.cache)
+        attempt = Attempt(carry.pending, carry.breakpoints, interval.t1, trial.choice)
 
-        # Measure its error, and that of the derivative if one is being taken. The verdict is final.
+        # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.controller.norm(start.y, trial)
-        error, blame = self.sensitivity.widen(error, point, record, trial, carry.counts.attempts)
-        verdict = self.controller.judge(step, start.y, trial, error, carry.controller).unless(failure)
+        error, blame = self.sensitivity.widen(error, point, attempt, trial, carry.counts.attempts)
+
+        # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
+        verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
 
         # An event ends an accepted step early. The segment is the part that counts.
-        found = self._first_event(point, start, step, trial, carry, verdict.accepted)
-        record = record._replace(
-            t_next=verdict.t_next if self.may_jump else None,
-            place=self.controller.place(carry.controller),
-            hit=found.hit,
-        )
-        segment = self._segment(step._replace(beyond_jump=record.t_next), start, trial, record)
+        found = self._first_event(point, start, interval, trial, carry, verdict.accepted)
+        interval = interval._replace(beyond_jump=verdict.t_next if self.may_jump else None)
+        segment = self._segment(interval, start, trial, found.hit)
 
-        # Find the rows of output that it passed. The loop writes them from the feeds.
+        # Find the rows of each output that the segment passed. The loop computes them from `feeds`.
         reached = self._reached(segment, verdict.accepted, carry.counts)
-        spans = self.output.spans(carry.rows, reached)
-        record = record._replace(is_completed=self.output.needs_completed_stages(spans))
+        rows = self.output.spans(carry.rows, reached)
+        is_completed = self.output.needs_completed_stages(rows)
+        feeds = self.output.feeds(segment, is_completed)
+        record = Record(attempt, interval.beyond_jump, self.controller.place(carry.controller), found.hit, is_completed)
 
         # Move on, if it was accepted.
         point = select(verdict.accepted, Point(segment.t_next, segment.y_next, trial.memory), point)
         carry = self._after(carry, verdict, segment, found)._replace(
             cache=trial.next_cache(verdict.accepted),
-            rows=tuple(span.stop for span in spans),
-            counts=self._counted(carry.counts, reached, trial, record),
+            rows=tuple(span.stop for span in rows),
+            counts=self._counted(carry.counts, reached, trial, is_completed),
             blame=blame,
             meter=self._metered(carry.meter, point.t),
         )
-        return Step(point, carry, Decision(record, verdict.accepted, spans), self.output.feeds(segment, record))
+        return Step(point, carry, Decision(record, verdict.accepted, rows), feeds)
 
     def replay(self, point: Point, record: Record) -> tuple[Point, tuple[PyTree, ...]]:
         """An accepted step again. This is what is differentiated."""
-        start, _ = self.events.apply_pending(self.method, point, record.pending)
-        step = Interval(start.t, record.t_end, record.pending.after_jump, beyond_jump=record.t_next)
-        step = self.breakpoints.moving(step, record.breakpoints, self.controller.end_source(start.t, record.place))
-        trial = self.method.replay(step, start.y, start.memory, record.choice)
-        segment = self._segment(step, start, self.events.searchable(self.method, step, start.y, trial), record, True)
-        return Point(segment.t_next, segment.y_next, trial.memory), self.output.feeds(segment, record)
+        attempt = record.attempt
+        start, _ = self.events.apply_pending(self.method, point, attempt.pending)
+        step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, beyond_jump=record.t_next)
+        step = self.breakpoints.moving(step, attempt.breakpoints, self.controller.end_source(start.t, record.place))
+        trial = self.method.replay(step, start.y, start.memory, attempt.choice)
+        segment = self._segment(
+            step, start, self.events.searchable(self.method, step, start.y, trial), record.hit, True
+        )
+        return Point(segment.t_next, segment.y_next, trial.memory), self.output.feeds(segment, record.is_completed)
 
-    def replay_attempt(self, method: Method, point: Point, record: Record) -> Trial:
+    def replay_attempt(self, method: Method, point: Point, attempt: Attempt) -> Trial:
         """The same between fixed times, with no event, for the sensitivity's error."""
-        start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), record.pending)
-        step = Interval(start.t, record.t_end, record.pending.after_jump, self.breakpoints.horizon(record.breakpoints))
-        return method.replay(stop_gradient(step), start.y, start.memory, record.choice)
+        start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), attempt.pending)
+        step = Interval(
+            start.t, attempt.t_end, attempt.pending.after_jump, self.breakpoints.horizon(attempt.breakpoints)
+        )
+        return method.replay(stop_gradient(step), start.y, start.memory, attempt.choice)
 
     @property
     def may_jump(self) -> bool:
@@ -124,9 +129,9 @@ class Driver:
         signs = conditions.restart(carry.conditions, step, carry.pending.event, point.y, start.y, length)
         return conditions.locate(step, start.y, trial, carry.conditions, signs, wanted)
 
-    def _segment(self, step: Interval, start: Point, trial: Trial, record: Record, replayed: bool = False) -> Segment:
-        t_next, y_next = self.events.conditions.arrival(record.hit, step, start.y, trial, replayed)
-        event = None if record.hit is None else record.hit.index
+    def _segment(self, step: Interval, start: Point, trial: Trial, hit: Hit | None, replayed: bool = False) -> Segment:
+        t_next, y_next = self.events.conditions.arrival(hit, step, start.y, trial, replayed)
+        event = None if hit is None else hit.index
         return Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event)
 
     def _reached(self, segment: Segment, accepted: Scalar, counts: Counts) -> Reached:
@@ -156,10 +161,10 @@ class Driver:
             code=first_code(found.code, code),
         )
 
-    def _counted(self, counts: Counts, reached: Reached, trial: Trial, record: Record) -> Counts:
+    def _counted(self, counts: Counts, reached: Reached, trial: Trial, is_completed: Scalar | None) -> Counts:
         work, votes, is_near = total(counts.work, trial.work), counts.near_stability_limit, trial.near_stability_limit
-        if record.is_completed is not None:
-            work[EVALUATIONS] += self.method.dense.evaluations * cast(record.is_completed, int)
+        if is_completed is not None:
+            work[EVALUATIONS] += self.method.dense.evaluations * cast(is_completed, int)
         if is_near is not None and self.max_steps is not None and self.controller.is_adaptive:
             old = votes
             votes = branch(counts.steps >= self.max_steps - VOTERS, lambda: old + cast(is_near(), int), lambda: old)

@@ -17,13 +17,13 @@ from .._core.direction import directed
 from .._core.errors import InputError
 from .._core.jaxprs import walk
 from .._core.jit import split_arrays
+from .._core.random import scattered
 from .._core.trees import cast, is_array, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.detect import detect_pattern
 from .._linalg.jacobian import Mode, jacobian_times
 from .._linalg.pattern import Pattern
 from .._linalg.pencil import choose_pencil, mass_times
-from .._loop.direction import scattered
 from .base import ODETerm, ode_terms
 from .conform import conform
 from .equation import Equation

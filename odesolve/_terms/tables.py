@@ -15,7 +15,7 @@ from .._core.closure import Converted, hoisted
 from .._core.flow import repeat
 from .._core.jaxprs import READS, apply_equation, inlining, interpret, opened
 from .._core.times import beside
-from .._core.trees import cast
+from .._core.trees import cast, is_traced
 from .._core.types import Leaves, Scalar
 
 _DENSE_OUTPUT = "dense_output"  # The name of the jitted function that evaluates one.
@@ -23,6 +23,7 @@ _DENSE_OUTPUT = "dense_output"  # The name of the jitted function that evaluates
 
 class Read(NamedTuple):
     table: int | None  # Its place among the constants; `None` if it is computed.
+    sources: frozenset[int]  # The inputs that it is computed from.
     is_invariant: bool  # Whether the table is the same throughout a solve.
     rows: int
     by_time: bool
@@ -61,7 +62,8 @@ def find_reads(jaxpr: Jaxpr, constants: int) -> list[Read]:
                 table, indices = values[0], [x.sources for x in values[1:]]
                 used, is_invariant = frozenset().union(*indices), max(table.sources, default=-1) < constants
                 by = constants in used, max(used, default=-1) > constants
-                reads.append(Read(table.place, is_invariant, _rows(equation, indices, constants), *by, used, is_dense))
+                rows = _rows(equation, indices, constants)
+                reads.append(Read(table.place, table.sources, is_invariant, rows, *by, used, is_dense))
             return [_Value(frozenset().union(*(x.sources for x in values)))] * len(equation.outvars)
 
         return interpret(jaxpr, operands, apply)
@@ -71,8 +73,19 @@ def find_reads(jaxpr: Jaxpr, constants: int) -> list[Read]:
 
 
 def with_tables_hoisted(field: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
-    """Compute now any table that the field derives from its constants, as `u[:, 0]` or `scale * u` is derived."""
-    if not any(read.moves and read.table is None for read in find_reads(field.jaxpr, len(constants))):
+    """Compute now any table that the field derives from a traced array, as `u[:, 0]` or `scale * u` is derived.
+
+    Known data times a traced number stay in the field, so that sensitivity control sees that only the number can move.
+    """
+
+    def is_derived(read: Read) -> bool:
+        return (
+            read.moves
+            and read.table is None
+            and any(is_traced(constants[i]) and constants[i].size >= read.rows for i in read.sources)
+        )
+
+    if not any(map(is_derived, find_reads(field.jaxpr, len(constants)))):
         return field, constants
     return hoisted(field, constants, lambda equation: equation.invars[:1] if equation.primitive.name in READS else ())
 

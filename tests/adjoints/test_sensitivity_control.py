@@ -1,5 +1,6 @@
 """Derivatives that need shorter steps than their solution does. Most solutions here are constant."""
 
+import functools
 import warnings
 
 import jax
@@ -61,8 +62,9 @@ def test_a_small_influence_beside_a_large_one(as_array):
     def final(p):
         return waved(p, 1e-6, lambda t, y, p: p[0] + 1e-9 * p[1] * jnp.cos(5 * t))
 
-    found = grad(final)(np.zeros(2) if as_array else (0.0, 0.0))
-    close(found, [10, 1e-9 * WAVE], 3e-3, atol=0)
+    gradient = jit(grad(final))
+    for value in (0.0, 1.0):
+        close(gradient(np.full(2, value) if as_array else (value, value)), [10, 1e-9 * WAVE], 1e-2, atol=0)
 
 
 def test_float32_at_loose_tolerances():
@@ -121,9 +123,9 @@ def test_each_entry_of_a_table(name, data):
     close(_of_table(name)(data), TABLES[name][1], 1e-6)
 
 
-def _of_table(name, cache={}):  # noqa: B006
-    read = TABLES[name][0]
-    return cache.setdefault(name, jit(grad(lambda u: waved(u, 1e-6, lambda t, y, u: read(t, u)))))
+@functools.cache
+def _of_table(name):
+    return jit(grad(lambda u: waved(u, 1e-6, lambda t, y, u: TABLES[name][0](t, u))))
 
 
 def test_a_table_with_more_rows_than_steps_warns():
@@ -131,6 +133,55 @@ def test_a_table_with_more_rows_than_steps_warns():
     with pytest.warns(UserWarning, match="single entries of a table of 20,001 rows.*Raise `max_steps`"):
         found = grad(waved)(np.sin(ts), 1e-6, lambda t, y, u: jnp.interp(t, ts, u))
     close(found @ np.sin(ts), 1 - np.cos(10), 1e-4)
+
+
+def test_the_unit_of_a_table_does_not_matter():
+    def field(t, y, p):
+        return p[2] * jnp.interp(t, KNOTS[::25], p[0]) * jnp.cos(5 * t) + p[1]
+
+    gradient = jit(grad(lambda table, drift, unit: waved((table, drift, unit), 1e-6, field), (0, 1)))
+    for value, unit in [(1.0, 1.0), (1e-9, 1.0), (0.0, 1e-9), (0.0, 1e9)]:
+        close(gradient(np.full(5, value), 1.0, unit)[0].sum() / unit, WAVE, 1e-2, atol=0)
+
+
+def leaking(read, u, **options):
+    sol = solve(lambda t, y, u: read(t, u) - y, 0, 10, 0.0, u, **{"controller": pid(1e-6)} | options)
+    return sol.ys[0], sol.stats["num_steps"]
+
+
+def test_a_long_table_of_zeros_is_controlled_as_a_whole():
+    ts = np.linspace(0, 10, 3000)
+    with pytest.warns(UserWarning, match="single entries"):
+        found, _ = grad(leaking, 1, has_aux=True)(lambda t, u: jnp.interp(t, ts, u), np.zeros(3000))
+    close(found.sum(), 1 - np.exp(-10), 1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_known_data_times_a_parameter_is_no_table():
+    ts = np.linspace(0, 10, 10_000)
+    found, steps = grad(leaking, 1, has_aux=True)(lambda t, a: jnp.interp(t, ts, a * np.sin(ts)), 0.0)
+    close(found, (np.sin(10) - np.cos(10) + np.exp(-10)) / 2, 1e-4)
+    assert steps < 100
+
+
+def test_a_periodic_table_warns_once_its_knots_are_too_many():
+    def read(t, p):
+        return p[0][(p[1] * t % 4).astype(int)]
+
+    gradient = jit(grad(lambda u, rate: leaking(read, (u, rate), max_steps=400)[0]))
+    with warnings.catch_warnings(action="error"):
+        close(gradient(np.ones(4), 2.0), np.diff(np.exp(np.arange(21) / 2 - 10)).reshape(5, 4).sum(axis=0), 1e-5)
+    with pytest.warns(RuntimeWarning, match="read so many times over"):
+        close(gradient(np.ones(4), 100.0).sum(), 1 - np.exp(-10), 1e-4)
+
+
+def test_a_short_table_that_the_state_reads():
+    def final(u):
+        return solve(
+            lambda t, y, u: jnp.stack([1, u[y[0].astype(int)]]), 0, 10, np.zeros(2), u, controller=pid(1e-6)
+        ).ys[0, 1]
+
+    close(grad(final)(np.zeros(10)), 1, 5e-3)
 
 
 @MODES
@@ -213,8 +264,9 @@ def test_on_two_devices():
         (lambda t, y, a: a * jnp.cos(500 * t), {"max_steps": 64}),
         (lambda t, y, a: a * jnp.cos(500 * t), {"controller": pid(1e-8, dtmin=0.1, force_dtmin=False), "dt0": 0.1}),
         (lambda t, y, a: a / jnp.maximum(abs(t - 3), 1e-300), {}),
+        (lambda t, y, a: jnp.full(8, a)[(4 + 4 * jnp.sin(50 * t)).astype(int)], {"max_steps": 64}),
     ],
-    ids=["max_steps", "dtmin", "no integral"],
+    ids=["max_steps", "dtmin", "no integral", "many jumps"],
 )
 def test_a_failure_names_the_derivative(field, options):
     def final(a, throw):

@@ -1,6 +1,8 @@
 """Outside `jit`, a solve sees a plain object as it is now."""
 
 import dataclasses
+import datetime
+import enum
 import functools
 import gc
 import logging
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.interpolate
 
 import odesolve as ode
 from tests.common import close, solve
@@ -82,6 +85,42 @@ def test_every_way_of_changing_it(monkeypatch):
             final(model)
 
 
+class Level(enum.Enum):
+    LOW, HIGH = 1.0, 2.0
+
+
+class Inverse:
+    def __init__(self, value):
+        self._value = value
+
+    def __rtruediv__(self, other):
+        return other * self._value
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Level, lambda x: x.value),
+        (lambda k: datetime.timedelta(seconds=k), lambda x: x.total_seconds()),
+        (lambda k: slice(k), lambda x: np.ones(4)[x].sum()),
+        (lambda k: scipy.interpolate.CubicSpline([0, 1], [k, k]), lambda x: float(x(0.5))),
+        (lambda k: jax.jit(lambda: k), lambda x: x()),
+        (Inverse, lambda x: 1 / x),
+    ],
+    ids=["enum", "timedelta", "slice", "spline", "jitted", "operator"],
+)
+def test_every_kind_of_attribute(make, read):
+    class Model(Plain):
+        def rhs(self, t, y, args):
+            return -read(self.k) * y
+
+    close(final((model := Model(make(1))).rhs), np.exp(-1), 1e-6)
+    model.k = make(2)
+    close(final(model.rhs), np.exp(-2), 1e-6)
+    with no_compilation():
+        final(model.rhs)
+
+
 @dataclasses.dataclass
 class Data:
     k: float = 1.0
@@ -113,8 +152,9 @@ def from_args(t, y, model):
         (Plain, lambda model: (functools.partial(Plain.rhs, model),)),
         (Plain, lambda model: (Holder(model),)),
         (Plain, lambda model: (from_args, model)),
+        (Plain, lambda model: (lambda t, y, args: -model.k * y,)),
     ],
-    ids=["method", "dataclass", "getattr", "partial", "in a module", "in args"],
+    ids=["method", "dataclass", "getattr", "partial", "in a module", "in args", "closed over"],
 )
 def test_every_way_of_passing_it(kind, arguments):
     given = arguments(model := kind())

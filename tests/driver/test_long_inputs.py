@@ -82,6 +82,20 @@ def test_doses_and_their_times():
     close(grad(final, (0, 1))(DATA, ts), (left, DATA * left / N))
 
 
+@pytest.mark.parametrize("span", [(0, 3.5), (3.5, 0)])
+def test_jumps_that_differ_by_rounding(span):
+    ts = [1, np.nextafter(1, 2), np.nextafter(2, 1), 2, np.nextafter(2, 3), 3, 3]
+    sol = solve(
+        lambda t, y, _: jnp.floor(t),
+        *span,
+        0.0,
+        controller=ode.PIDController(1e-6, 1e-6, jump_ts=ts),
+        dt0=span[1] - span[0],
+    )
+    close(abs(sol.ys), [4.5], 1e-13)
+    assert sol.stats["num_steps"] == 4
+
+
 def test_jumps_and_steps():
     def square_wave(t, y, _):
         return jnp.where(jnp.floor(t) % 2 == 0, 2.0, -1.0)
