@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.random import scattered
-from .._core.trees import any_nonzero, cast, put, real_dtype, scale
+from .._core.trees import any_nonzero, cast, put, scale
 from .._core.types import Leaves
 
 Rate = Callable[[Leaves, Array, Leaves], Leaves]
 
 # So many points are probed. An influence counts only if a few of them see it, and so not in the far tail of a pulse.
 _PROBES, _AGREEING, _COMPARABLE = 16, 3, 1e-3
+_REACH = 10
 # A vector may mix units. The entries of a matrix, such as a network's weights, are best left in proportion, unless one
 # would then have less than this share of a say.
 _LEAST_SHARE = 0.03
@@ -46,42 +47,36 @@ def smooth(table: Array, is_alone: bool) -> Array:
 
 
 class Probes:
-    """What change of a parameter would alter some component of `rate(params, t, y)` by its own size.
+    """What change of a parameter would alter `rate(params, t, y)` enough to move the state by `_REACH` times its size.
 
-    It is measured at times across the solve, and at states near `y0`, whose size is `unit`.
+    It is measured at times across the solve, and at states near `y0`, whose size is `unit`. The rate's own size is no
+    guide: off a stiff system's slow manifold it is huge, and the parameter that got that change would hide all others.
     """
 
     def __init__(self, rate: Rate, params: Leaves, y0: Leaves, unit: Array, t0: Array, t1: Array) -> None:
         def displaced(y: Array) -> Array:
             return y + 0.1 * scattered(y, 2.3) * y + scale(0.1 * unit, cast(abs(scattered(y, 4.1)), y.dtype))
 
-        self.rate, self.params, self.slowest = rate, params, unit / (t1 - t0)
+        self.rate, self.params, self.speed = rate, params, _REACH * unit / (t1 - t0)
         self.points = spread(_PROBES, t0, t1), [displaced(_copies(y)) for y in y0]
 
     def _with(self, places: Sequence[int], values: Leaves, t: Array, y: Leaves) -> Leaves:
         return self.rate(put(self.params, [i in places for i in range(len(self.params))], values), t, y)
 
-    def _weights(self, f: Array) -> Array:
-        size = jnp.where(jnp.isfinite(f), abs(f), 0).mean(axis=0, keepdims=True)
-        return scattered(f, 5.9) / cast(jnp.maximum(size, cast(self.slowest, size.dtype)), f.dtype)
-
     def of_entries(self, places: Sequence[int]) -> Leaves:
         """For each entry of these parameters. It is never less than the entry."""
         chosen, rates_at = [self.params[i] for i in places], jax.vmap(functools.partial(self._with, places))
         rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(_copies, chosen)))
-        return list(map(_change, chosen, pull(list(map(self._weights, rates)))[0]))
+        slopes = pull([scattered(f, 5.9) for f in rates])[0]
+        return [_change(x, slope, self.speed) for x, slope in zip(chosen, slopes, strict=True)]
 
     def along(self, places: Sequence[int], direction: Leaves) -> Array:
         """For these parameters together, as a multiple of `direction`."""
-        chosen, rates_at = (
-            [self.params[i] for i in places],
-            jax.vmap(functools.partial(self._with, places), (None, 0, 0)),
-        )
-        rates, changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))
-        slopes = sum(
-            abs(self._weights(f) * x).reshape(_PROBES, -1).max(axis=1) for f, x in zip(rates, changes, strict=True)
-        )
-        return _change(cast(any_nonzero(chosen), self.slowest.dtype), cast(slopes, self.slowest.dtype))
+        chosen, dtype = [self.params[i] for i in places], self.speed.dtype
+        rates_at = jax.vmap(functools.partial(self._with, places), (None, 0, 0))
+        changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))[1]
+        slopes = sum(cast(abs(x).reshape(_PROBES, -1).max(axis=1), dtype) for x in changes)
+        return _change(cast(any_nonzero(chosen), dtype), jnp.asarray(slopes), self.speed)
 
 
 def spread(count: int, t0: Array, t1: Array) -> Array:
@@ -93,13 +88,17 @@ def _copies(x: Array) -> Array:
     return jnp.broadcast_to(x, (_PROBES, *x.shape))
 
 
-def _change(param: Array, slopes: Array) -> Array:
+def _change(param: Array, slopes: Array, speed: Array) -> Array:
     slopes = jnp.where(jnp.isfinite(slopes), abs(slopes), 0)
     steepest = slopes.max(axis=0)
     agreeing = jnp.sum(slopes > _COMPARABLE * steepest[None], axis=0)
-    is_known = (agreeing >= _AGREEING) & (steepest > float(jnp.finfo(real_dtype(param.dtype)).tiny) ** 0.9)
-    size, full = magnitude(param), jnp.where(is_known & jnp.isfinite(param), 1 / steepest, np.inf)
-    gain = jnp.min(jnp.where(param == 0, np.inf, full / size))
-    size *= jnp.where(gain < np.inf, jnp.maximum(gain, 1), 1)
+    is_known = (agreeing >= _AGREEING) & (steepest > float(jnp.finfo(steepest.dtype).tiny) ** 0.9) & (speed > 0)
+    size, full = (
+        magnitude(param),
+        jnp.where(is_known & jnp.isfinite(param), cast(speed, steepest.dtype) / steepest, np.inf),
+    )
+    if param.ndim > 1:
+        gain = jnp.min(jnp.where(param == 0, np.inf, full / size))
+        size *= jnp.where(gain < np.inf, jnp.maximum(gain, 1), 1)
     raised = jnp.maximum(size, _LEAST_SHARE * full if param.ndim > 1 else full)
     return jnp.where(full < np.inf, jnp.where(param == 0, full, raised), size)

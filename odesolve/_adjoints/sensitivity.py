@@ -21,7 +21,7 @@ from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, eps
 from .._core.trees import cast, is_traced, marker, scale, select, stop_gradient, with_tangent_of
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.carry import Attempt, Record
+from .._driver.carry import Attempt, Carry, Record
 from .._driver.problem import Problem
 from .._driver.sensitivity import Replay, Sensitivity
 from .._loop.build import Heeding
@@ -71,9 +71,9 @@ class _Marking(Sensitivity):
     def next_knot(self, point: Point, t_end: Array) -> Array | None:
         return heed(_Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
 
-    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, count: Scalar) -> tuple[Error, Any]:
+    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, carry: Carry) -> tuple[Error, Any]:
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
-        return heed(_Control.widen, (error, BLAMELESS), point, attempt, filtered, count)
+        return heed(_Control.widen, (error, carry.blame), point, attempt, filtered, carry.counts.attempts)
 
     def _first(self, point: Point) -> Point:
         """A DAE's first state depends on the parameters, so only a marker tells whether `y0` is differentiated."""

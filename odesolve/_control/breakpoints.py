@@ -47,13 +47,17 @@ class Breakpoints:
         jump = self._next(cursors).get("jump")
         return None if jump is None else with_tangent_of(jump, beside(jump, -1))
 
-    def clip(self, step: Interval, cursors: Cursors, knot: Array | None, is_retry: Scalar) -> Interval:
+    def stretched(self, t: Array, end: Array, may: Scalar = True) -> Array:
+        """`t1`, if a step from `t` to `end` would leave only a few rounding errors of the solve."""
+        t1 = self.times.t1
+        is_near = t1 - end <= jnp.minimum(100 * eps(t1) * abs(t1), 0.01 * (end - t))
+        return jnp.where(may & is_near, t1, end) if self._stretches else end
+
+    def clip(self, step: Interval, cursors: Cursors, knot: Array | None) -> Interval:
         """`step`, ending at the first breakpoint in it, or at the float before a jump. A `knot` is one more jump."""
         (t, end), ahead, t1 = step[:2], self._next(cursors), self.times.t1
         if "step" in ahead:
-            end = jnp.minimum(end, ahead["step"])
-        if self._stretches:  # Reach `t1` rather than leave a step of a few rounding errors.
-            end = jnp.where(~is_retry & (t1 - end <= jnp.minimum(100 * eps(t1) * abs(t1), 0.01 * (end - t))), t1, end)
+            end = jnp.minimum(end, self.stretched(t, ahead["step"]))
         end, is_empty = jnp.minimum(end, t1), self.times.empty
         if "impulse" in ahead:
             end = jnp.minimum(end, jnp.maximum(ahead["impulse"], t))

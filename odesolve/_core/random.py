@@ -89,5 +89,6 @@ mlir.register_lowering(_quantile_p, mlir.lower_fun(quantile, multiple_results=Fa
 
 def scattered(like: Array, salt: float) -> Array:
     """Fixed real numbers of either sign, from 0.5 to 1.5 in size, with the shape, dtype and sharding of `like`."""
-    wave = jnp.sin((jnp.arange(like.size, dtype=np.float32) % 1009 + np.float32(salt)) ** 2).reshape(like.shape)
-    return jnp.zeros_like(like) + (wave + 0.5 * jnp.sign(wave)).astype(like.dtype)
+    xp = np if like.size <= 4096 else jnp  # A small one is best a constant, which takes no time to compile.
+    wave = xp.sin((xp.arange(like.size, dtype=np.float32) % 1009 + np.float32(salt)) ** 2).reshape(like.shape)
+    return jnp.zeros_like(like) + (wave + 0.5 * xp.sign(wave)).astype(like.dtype)

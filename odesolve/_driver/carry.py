@@ -27,7 +27,7 @@ class Carry(NamedTuple):
     """What only decisions need. None of it is differentiated."""
 
     t_end: Array  # Where the controller wants the next attempt to end.
-    is_retry: Scalar  # Whether the last attempt was rejected.
+    is_retry: Scalar | None  # Whether the last attempt was rejected. It matters only after a change of the state.
     pending: Pending
     cache: PyTree
     controller: PyTree

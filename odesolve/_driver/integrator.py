@@ -94,8 +94,8 @@ class Integrator:
         may_jump = driver.may_jump or driver.events.change_state or resume.made_jump is not None
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
         carry = Carry(
-            t_end,
-            False,
+            driver.breakpoints.stretched(t0, t_end),
+            False if driver.events.change_state else None,
             Pending(jumped, fired, np.int32(-1) if driver.events.impulse_ts else None),
             cache,
             controller,

@@ -9,7 +9,7 @@ from .._control.controller import Error
 from .._core.types import Scalar
 from .._loop.build import Heeding
 from .._solvers.method import Method, Point, Trial
-from .carry import Attempt
+from .carry import Attempt, Carry
 
 Replay = Callable[[Method, Point, Attempt], Trial]
 
@@ -22,7 +22,7 @@ class Sensitivity:
         """Where a table that is being differentiated next moves on to another row, or infinity."""
         return None
 
-    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, count: Scalar) -> tuple[Error, Any]:
+    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, carry: Carry) -> tuple[Error, Any]:
         """The larger of the solution's `error` and the tangent's, and the `RESULTS` code that would be its fault."""
         return error, None
 

@@ -52,7 +52,7 @@ class Driver:
 
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.controller.norm(start.y, trial)
-        error, blame = self.sensitivity.widen(error, point, attempt, trial, carry.counts.attempts)
+        error, blame = self.sensitivity.widen(error, point, attempt, trial, carry)
 
         # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
         verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
@@ -109,13 +109,16 @@ class Driver:
         return jnp.where(t < t1, (t - t0) / (t1 - t0), 1)
 
     def _wanted_end(self, start: Point, carry: Carry) -> Array:
-        is_fresh = self.events.change_state and carry.pending.interrupts & ~carry.is_retry
-        return self.controller.restart(start.t, start.y, self.method.dynamics.rate, carry.t_end, is_fresh)
+        if carry.is_retry is None:
+            return carry.t_end
+        is_fresh, rate = carry.pending.interrupts & ~carry.is_retry, self.method.dynamics.rate
+        end = self.controller.restart(start.t, start.y, rate, carry.t_end, is_fresh)
+        return self.breakpoints.stretched(start.t, end, is_fresh)
 
     def _clipped(self, start: Point, carry: Carry) -> Interval:
         wanted = Interval(start.t, carry.t_end, carry.pending.after_jump)
         knot = self.sensitivity.next_knot(start, carry.t_end)
-        return self.breakpoints.clip(wanted, carry.breakpoints, knot, carry.is_retry)
+        return self.breakpoints.clip(wanted, carry.breakpoints, knot)
 
     def _attempt(self, step: Interval, start: Point, cache: PyTree) -> Trial:
         trial = self.method.attempt(step, start.y, start.memory, cache)
@@ -149,11 +152,12 @@ class Driver:
         if is_cut is not False:
             is_cut &= accepted & (segment.t_next < jnp.minimum(carry.t_end, self.controller.times.t1))
         unfinished = carry.t_end, carry.controller, jnp.full_like(verdict.code, SUCCESS)
-        t_end, state, code = select(is_cut, unfinished, (verdict.t_end, verdict.state, verdict.code))
+        t_end = self.breakpoints.stretched(verdict.t_next, verdict.t_end, accepted)
+        t_end, state, code = select(is_cut, unfinished, (t_end, verdict.state, verdict.code))
         moved = select(accepted, (pending, cursors, found.seen), (carry.pending, carry.breakpoints, carry.conditions))
         return carry._replace(
             t_end=t_end,
-            is_retry=~accepted,
+            is_retry=None if carry.is_retry is None else ~accepted,
             pending=moved[0],
             controller=state,
             breakpoints=moved[1],
@@ -168,7 +172,8 @@ class Driver:
         if is_near is not None and self.max_steps is not None and self.controller.is_adaptive:
             old = votes
             votes = branch(counts.steps >= self.max_steps - VOTERS, lambda: old + cast(is_near(), int), lambda: old)
-        empty = counts.empty + cast(reached.segment.step.is_empty, int)
+        is_empty = reached.segment.step.is_empty
+        empty = counts.empty if is_empty is False else counts.empty + cast(is_empty, int)
         return Counts(counts.attempts + 1, reached.count, empty, votes, work)
 
     def _metered(self, state: PyTree, t: Array) -> PyTree:

@@ -261,16 +261,16 @@ def test_on_two_devices():
 @pytest.mark.parametrize(
     ("field", "options"),
     [
-        (lambda t, y, a: a * jnp.cos(500 * t), {"max_steps": 64}),
-        (lambda t, y, a: a * jnp.cos(500 * t), {"controller": pid(1e-8, dtmin=0.1, force_dtmin=False), "dt0": 0.1}),
-        (lambda t, y, a: a / jnp.maximum(abs(t - 3), 1e-300), {}),
-        (lambda t, y, a: jnp.full(8, a)[(4 + 4 * jnp.sin(50 * t)).astype(int)], {"max_steps": 64}),
+        (lambda t, y, a: a[0] * jnp.cos(500 * t), {"max_steps": 64}),
+        (lambda t, y, a: a[0] * jnp.cos(500 * t), {"controller": pid(1e-8, dtmin=0.1, force_dtmin=False), "dt0": 0.1}),
+        (lambda t, y, a: a[0] / jnp.maximum(abs(t - 3), 1e-300), {}),
+        (lambda t, y, a: a[(4 + 4 * jnp.sin(50 * t)).astype(int)], {"max_steps": 64}),
     ],
-    ids=["max_steps", "dtmin", "no integral", "many jumps"],
+    ids=["max_steps", "dtmin", "no integral", "many knots"],
 )
 def test_a_failure_names_the_derivative(field, options):
     def final(a, throw):
-        sol = solve(field, 0, 10, 1.0, a, throw=throw, **{"controller": pid(1e-8)} | options)
+        sol = solve(field, 0, 10, 1.0, jnp.full(8, a), throw=throw, **{"controller": pid(1e-8)} | options)
         return sol.ys[0], sol.result
 
     assert final(0.0, True)[1] == ode.RESULTS.successful
