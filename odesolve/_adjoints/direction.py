@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core.norms import largest
 from .._core.random import scattered
 from .._core.trees import any_nonzero, cast, put, scale
 from .._core.types import Leaves
@@ -57,8 +58,19 @@ class Probes:
         def displaced(y: Array) -> Array:
             return y + 0.1 * scattered(y, 2.3) * y + scale(0.1 * unit, cast(abs(scattered(y, 4.1)), y.dtype))
 
-        self.rate, self.params, self.speed = rate, params, _REACH * unit / (t1 - t0)
-        self.points = spread(_PROBES, t0, t1), [displaced(_copies(y)) for y in y0]
+        self.rate, self.params, self.unit, self.span = rate, params, unit, t1 - t0
+        self.points = (
+            t0 + self.span * cast(np.r_[_GOLDEN, fractions(_PROBES - 1)], t0.dtype),
+            [displaced(_copies(y)) for y in y0],
+        )
+
+    def _speed(self, rates: Leaves) -> Array:
+        """The state may be driven far beyond `y0`. The first two probes share a time, and so tell how it is damped."""
+        drive, difference = (
+            cast(largest(x), self.unit.dtype) for x in ([f[0] for f in rates], [f[1] - f[0] for f in rates])
+        )
+        driven = drive / (1 + self.span * difference / (0.01 * self.unit))
+        return jnp.fmax(_REACH * self.unit / self.span, driven)
 
     def _with(self, places: Sequence[int], values: Leaves, t: Array, y: Leaves) -> Leaves:
         return self.rate(put(self.params, [i in places for i in range(len(self.params))], values), t, y)
@@ -68,27 +80,27 @@ class Probes:
         chosen, rates_at = [self.params[i] for i in places], jax.vmap(functools.partial(self._with, places))
         rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(_copies, chosen)))
         slopes = pull([scattered(f, 5.9) for f in rates])[0]
-        return [_change(x, slope, self.speed) for x, slope in zip(chosen, slopes, strict=True)]
+        return list(map(functools.partial(_change, self._speed(rates)), chosen, slopes))
 
     def along(self, places: Sequence[int], direction: Leaves) -> Array:
         """For these parameters together, as a multiple of `direction`."""
-        chosen, dtype = [self.params[i] for i in places], self.speed.dtype
+        chosen, dtype = [self.params[i] for i in places], self.unit.dtype
         rates_at = jax.vmap(functools.partial(self._with, places), (None, 0, 0))
-        changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))[1]
+        rates, changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))
         slopes = sum(cast(abs(x).reshape(_PROBES, -1).max(axis=1), dtype) for x in changes)
-        return _change(cast(any_nonzero(chosen), dtype), jnp.asarray(slopes), self.speed)
+        return _change(self._speed(rates), cast(any_nonzero(chosen), dtype), jnp.asarray(slopes))
 
 
-def spread(count: int, t0: Array, t1: Array) -> Array:
-    """Times that fall evenly, and in step with no period."""
-    return t0 + cast(np.arange(1, count + 1) * _GOLDEN % 1, t0.dtype) * (t1 - t0)
+def fractions(count: int) -> np.ndarray:
+    """They fall evenly between 0 and 1, and in step with no period."""
+    return np.arange(1, count + 1) * _GOLDEN % 1
 
 
 def _copies(x: Array) -> Array:
     return jnp.broadcast_to(x, (_PROBES, *x.shape))
 
 
-def _change(param: Array, slopes: Array, speed: Array) -> Array:
+def _change(speed: Array, param: Array, slopes: Array) -> Array:
     slopes = jnp.where(jnp.isfinite(slopes), abs(slopes), 0)
     steepest = slopes.max(axis=0)
     agreeing = jnp.sum(slopes > _COMPARABLE * steepest[None], axis=0)

@@ -21,7 +21,7 @@ from .._driver.carry import Attempt
 from .._loop.program import Inputs
 from .._solvers.method import Point
 from .._terms.tables import Read, find_reads, rows_read
-from .direction import Probes, alternating, magnitude, smooth, spread
+from .direction import Probes, alternating, fractions, magnitude, smooth
 
 # The influence of parameters is probed if there are so few of them, or else that of the scalars, in a state so small.
 _PROBED_PARAMS, _PROBED_STATE = 128, 2**16
@@ -114,7 +114,8 @@ class StandIn:
         """A solve may cross only a part of a long table, or a periodic one many times."""
         if not (any(self.followed) and (self.rows > self.knots or self.may_be_periodic)):
             return any(self.followed)
-        starts, gap = spread(_SAMPLES, *times[:2]), (times.t1 - times.t0) / (2 * self.knots)
+        span = times.t1 - times.t0
+        starts, gap = times.t0 + span * cast(fractions(_SAMPLES), span.dtype), span / (2 * self.knots)
         ts = jnp.concatenate([jnp.stack(times[:2]), starts, starts + gap])
         rows = lax.map(functools.partial(self.rows_at, inputs.params, inputs.state), ts)
         (first, last), before, after = jnp.split(rows, [2, 2 + _SAMPLES])

@@ -112,7 +112,7 @@ class Controller(abc.ABC):
         code = first_failure(code, collapsed, RESULTS.step_size_collapsed)
         if trial.code is not None:  # A step that failed ends the solve, unless it is to be tried again.
             fatal = (trial.code != SUCCESS) & (accepted | (code == code_of(RESULTS.nonfinite)))
-            code, accepted = jnp.where(fatal, trial.code, code), accepted & ~fatal
+            code, accepted = jnp.where(fatal, trial.code, code), accepted & (trial.code == SUCCESS)
         kept = jnp.array(True), step.t1, jnp.asarray(SUCCESS)
         accepted, t_next, code = select(step.is_empty, kept, (accepted, t_next, code))
         return Verdict(accepted, t_next, t_end, jumped, (own, stacks), code)
@@ -197,7 +197,7 @@ class PID(Controller):
         hint = trial.hint  # It is about the solution, and sets no lower bound on a step that the derivative limits.
         hint = hint._replace(
             order=self.order if hint.order is None else hint.order,
-            least=None if hint.least is None else jnp.where(error.of_sensitivity, 0, hint.least),
+            insists=hint.insists & jnp.logical_not(error.of_sensitivity),
             shrinks=hint.shrinks | error.of_sensitivity,
         )
         *verdict, result = self._packed._judged(step.t0, step.t1, error.size, hint, own)

@@ -181,8 +181,8 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
         if hint.trend is not None and all(isinstance(gain, int | float) and gain == 0 for gain in (p, d)):
             trend = typed(hint.trend) * single_power(jnp.maximum(1 / history[0], 0.01) / error, 1 / order)
             factor = jnp.where(keep & (trend < 1), trend * factor, factor)
-        factor = factor if hint.most is None else jnp.minimum(factor, typed(hint.most))
-        factor = factor if hint.least is None else jnp.maximum(factor, typed(hint.least))
+        if hint.most is not None:
+            factor = jnp.where(hint.insists, typed(hint.most), jnp.minimum(factor, typed(hint.most)))
         grown = jnp.clip(factor, typed(jnp.where(hint.shrinks, self.factormin, 1)), typed(self.factormax))
         shrunk = jnp.clip(factor, typed(self.factormin), safety)
         # A NaN or infinite error says nothing of how much shorter the step must be.

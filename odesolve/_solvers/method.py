@@ -57,10 +57,10 @@ class Hint(NamedTuple):
     """What a method knows about its next step. `None` leaves a matter to the controller."""
 
     order: Scalar | None = None  # Of this step's error estimate.
-    least: Scalar | None = None  # Bounds on the ratio of the next step to this one.
-    most: Scalar | None = None
+    most: Scalar | None = None  # The largest ratio of the next step to this one.
     trend: Scalar | None = None  # The ratio of this step to the last accepted one, if a fall is to be followed.
     shrinks: Scalar = False  # Whether an accepted step may be followed by a shorter one.
+    insists: Scalar = False  # Whether `most` is the very ratio to take.
 
 
 class Trial(NamedTuple):

@@ -67,6 +67,12 @@ def test_a_small_influence_beside_a_large_one(as_array):
         close(gradient(np.full(2, value) if as_array else (value, value)), [10, 1e-9 * WAVE], 1e-2, atol=0)
 
 
+def test_a_state_that_is_driven_far_beyond_its_start():
+    gradient = jit(grad(lambda p: waved(p, 1e-6, lambda t, y, p: p[0] + p[1] * jnp.cos(5 * t))))
+    for drive in (1e3, 1e6):
+        close(gradient(np.array([drive, 0])), [10, WAVE], 1e-2, atol=0)
+
+
 def test_float32_at_loose_tolerances():
     with jax.enable_x64(False):
         close(grad(waved)(0.0, controller=ode.PIDController(1e-3, 1e-6)), WAVE, 0.03, atol=0)

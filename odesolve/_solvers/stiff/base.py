@@ -165,20 +165,29 @@ class StiffMethod(Method):
             "num_newton_iterations": tally.iterations,
         }
 
-    def attempted(self, trial: Trial, error: Array | None, old: Cache, new: Cache, work: Work) -> Trial:
-        """`trial` with its caches and its hint. The matrices stay whatever the verdict.
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
+        return self.advised(self.solved(step, y0, memory, cache), cache)
+
+    @abc.abstractmethod
+    def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
+        """An attempt, with the cache as it left it."""
+
+    def attempted(self, trial: Trial, error: Array | None, new: Cache, work: Work) -> Trial:
+        return trial._replace(error=None if error is None else self.flat.unravel(error), work=work, cache=new)
+
+    def advised(self, trial: Trial, old: Cache) -> Trial:
+        """`trial` with the cache for either verdict, in which the matrices stay, and with a hint unless it has one.
 
         The next step follows a falling step size, as in Gustafsson, ACM TOMS 20 (1994), and does not grow after a
         rejection.
         """
+        new, most = trial.cache, jnp.where(old.failures > 0, np.float32(1), np.float32(np.inf))
         aged = new.reuse._replace(age=new.reuse.age + 1 / self.lifetime)
-        most = jnp.where(old.failures > 0, np.float32(1), np.float32(np.inf))
+        hint = Hint(self.error_order, most, new.length / old.length, True) if trial.hint.order is None else trial.hint
         return trial._replace(
-            error=None if error is None else self.flat.unravel(error),
-            work=work,
             cache=new._replace(reuse=aged, failures=jnp.zeros_like(old.failures)),
             retry=old._replace(reuse=Reuse(None, None, None, None, new.reuse.age), failures=old.failures + 1),
-            hint=Hint(self.error_order, None, most, new.length / old.length, True),
+            hint=hint,
         )
 
     def with_dense_error(

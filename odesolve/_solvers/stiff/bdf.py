@@ -120,7 +120,7 @@ class BDFMethod(IteratingMethod):
         y1, error = stage.state(choice.correction), _error_constant(choice.order, sums.dtype) * choice.correction
         return Trial(self.flat.unravel(y1), history, used, self.flat.unravel(error))
 
-    def attempt(self, step: Interval, y0: Packed, memory: History, old: Cache) -> Trial:
+    def solved(self, step: Interval, y0: Packed, memory: History, old: Cache) -> Trial:
         y, cache = self.flat.ravel(y0), self.resumed(step, old)
         history = self._restarted(step, y, memory)
         # Repeated failures mean that the history no longer describes the solution.
@@ -147,8 +147,8 @@ class BDFMethod(IteratingMethod):
         new = Cache(reuse, self.length(step), cache.failures, None)
         work = self.work(tally.iterations + cast(step.after_jump, np.int32), tally)
         error = _error_constant(order, y.dtype) * estimate
-        trial = self.attempted(self._taken(step, differences, stage, choice), error, old, new, work)
-        return self.concluded(trial._replace(hint=Hint(order + 1, factor, factor, shrinks=True)), converged, choice)
+        trial = self.attempted(self._taken(step, differences, stage, choice), error, new, work)
+        return self.concluded(trial._replace(hint=Hint(order + 1, factor, None, True, True)), converged, choice)
 
     def _plan(
         self, y0: Array, stage: Stage, history: History, differences: Array, correction: Array, order: Scalar

@@ -190,7 +190,7 @@ class DiagonalMethod(IteratingMethod):
         tally = tally._replace(iterations=tally.iterations + cast(found.stats["num_steps"], np.int32))
         return root, _Progress(converged & (found.result == optx.RESULTS.successful), stage.state(root), reuse, tally)
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
+    def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
         y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, old)
         evaluations: Scalar = self.defect_evaluations
         if self.reuses_slope:
@@ -207,7 +207,7 @@ class DiagonalMethod(IteratingMethod):
         )
         own, work = trial.stages[self.implicit], self.work(evaluations + tally.iterations, tally)
         new = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
-        return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), old, new, work), converged, own)
+        return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), new, work), converged, own)
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         if self.is_additive or not _estimate_grows_with_stiffness(self.tableau):

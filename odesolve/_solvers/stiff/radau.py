@@ -124,7 +124,7 @@ class RadauMethod(IteratingMethod):
             jnp.zeros((3, len(y0)), y0.dtype),
         )
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
+    def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
         problem, cache = self._collocation(step, y0), self.resumed(step, old)
         # The estimate is of order 3 and the step of order 5, so the iteration must go further than the tolerance.
         tolerance = jnp.clip(10 * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
@@ -135,7 +135,7 @@ class RadauMethod(IteratingMethod):
         error, evaluations = self._error(step, problem, z, reuse, (cache.failures > 0) | (cache.length == 0))
         new, work = Cache(reuse, problem.h, cache.failures, z), self.work(3 * tally.iterations + evaluations, tally)
         trial = Trial(self.flat.unravel(problem.y0 + z[2]), None, z, None)
-        return self.concluded(self.attempted(trial, error, old, new, work), converged, z)
+        return self.concluded(self.attempted(trial, error, new, work), converged, z)
 
     def _error(
         self, step: Interval, problem: _Collocation, z: Array, reuse: Reuse, doubtful: Scalar

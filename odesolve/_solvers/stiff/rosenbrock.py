@@ -104,7 +104,7 @@ class RosenbrockMethod(StiffMethod):
         y1, error = y0 + mix(tableau.m, stages), mix(tableau.m_error, stages)
         return Trial(self.flat.unravel(y1), None, stages, self.flat.unravel(error))
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
+    def solved(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
         system, y, h, reuse = self.system, self.flat.ravel(y0), self.length(step), self.resumed(step, cache).reuse
         outdated = reuse.age >= 1
         jacobian = when(outdated, lambda _: system.jacobian(step.t0, y), reuse.jacobian)
@@ -118,9 +118,7 @@ class RosenbrockMethod(StiffMethod):
         error = self.with_dense_error(error, step, y0, trial.stages, solve, self.tableau.gamma)
         new = cache._replace(reuse=reuse._replace(jacobian=jacobian, age=jnp.zeros_like(reuse.age)), length=h)
         evaluations: Scalar = len(self.tableau.c) + self.defect_evaluations + system.evaluations_per_time_derivative
-        return self.attempted(
-            trial, error, cache, new, self.work(evaluations, Tally(cast(outdated, np.int32), np.int32(1)))
-        )
+        return self.attempted(trial, error, new, self.work(evaluations, Tally(cast(outdated, np.int32), np.int32(1))))
 
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
         system, y, tau = self.system.for_derivatives(), self.flat.ravel(y0), self.tableau.gamma * self.length(step)

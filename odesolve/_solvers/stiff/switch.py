@@ -68,7 +68,7 @@ def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
 
 def _either_hint(is_stiff: Scalar, stiff: Hint, order: Scalar) -> Hint:
     """The stiff method's, or one that says no more than the explicit method's `order`."""
-    silent = order, 0, np.inf, np.inf, False
+    silent = order, np.inf, np.inf, False, False
     return Hint(*(x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=True)))
 
 
@@ -132,15 +132,12 @@ class _SwitchMethod(Method):
     def attempt(self, step: Interval, y0: Packed, memory: _Memory, cache: _Cache) -> Trial:
         is_stiff = cache.is_stiff
         step = self._restarting(step, memory, is_stiff)
-        kept = cache.stiff._replace(failures=jnp.where(is_stiff, cache.stiff.failures, 0))
         nonstiff = _attempt_if(~is_stiff, lambda _: self.nonstiff.attempt(step, y0, None, cache.nonstiff))
-        stiff = _attempt_if(is_stiff, lambda old: self.stiff.attempt(step, y0, memory.history, old), kept)
-        following = self._weighed(nonstiff, stiff, cache)
-        # The method that did not run keeps its cache, whatever the verdict.
+        stiff = _attempt_if(is_stiff, lambda old: self.stiff.solved(step, y0, memory.history, old), cache.stiff)
+        following, stiff = self._weighed(nonstiff, stiff, cache), self.stiff.advised(stiff, cache.stiff)
+        # The method that did not run keeps its cache, and has not failed.
         first_stages = [select(is_stiff, cache.nonstiff, x) for x in (nonstiff.cache, nonstiff.retry)]
-        retry = jax.tree.map(
-            lambda x, old: x if x is None else select(is_stiff, x, old), stiff.retry, kept, is_leaf=lambda x: x is None
-        )
+        retry = stiff.retry._replace(failures=jnp.where(is_stiff, stiff.retry.failures, 0))
         return self._joined(is_stiff, memory, nonstiff, stiff)._replace(
             work=total(nonstiff.work, stiff.work, _switching(is_stiff, following.is_stiff != is_stiff)),
             cache=following._replace(nonstiff=first_stages[0], stiff=stiff.cache),
