@@ -22,14 +22,14 @@ toc_object_entries_show_parents = "hide"
 # Each page takes the names whose modules start with one of these, unless an earlier page has.
 _PAGES = {
     "Ensembles": ("_api.ensemble", "_api.reductions"),
-    "Solving": ("_api", "_driver.saveat", "_core.results"),
+    "Solving": ("_api", "_scipy", "_driver.saveat", "_core.results"),
     "Terms": ("_terms",),
     "Stiff solvers": ("_solvers.stiff", "_solvers.root_finder"),
     "SDE solvers": ("_solvers.stochastic",),
     "Solver base classes": ("_solvers.base", "_solvers.runge_kutta", "_solvers.tableau"),
     "ODE solvers": ("_solvers",),
     "Step control": ("_control",),
-    "Events": ("_driver.events",),
+    "Events": ("_events",),
     "Progress": ("_driver",),
     "Adjoints and loops": ("_adjoints", "_loop"),
     "Brownian motion": ("_paths.brownian", "_paths.levy"),

@@ -30,7 +30,8 @@ from .._loop.program import Inputs
 from .._solvers.method import Accuracy, Interval, Method, Point, Trial
 from .._terms.base import is_term
 from .._terms.tables import find_reads, first_knot
-from .stand_in import Functions, StandIn, uncontrolled
+from .stand_in import Functions, StandIn
+from .tables import uncontrolled
 
 BLAMELESS = np.int32(-1)
 # The tangent's error may be this many times the tolerance. Where it follows the solution's, no step is then changed.
@@ -132,7 +133,7 @@ def _plan(
             uncontrolled(f"since the field {why}", "Compare with a solve at tighter tolerances"), stacklevel=1
         )
         return None
-    stand_in.warn_of_long_tables()
+    stand_in.tables.warn_if_long()
     return _Control(stand_in, is_stiff)
 
 
@@ -168,14 +169,16 @@ class _Control(Heeder):
     def start(self, inputs: Inputs, operands: PyTree) -> tuple[_Settings, _Log]:
         (t0, t1), rtol, atol, dtmin, forces_dtmin = operands
         times, zero, count = Times(t0, t1, None, False), jnp.zeros_like(inputs.state.t), jnp.int32(0)
-        unit, follows_knots = cast(_unit(inputs.state.y), zero.dtype), self.stand_in.can_follow_knots(inputs, times)
+        rows_at = functools.partial(self.stand_in.rows_at, inputs.params, inputs.state)
+        unit = cast(_unit(inputs.state.y), zero.dtype)
+        follows_knots = self.stand_in.tables.can_follow_knots(rows_at, times)
         direction = self.stand_in.direction(inputs, times, unit, follows_knots)
         tangent = [jnp.where(jnp.isfinite(x), x, 0) for x in self.stand_in.first(inputs, direction, unit)]
         log = _Log(tangent, cast(0, int), zero, count, count, count, zero, zero, zero, BLAMELESS)
         return _Settings(inputs.params, direction, follows_knots, t1, rtol, atol, dtmin, forces_dtmin, unit), log
 
     def next_knot(self, settings: _Settings, log: _Log, none: Array, point: Point, t_end: Array) -> tuple[Array, _Log]:
-        if not any(self.stand_in.followed):
+        if not any(self.stand_in.tables.followed):
             return none, log
         rows_at = functools.partial(self.stand_in.rows_at, settings.params, point)
         knot = first_knot(rows_at, point.t, jnp.minimum(t_end, settings.t1), settings.follows_knots)

@@ -1,35 +1,28 @@
 """The tangent that stands in for the true one: that along one fixed direction of whatever is being differentiated."""
 
-import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._core.avals import zeros_of
 from .._core.closure import Converted, closure_convert
 from .._core.jaxprs import walk
-from .._core.raising import warn_if
 from .._core.random import scattered
 from .._core.times import Times
-from .._core.trees import cast, pick, put, scale, select, zeros_like
+from .._core.trees import cast, pick, put, scale, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._driver.carry import Attempt
 from .._loop.program import Inputs
 from .._solvers.method import Point
-from .._terms.tables import Read, find_reads, rows_read
-from .direction import Probes, alternating, fractions, magnitude, smooth
+from .._terms.tables import rows_read
+from .direction import Probes, magnitude
+from .tables import Tables
 
 # The influence of parameters is probed if there are so few of them, or else that of the scalars, in a state so small.
 _PROBED_PARAMS, _PROBED_STATE = 128, 2**16
 _UNSAFE_TO_PROBE = ("callback", "while", "ffi", "odesolve_loop", "odesolve_raise")
-# Each entry of so short a table moves by itself, even though the state decides which is read.
-_SHORT_TABLE = 32
-# How close the knots lie is judged at so many times.
-_SAMPLES = 64
 
 
 class Functions(NamedTuple):
@@ -40,38 +33,16 @@ class Functions(NamedTuple):
     rate: Converted  # What the field reads.
 
 
-def uncontrolled(what: str, cure: str) -> str:
-    return (
-        f"The error of this derivative is not controlled {what}. {cure}. "
-        "`RecursiveCheckpointAdjoint(control_sensitivities=False)` accepts that without a warning."
-    )
-
-
-def _only_as_a_whole(table: str, cure: str) -> str:
-    return uncontrolled(
-        f"in single entries of {table}, only in a smooth change of the whole", f"{cure} if each entry matters"
-    )
-
-
 class StandIn:
-    """`knots` is how many rows of a table the solve can afford to step through one by one."""
+    """The solve can afford a step for so many `knots` of its tables."""
 
     def __init__(self, functions: Functions, given: Inputs, active: Inputs, knots: float, is_ode: bool) -> None:
-        self.functions, self.knots, self.is_ode = functions, knots, is_ode
+        self.functions, self.is_ode = functions, is_ode
         used = zip(functions.first.reads_constants(), functions.step.reads_constants(), given.params, strict=True)
         self.moved = [flag and (by_first or by_step) for by_first, by_step, flag in used]
         self.moves_y0, self.active = given.state.y, active.state._replace(t=False)
         self.is_reverse_only = any(x.primitive.name == "custom_vjp_call" for x in walk(functions.step.jaxpr.eqns))
-        self.reads = find_reads(functions.rate.jaxpr, len(self.moved))
-        self.tables = [x for x in self.reads if x.moves and x.table is not None and self.moved[x.table]]
-        # Tables that are read at one place, as a spline's coefficients are, have the same knots and move together.
-        self.groups: dict[Read, set[int]] = {}
-        for read in (x for x in self.tables if not self._is_axis(x.table)):
-            self.groups.setdefault(read._replace(table=None, sources=frozenset()), set()).add(read.table)  # type: ignore[arg-type]
-        self.rows = sum(read.rows for read in self.groups if not read.by_state)
-        self.primitives = {x.primitive.name for x in walk(functions.rate.jaxpr.eqns)}
-        self.may_be_periodic = "rem" in self.primitives
-        self.followed = [x in self.tables and not x.by_state for x in self.reads]
+        self.tables = Tables(functions.rate.jaxpr, self.moved, knots)
 
     @property
     def is_zero(self) -> bool:
@@ -91,78 +62,43 @@ class StandIn:
             return False
         return True
 
-    def _is_long(self, read: Read) -> bool:
-        return read.rows > _SHORT_TABLE if read.by_state else self.rows > self.knots
-
-    def warn_of_long_tables(self) -> None:
-        for read in (x for x in self.groups if self._is_long(x) and not x.is_dense_output):
-            cure = "Bound the steps with `dtmax`" if read.by_state else "Raise `max_steps`"
-            return warnings.warn(_only_as_a_whole(f"a table of {read.rows:,} rows", cure), stacklevel=1)
-
-    def _is_axis(self, constant: int | None) -> bool:
-        return any(constant in read.axes for read in self.reads if read.moves and read.table is not None)
-
     def _arguments(self, point: Point) -> tuple[Point, PyTree]:
         return point, zeros_of(self.functions.rate.in_avals[1])
 
     def rows_at(self, params: Leaves, point: Point, t: Array) -> Array:
         """The rows that the field reads of the tables that depend on time alone."""
         operands = [*params, *jax.tree.leaves(self._arguments(point._replace(t=t)))]
-        return rows_read(self.functions.rate.jaxpr, operands, self.reads, self.followed)
-
-    def can_follow_knots(self, inputs: Inputs, times: Times) -> Scalar:
-        """A solve may cross only a part of a long table, or a periodic one many times."""
-        if not (any(self.followed) and (self.rows > self.knots or self.may_be_periodic)):
-            return any(self.followed)
-        span = times.t1 - times.t0
-        starts, gap = times.t0 + span * cast(fractions(_SAMPLES), span.dtype), span / (2 * self.knots)
-        ts = jnp.concatenate([jnp.stack(times[:2]), starts, starts + gap])
-        rows = lax.map(functools.partial(self.rows_at, inputs.params, inputs.state), ts)
-        (first, last), before, after = jnp.split(rows, [2, 2 + _SAMPLES])
-        are_many = (jnp.sum(jnp.any(before != after, axis=1)) > 0.6 * _SAMPLES) | (
-            jnp.max(abs(last - first)) > self.knots
-        )
-        if self.rows > self.knots:
-            return ~are_many
-        return ~(
-            are_many
-            & warn_if(are_many, _only_as_a_whole("a table that is read so many times over", "Raise `max_steps`"))
-        )
+        return rows_read(self.functions.rate.jaxpr, operands, self.tables.reads, self.tables.followed)
 
     def direction(self, inputs: Inputs, times: Times, unit: Array, follows_knots: Scalar) -> Leaves:
-        """Each entry moves by itself, unless its table is too long for that. The times of its rows stay."""
+        """Of the constants that move. The times of a table's rows stay."""
         params, probes = inputs.params, self._probes(inputs, times, unit)
-        found = {i: scattered(x, 1.3 + 0.37 * i) for i, x in enumerate(params) if self.moved[i]}
-        free = [i for i in found if not (self._is_axis(i) or any(i in group for group in self.groups.values()))]
-        are_few, reads = sum(params[i].size for i in free) <= _PROBED_PARAMS, self.functions.rate.reads_constants()
-        probed = [i for i in free if probes and reads[i] and params[i].size and (are_few or params[i].size == 1)]
-        sizes = dict(zip(probed, probes.of_entries(probed), strict=True)) if probes and probed else {}
-        for i, x in found.items():
-            found[i] = x * cast(0 if self._is_axis(i) else sizes[i] if i in sizes else magnitude(params[i]), x.dtype)
-        for read, group in self.groups.items():
+        sizes = {i: magnitude(x) * int(i not in self.tables.axes) for i, x in enumerate(params) if self.moved[i]}
+        if probes and (probed := self._probed(params)):
+            sizes |= zip(probed, probes.of_entries(probed), strict=True)
+        found = {i: scattered(params[i], 1.3 + 0.37 * i) * cast(size, params[i].dtype) for i, size in sizes.items()}
+        for read, group in self.tables.groups.items():
             places = sorted(group)
-            changes = [alternating(found[i]) if read.by_state else found[i] for i in places]
-            if read.is_dense_output:  # Its entries are far from independent.
-                changes = [smooth(params[i], False) for i in places]
-            elif self._is_long(read) or (self.may_be_periodic and not read.by_state):
-                whole = [smooth(params[i], len(places) == 1) for i in places]
-                changes = select(follows_knots & (not read.by_state), changes, whole)
+            changes = self.tables.changes(read, [params[i] for i in places], [found[i] for i in places], follows_knots)
             size = probes.along(places, changes) if probes and not self.is_reverse_only else 1
             found |= {i: scale(size, x) for i, x in zip(places, changes, strict=True)}
         return list(found.values())
 
+    def _free(self, params: Leaves) -> dict[int, int]:
+        """The size of each constant that moves and is no table."""
+        return {i: x.size for i, x in enumerate(params) if self.moved[i] and x.size and i not in self.tables.places}
+
+    def _probed(self, params: Leaves) -> list[int]:
+        free, reads = self._free(params), self.functions.rate.reads_constants()
+        return [i for i, size in free.items() if reads[i] and (size == 1 or sum(free.values()) <= _PROBED_PARAMS)]
+
     def _probes(self, inputs: Inputs, times: Times, unit: Array) -> Probes | None:
         """`None` if there is nothing to weigh, or if that would be dear or might not end."""
         rate, point = self.functions.rate, inputs.state
-        tables = set().union(*self.groups.values())
-        count = len(self.groups) + sum(x.size for i, x in enumerate(inputs.params) if self.moved[i] and i not in tables)
-        is_unsafe = rate.jaxpr.effects or any(part in name for name in self.primitives for part in _UNSAFE_TO_PROBE)
-        if (
-            count + any(self.moves_y0) < 2
-            or is_unsafe
-            or not self.is_ode
-            or sum(y.size for y in point.y) > _PROBED_STATE
-        ):
+        count = len(self.tables.groups) + sum(self._free(inputs.params).values()) + any(self.moves_y0)
+        names = {x.primitive.name for x in walk(rate.jaxpr.eqns)}
+        is_unsafe = rate.jaxpr.effects or any(part in name for name in names for part in _UNSAFE_TO_PROBE)
+        if count < 2 or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _PROBED_STATE:
             return None
 
         def at(params: Leaves, t: Array, y: Leaves) -> Leaves:

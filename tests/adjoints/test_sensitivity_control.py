@@ -181,6 +181,13 @@ def test_a_periodic_table_warns_once_its_knots_are_too_many():
         close(gradient(np.ones(4), 100.0).sum(), 1 - np.exp(-10), 1e-4)
 
 
+def test_a_parameter_that_also_decides_the_place_in_a_table():
+    def field(t, y, a):
+        return wave(t, y, a) * jnp.interp(t - a, KNOTS, np.ones(101))
+
+    close(grad(waved)(0.0, field=field), WAVE, 1e-5, atol=0)
+
+
 def test_a_short_table_that_the_state_reads():
     def final(u):
         return solve(
