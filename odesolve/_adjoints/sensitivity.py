@@ -41,6 +41,7 @@ _SLACK = 20
 _SAMPLING = 8
 # A tangent that is not finite may have overflowed in too long a step. After so many tries, the true one is not either.
 _TRIES = 4
+_RECENT_WEIGHT, _FADING = 30, 0.97
 
 
 def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy) -> Sensitivity:
@@ -158,6 +159,7 @@ class _Log(NamedTuple):
     held_down: Scalar  # Attempts that were shorter than the solution needed.
     peak: Array  # Its largest size in an accepted step.
     seen: Array  # The same in any attempt, but no more than the state's unit.
+    recent: Array  # Its peak, but fading. It keeps the steps from shrinking wherever the tangent passes through zero.
     debt: Array  # The largest error that was let through, as the step was too short to shorten.
     blame: Scalar
 
@@ -174,7 +176,7 @@ class _Control(Heeder):
         follows_knots = self.stand_in.tables.can_follow_knots(rows_at, times)
         direction = self.stand_in.direction(inputs, times, unit, follows_knots)
         tangent = [jnp.where(jnp.isfinite(x), x, 0) for x in self.stand_in.first(inputs, direction, unit)]
-        log = _Log(tangent, cast(0, int), zero, count, count, count, zero, zero, zero, BLAMELESS)
+        log = _Log(tangent, cast(0, int), zero, count, count, count, zero, zero, zero, zero, BLAMELESS)
         return _Settings(inputs.params, direction, follows_knots, t1, rtol, atol, dtmin, forces_dtmin, unit), log
 
     def next_knot(self, settings: _Settings, log: _Log, none: Array, point: Point, t_end: Array) -> tuple[Array, _Log]:
@@ -233,7 +235,8 @@ def _measured(
     size, worst, length = cast(size, own.dtype), cast(largest(error), own.dtype), step.t1 - step.t0
     is_finite = size + worst < np.inf
     seen = jnp.where(is_finite, jnp.minimum(jnp.maximum(log.seen, size), settings.unit), log.seen)
-    norm = jnp.where(worst == 0, 0, worst / _allowed(settings, y, size, jnp.maximum(log.peak, seen)))
+    reach = jnp.maximum(jnp.maximum(log.peak, seen), _RECENT_WEIGHT * log.recent)
+    norm = jnp.where(worst == 0, 0, worst / _allowed(settings, y, size, reach))
     norm = jnp.where(is_finite, norm, jnp.where(log.tries < _TRIES, np.inf, 0))
     is_shortest = length <= 16 * eps(length) * abs(step.t1) + float(jnp.finfo(length.dtype).tiny) ** 0.75
     debt = jnp.where(is_shortest & is_finite & (norm >= 1), jnp.maximum(log.debt, worst), log.debt)
@@ -244,6 +247,7 @@ def _measured(
 
     is_kept = is_finite & ((norm < 1) | is_forced)
     peak = jnp.where(is_kept, jnp.maximum(log.peak, size), log.peak)
+    recent = jnp.where(is_kept, jnp.maximum(_FADING * log.recent, size), log.recent)
     blame = jnp.where(2 * cast(held_down, attempts.dtype) > attempts, code_of(RESULTS.max_steps_reached), BLAMELESS)
     blame = jnp.where((norm >= 1) & (0.2 * length < settings.dtmin), code_of(RESULTS.dt_min_reached), blame)
     blame = jnp.where(debt > 10 * _allowed(settings, y, peak, peak), SUCCESS, blame)
@@ -251,7 +255,6 @@ def _measured(
     weight = jnp.where(is_kept, jnp.minimum(1e8 * settings.unit / size, 1), 1)
     tangent = select(is_kept, [scale(weight, x) for x in tangent], log.tangent)
     tries, due = jnp.where(is_finite, 0, log.tries + 1), (attempts | (_SAMPLING - 1)) + 1
-    log = _Log(
-        tangent, due, longest, alert, tries, held_down, weight * peak, seen, weight * debt, cast(blame, np.int32)
-    )
+    sizes = weight * peak, seen, weight * recent, weight * debt
+    log = _Log(tangent, due, longest, alert, tries, held_down, *sizes, cast(blame, np.int32))
     return jnp.where(alert > 0, norm, 0), log
