@@ -79,7 +79,7 @@ class Probes:
         """For each entry of these parameters. It is never less than the entry."""
         chosen, rates_at = [self.params[i] for i in places], jax.vmap(functools.partial(self._with, places))
         rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(_copies, chosen)))
-        slopes = pull([scattered(f, 5.9) for f in rates])[0]
+        slopes = pull([jnp.where(jnp.isfinite(f), scattered(f, 5.9), 0) for f in rates])[0]
         return list(map(functools.partial(_change, self._speed(rates)), chosen, slopes))
 
     def along(self, places: Sequence[int], direction: Leaves) -> Array:

@@ -41,7 +41,8 @@ class StandIn:
         used = zip(functions.first.reads_constants(), functions.step.reads_constants(), given.params, strict=True)
         self.moved = [flag and (by_first or by_step) for by_first, by_step, flag in used]
         self.moves_y0, self.active = given.state.y, active.state._replace(t=False)
-        self.is_reverse_only = any(x.primitive.name == "custom_vjp_call" for x in walk(functions.step.jaxpr.eqns))
+        equations = walk([*functions.step.jaxpr.eqns, *functions.rate.jaxpr.eqns])  # An implicit step hides its field.
+        self.is_reverse_only = any(x.primitive.name == "custom_vjp_call" for x in equations)
         self.tables = Tables(functions.rate.jaxpr, self.moved, knots)
 
     @property

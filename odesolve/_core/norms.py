@@ -1,5 +1,7 @@
 """Norms of pytrees."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -21,6 +23,5 @@ def rms_norm(x: PyTree) -> Array:
 
 def largest(tree: PyTree) -> Array:
     """The largest magnitude of any component; zero if there is none."""
-    return jnp.max(
-        jnp.stack([cast(jnp.max(abs(x), initial=0), float) for x in (jnp.zeros(()), *jax.tree.leaves(tree))])
-    )
+    sizes = [cast(jnp.max(abs(x), initial=0), float) for x in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.maximum, sizes, jnp.zeros(()))

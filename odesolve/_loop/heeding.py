@@ -83,7 +83,8 @@ def _heedful(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTre
         return None
 
     def varying_start(*arguments: PyTree) -> PyTree:
-        return vary(jax.tree.map(jax.numpy.asarray, heeder.start(*arguments)), program.varying)
+        settings, log = jax.tree.map(jax.numpy.asarray, heeder.start(*arguments))
+        return settings, vary(log, program.varying)
 
     start, constants = closure_convert(varying_start, avals.inputs, avals.fixed.heeding, hoist=False)
 

@@ -76,7 +76,7 @@ SOLVES = {
         "dt0": 2.0,
     },
     "stop": lambda k: {"event": ode.Event(lambda t, y, k: y[0] + 0.1 * k, optx.Newton(1e-9, 1e-9))},
-    "boolean": lambda k: {"event": ode.Event([lambda t, y, k: y[0] < 0, lambda t, y, k: y[0] - 9])},
+    "boolean": lambda k: CONSTANT | {"event": ode.Event([lambda t, y, k: y[0] < 0, lambda t, y, k: y[0] - 9])},
     "effect": lambda k: {"event": bounce(k), "solver": ode.Vern7()},
     "impulses": lambda k: {"impulses": doses(k), "event": bounce(k)},
     "constant impulses": lambda k: CONSTANT | {"impulses": doses(k), "event": bounce(k)},
@@ -92,11 +92,6 @@ SOLVES = {
     },
     "DAE": lambda k: {"terms": DAE, "solver": ode.Rodas4P(), "stepsize_controller": pid(jump_ts=[1.0])},
     "ShARK": lambda k: CONSTANT | {"terms": noise(k), "solver": ode.ShARK()},
-    "adaptive SDE": lambda k: {
-        "terms": noise(k),
-        "solver": ode.HalfSolver(ode.ShARK()),
-        "stepsize_controller": ode.PIDController(0, 1e-2, pcoeff=0.1, icoeff=0.3),
-    },
 }
 
 

@@ -53,9 +53,7 @@ def test_each_source_of_derivatives(solver, term):
 
     (value, steps), gradient = jax.value_and_grad(final, has_aux=True)(0.5, term)
     close((value, gradient), np.exp(-1) * np.array([1, -2]), 1e-6)
-    # Without forward mode there is no tangent for the steps to heed.
-    plain = final if term.vector_field is reverse_only else jax.grad(final, has_aux=True)
-    assert steps == pytest.approx(int(plain(0.5, forced)[1]), rel=0.1)
+    assert steps == pytest.approx(int(jax.grad(final, has_aux=True)(0.5, forced)[1]), rel=0.1)
 
 
 @pytest.mark.parametrize("solver", [ode.Rodas5P(), pytest.param(ode.Radau5(), marks=slow)], ids=["Rodas5P", "Radau5"])

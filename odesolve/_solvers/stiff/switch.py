@@ -59,7 +59,11 @@ def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = N
     converted, constants = closure_convert(arrays, cache)
     blank = zeros_of(converted.out_avals)
     blank = blank if cache is None else blank._replace(cache=cache)
-    return when(wanted, lambda old: converted(constants, None if cache is None else old.cache), blank)
+
+    def attempt(old: Trial) -> Trial:
+        return jax.tree.map(jnp.asarray, converted(constants, None if cache is None else old.cache))
+
+    return when(wanted, attempt, blank)
 
 
 def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
