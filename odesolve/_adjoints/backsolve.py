@@ -27,9 +27,11 @@ from .._core.trees import cast, pick, read_row, spread, with_tangent_of
 from .._core.types import Mask, PyTree, Scalar
 from .._driver.problem import Integrate, Outcome, Problem, Resume
 from .._driver.saveat import SaveAt, is_sub, save_y
+from .._events.switches.survey import survey
 from .._paths.brownian import UnsafeBrownianPath
 from .._solvers.base import AbstractItoSolver, AbstractSolver
 from .._terms.base import AbstractTerm, ODETerm, brownian_paths
+from .._terms.equation import Equation
 from .base import AbstractAdjoint, AbstractBuiltInAdjoint
 from .field import refuse
 from .system import Closed, adjoint_term, closed_equation
@@ -98,12 +100,23 @@ class BacksolveAdjoint(AbstractBuiltInAdjoint):
         ts = jnp.concatenate([cast(part, problem.t0.dtype) for part in parts])
         arrays, skeleton = split_arrays((solver, _for_any_state(controller), options.get("dt0", problem.dt0)))
         max_steps = optional_count("max_steps", options.get("max_steps", problem.max_steps), 0)
-        backwards = _Backwards(integrate, skeleton.fill, max_steps, options.get("throw", throw), is_sde)
+        backwards = _Backwards(
+            integrate, skeleton.fill, max_steps, options.get("throw", throw), is_sde, problem.locates_switches
+        )
         jumps = getattr(problem.controller, "jump_ts", None)
         saved = _Saved(equation, y0, problem.t0, ts, jumps, arrays, outcome.code == SUCCESS)
         ys, solver_state = _with_adjoint(backwards, (outcome.ys, outcome.resume.solver_state), saved)
         resume = outcome.resume._replace(solver_state=solver_state)
-        return outcome._replace(ts=with_tangent_of(ts, outcome.ts), ys=ys, resume=resume)
+        return outcome._replace(ts=with_tangent_of(ts, outcome.ts), ys=_with_caveat(ys, problem, y0), resume=resume)
+
+
+def _with_caveat(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
+    """The adjoint equation has no term for a switch that moves."""
+    equation = Equation(problem.terms, problem.args, 1, problem.t0, y0)
+    if not problem.locates_switches or (found := survey(equation, problem.solver.func)) is None:
+        return ys
+    sites = [*found.sites.located, *found.sites.others]
+    return found.with_caveat(ys, sites, "by `BacksolveAdjoint`", "Use the default adjoint")
 
 
 def _check(problem: Problem, solver: AbstractSolver, controller: AbstractStepSizeController) -> None:
@@ -116,6 +129,7 @@ def _check(problem: Problem, solver: AbstractSolver, controller: AbstractStepSiz
             "`SaveAt(fn=...)`": is_sub(subs) and subs.fn is not save_y,
             "an `event`": problem.event is not None,
             "`impulses`": problem.impulses is not None,
+            "`nonnegative`": problem.nonnegative is not None,
             "`StepTo`, unless it is given its own `stepsize_controller`": isinstance(controller, StepTo),
             "a solver of several terms, unless it is given its own `solver`": solver.term_structure
             not in (AbstractTerm, ODETerm),
@@ -155,6 +169,7 @@ class _Backwards(NamedTuple):
     max_steps: int | None
     throw: bool
     is_sde: bool
+    locates_switches: bool
 
 
 class _Saved(NamedTuple):
@@ -243,7 +258,7 @@ def _solve_back(
     problem = Problem(
         term, solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps, resume, None, None
     )
-    outcome = backwards.integrate(problem, None)
+    outcome = backwards.integrate(problem._replace(locates_switches=backwards.locates_switches), None)
     reached, code = read_row(outcome.ys, 0), outcome.code
     if isinstance(controller, AbstractAdaptiveStepSizeController):
         allowed = 0.1 * largest((expected, state[0])) + 100 * cast(controller.atol, float)

@@ -201,7 +201,7 @@ class _Control(Heeder):
         def measure(carry: tuple[Array, _Log]) -> tuple[Array, _Log]:
             tangent, error = self.stand_in.pushed(settings.params, settings.direction, carry[1].tangent, point, attempt)
             size = largest([self._y(x) for x in (carry[1].tangent, tangent)])
-            step = Interval(point.t, attempt.t_end)
+            step = Interval.over(point.t, attempt.t_end, attempt.lag)
             return _measured(
                 settings, carry[1], step, is_forced, own, point.y, tangent, size, filtered(error), attempts
             )
@@ -210,7 +210,7 @@ class _Control(Heeder):
         due = (log.alert > 0) | (attempts >= log.due) | (attempt.t_end - point.t > 0.99 * log.longest)
         due = (due | attempt.pending.after_jump | self.is_stiff) & ((own < 1) | is_forced)
         norm, log = when(due, measure, (jnp.zeros_like(own), log))
-        return (Error(jnp.maximum(own, norm), norm > own), log.blame), log
+        return (Error(jnp.maximum(own, norm), (norm > own) | value[0].is_foreign), log.blame), log
 
     def _y(self, tangent: Leaves) -> Leaves:
         return tangent[: sum(self.stand_in.active.y)]
@@ -232,7 +232,7 @@ def _measured(
     settings: _Settings, log: _Log, step: Interval, is_forced: Scalar, own: Array, y: Packed, tangent: Leaves,
     size: Array, error: Packed, attempts: Array,
 ) -> tuple[Array, _Log]:  # fmt: skip
-    size, worst, length = cast(size, own.dtype), cast(largest(error), own.dtype), step.t1 - step.t0
+    size, worst, length = cast(size, own.dtype), cast(largest(error), own.dtype), step.length
     is_finite = size + worst < np.inf
     seen = jnp.where(is_finite, jnp.minimum(jnp.maximum(log.seen, size), settings.unit), log.seen)
     reach = jnp.maximum(jnp.maximum(log.peak, seen), _RECENT_WEIGHT * log.recent)

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._adjoints.base import AbstractAdjoint, solve_with
@@ -12,18 +13,20 @@ from .._control.fixed import ConstantStepSize
 from .._core.checks import require_instance
 from .._core.errors import InputError
 from .._core.jit import cached_jit
-from .._core.raising import raise_if
+from .._core.raising import raise_if, warn_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.integrator import integrate
+from .._driver.positivity import NEGATIVE
 from .._driver.problem import Problem, Resume
 from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
 from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
+from .._events.switches.switches import TOO_MANY
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
-from .solution import Solution, describe
+from .solution import Describer, Solution
 
 _FINAL_STATE = SaveAt(t1=True)
 _DEFAULT_ADJOINT = RecursiveCheckpointAdjoint()
@@ -50,6 +53,8 @@ def diffeqsolve(
     made_jump: Scalar | None = None,
     discrete_terminating_event: AbstractDiscreteTerminatingEvent | None = None,
     impulses: Impulses | None = None,
+    locate_switches: bool = True,
+    nonnegative: PyTree = False,
 ) -> Solution:
     """Solve a differential equation from `t0` to `t1`.
 
@@ -76,6 +81,9 @@ def diffeqsolve(
         made_jump: See `solver_state`.
         discrete_terminating_event: Deprecated, for `event`.
         impulses: Changes of the state at known times.
+        locate_switches: Whether adaptive steps end where the field jumps, as at a `jnp.where`. No pulse is then missed,
+            and derivatives include the moving switch.
+        nonnegative: `True`, or a boolean mask like `y0`, for components that are never to be seen below zero.
 
     Example:
         >>> from odesolve import Dopri5, ODETerm, PIDController, SaveAt, diffeqsolve
@@ -108,17 +116,23 @@ def diffeqsolve(
         event,
         impulses,
         None if type(progress_meter) is NoProgressMeter else progress_meter,
+        locates_switches=locate_switches,
+        nonnegative=None if nonnegative is False else nonnegative,
     )
     problem = normalise(given)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
-    solution, failed = _diffeqsolve(
+    solution, failed, gave_up = _diffeqsolve(
         problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
         adjoint is not _DEFAULT_ADJOINT and bool(throw),
     )
+    if gave_up is not None and (throw or not is_traced(gave_up)):
+        failed = failed | (gave_up & ~warn_if(gave_up, TOO_MANY))  # The compiler would drop a warning that is not used.
     if not throw or not (is_traced(failed) or np.asarray(failed)):
         return solution
-    return raise_if(failed, solution, describe, code_of(solution.result), solution.t_reached, solution.looks_stiff)
+    flags, structure = jax.tree.flatten(solution.stats.get(NEGATIVE))
+    details = code_of(solution.result), solution.t_reached, solution.looks_stiff, *flags
+    return raise_if(failed, solution, Describer(structure), *details)
 
 
 def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None) -> Event:
@@ -132,7 +146,7 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 
 
 @cached_jit
-def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any]:
+def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any, Any]:
     problem = problem._replace(saveat=problem.saveat or _FINAL_STATE)
     outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
     counts = outcome.counts
@@ -141,6 +155,7 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool)
         "num_accepted_steps": counts.accepted,
         "num_rejected_steps": counts.steps - counts.accepted,
         **counts.work,
+        **outcome.stats,
         **further_stats,
         "max_steps": problem.max_steps,
     }
@@ -161,4 +176,4 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool)
         event_ys=outcome.events[2],
         event_indices=outcome.events[3],
     )
-    return solution, ~is_okay(result)
+    return solution, ~is_okay(result), outcome.gave_up

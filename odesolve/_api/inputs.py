@@ -9,7 +9,7 @@ import numpy as np
 
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import StepTo
-from .._core.checks import optional_count, require_instance, show
+from .._core.checks import optional_count, require_flag, require_instance, show
 from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
@@ -23,6 +23,7 @@ from .._solvers.base import AbstractSolver
 from .._terms.base import ODETerm
 from .._terms.structure import check_terms
 from .noise import check_noise, summed_if_paired
+from .nonnegative import as_mask, require_field
 from .precision import check_precision
 
 
@@ -50,6 +51,11 @@ def normalise(given: Problem) -> Problem:
     if isinstance(resume.made_jump, bool):
         resume = resume._replace(made_jump=np.bool_(resume.made_jump))
     problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=y0, max_steps=max_steps, resume=resume, direction=direction)
+    if given.nonnegative is not None:
+        require_field(terms)
+        problem = problem._replace(nonnegative=as_mask(given.nonnegative, y0))
+    if given.locates_switches is not True:
+        problem = problem._replace(locates_switches=require_flag("locate_switches", given.locates_switches))
     check_precision(problem)
     of_noise = [] if type(terms) is ODETerm else check_noise(problem)
     refusal = enforce([*_conditions(problem, save_ts), *of_noise])

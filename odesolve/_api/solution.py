@@ -2,16 +2,18 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .._core.checks import flagged
 from .._core.errors import InputError
 from .._core.overrides import replace_fields
 from .._core.results import SUCCESS, code_of, is_okay, result_of, text_of
 from .._core.trees import is_array, is_traced
 from .._core.types import PyTree, Scalar
+from .._driver.positivity import NEGATIVE
 from .._paths.dense import DenseInterpolation
 from .._paths.path import AbstractPath
 from .plot import plot
@@ -22,10 +24,22 @@ _STIFF = (
 )
 
 
-def describe(code: Scalar, t: Scalar, looks_stiff: Scalar) -> str:
+def describe(code: Scalar, t: Scalar, looks_stiff: Scalar, negative: PyTree = None) -> str:
+    """`negative` flags the components that went below zero."""
     if code == SUCCESS:
         return f"The solve reached t = {t!s}."
-    return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))} The solve stopped at t = {t!s}."
+    names = flagged("y", negative)
+    which = f" That is {names}." if names else ""
+    return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))}{which} The solve stopped at t = {t!s}."
+
+
+class Describer(NamedTuple):
+    """`describe`, given the leaves of `negative`."""
+
+    structure: Any
+
+    def __call__(self, code: Scalar, t: Scalar, looks_stiff: Scalar, *flags: Any) -> str:
+        return describe(code, t, looks_stiff, self.structure.unflatten(flags))
 
 
 def _in_use(ts: Any, rows: PyTree) -> PyTree:
@@ -50,7 +64,8 @@ class Solution(AbstractPath):
         ys: The saved values: each leaf has a row for each of `ts`.
         interpolation: The dense output, with `SaveAt(dense=True)`.
         stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `num_vf_evals` and `max_steps`. A stiff
-            solver adds `num_jacobian_evals`, `num_factorisations` and `num_newton_iterations`.
+            solver adds `num_jacobian_evals`, `num_factorisations` and `num_newton_iterations`. A field with switches
+            adds `num_located_switches`, and `nonnegative` adds `went_negative`, which flags any component that did.
         result: A member of `RESULTS`.
         solver_state: With `SaveAt(solver_state=True)`, the argument of that name with which to resume.
         controller_state: Likewise.
@@ -87,7 +102,9 @@ class Solution(AbstractPath):
         if is_traced(*details):
             raise InputError("`message` needs known values. Read it outside `jit`, or test `result` inside.")
         code, t, stiff = np.broadcast_arrays(*details)
-        texts = [describe(code[i], t[i], stiff[i]) for i in np.ndindex(code.shape)]
+        flags, structure = jax.tree.flatten(self.stats.get(NEGATIVE))
+        details = code, t, stiff, *map(np.asarray, flags)
+        texts = [Describer(structure)(*(x[i] for x in details)) for i in np.ndindex(code.shape)]
         return np.array(texts, dtype=object).reshape(code.shape).tolist()
 
     def _require_known(self, what: str) -> None:

@@ -75,15 +75,15 @@ class ControllerAdapter(Controller):
         return Error(cast(error_size(*self.tolerances(), rms_norm, trial.error, y0, trial.y1), self.times.t0.dtype))
 
     def _shown(self, y0: Packed, trial: Trial, error: Error) -> Packed | None:
-        """The estimate: infinite if the trial overflowed, and spread evenly if it is the sensitivity's."""
+        """The estimate: infinite if the trial overflowed, and spread evenly if it is not the method's."""
         finite, shown = all_finite(trial.y1), trial.error
-        if shown and error.of_sensitivity is not False:
+        if shown and error.is_foreign is not False:
             rtol, atol = (x if isinstance(x, list) else [x] * len(shown) for x in self.tolerances())
             scales = [a + r * jnp.maximum(abs(x), abs(y)) for r, a, x, y in zip(rtol, atol, y0, trial.y1, strict=True)]
             spread = [
                 cast(cast(error.size, scale.dtype) * scale, x.dtype) for scale, x in zip(scales, shown, strict=True)
             ]
-            shown = [jnp.where(error.of_sensitivity, *pair) for pair in zip(spread, shown, strict=True)]
+            shown = [jnp.where(error.is_foreign, *pair) for pair in zip(spread, shown, strict=True)]
         return shown and [jnp.where(finite & ~jnp.isnan(x), x, np.array(np.inf, x.dtype)) for x in shown]
 
     def _adapt(self, step: Interval, y0: Packed, trial: Trial, error: Error, own: PyTree) -> tuple[Any, ...]:
@@ -92,7 +92,7 @@ class ControllerAdapter(Controller):
         t_next, t_end = (cast(t, step.t0.dtype) for t in times)
         arrays = [cast(x, old.dtype) for x, old in zip(arrays, own[0], strict=True)]
         t_next = jnp.minimum(t_next, self.times.t1) if self.may_jump else t_next
-        return keep, t_next, t_end, jumped, (arrays, own[1]), code
+        return keep, t_next, t_end, jumped, (arrays, own[1]), code, None
 
 
 class Grid(ControllerAdapter):

@@ -58,10 +58,10 @@ class Breakpoints:
         (t, end), ahead, t1 = step[:2], self._next(cursors), self.times.t1
         if "step" in ahead:
             end = jnp.minimum(end, self.stretched(t, ahead["step"]))
-        end, is_empty = jnp.minimum(end, t1), self.times.empty
+        end, is_empty = jnp.minimum(end, t1), self.times.empty | step.is_empty
         if "impulse" in ahead:
             end = jnp.minimum(end, jnp.maximum(ahead["impulse"], t))
-            is_empty = end == t
+            is_empty |= ahead["impulse"] <= t
         step = step._replace(t1=end, horizon=self.horizon(cursors), is_empty=is_empty)
         if not (jumps := [x for x in (ahead.get("jump"), knot) if x is not None]):
             return step

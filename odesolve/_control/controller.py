@@ -29,7 +29,7 @@ Rate = Callable[[Scalar, Packed], Packed]
 
 class Error(NamedTuple):
     size: Scalar  # 1 is the tolerance.
-    of_sensitivity: Scalar = False  # Whether it is the derivative's, which is then larger than the solution's.
+    is_foreign: Scalar = False  # Whether the derivative or a negative state has raised it above the method's own.
 
 
 class Verdict(NamedTuple):
@@ -39,6 +39,7 @@ class Verdict(NamedTuple):
     jumped: Scalar  # Whether the field jumps before `t_next`.
     state: PyTree
     code: Scalar
+    length: Array | None = None  # Of the next attempt, if the controller `resolves_lengths`.
 
     def unless_failed(self, failure: Scalar) -> "Verdict":
         """A rejection that ends the solve, if the `RESULTS` code `failure` reports one."""
@@ -51,6 +52,7 @@ class Controller(abc.ABC):
     """Its state is that of `public`, and the stack of rejected steps of each of the `clips` that wrapped it."""
 
     may_jump = lands_exactly = rejects_nan = False
+    resolves_lengths = False  # Whether it can go on with steps below the spacing of floats.
     dtmin: Scalar = 0
     forces_dtmin = False
 
@@ -94,7 +96,7 @@ class Controller(abc.ABC):
         return Error(cast(0, self.times.t0.dtype))
 
     def judge(self, step: Interval, y0: Packed, trial: Trial, error: Error, state: PyTree) -> Verdict:
-        accepted, t_next, t_end, jumped, own, code = self._adapt(step, y0, trial, error, state[0])
+        accepted, t_next, t_end, jumped, own, code, length = self._adapt(step, y0, trial, error, state[0])
         if not self.rejects_nan:
             finite = all_finite(trial.y1)
             accepted, code = accepted & finite, first_failure(code, accepted & ~finite, RESULTS.nonfinite)
@@ -115,7 +117,7 @@ class Controller(abc.ABC):
             code, accepted = jnp.where(fatal, trial.code, code), accepted & (trial.code == SUCCESS)
         kept = jnp.array(True), step.t1, jnp.asarray(SUCCESS)
         accepted, t_next, code = select(step.is_empty, kept, (accepted, t_next, code))
-        return Verdict(accepted, t_next, t_end, jumped, (own, stacks), code)
+        return Verdict(accepted, t_next, t_end, jumped, (own, stacks), code, length)
 
     def place(self, state: PyTree) -> Scalar | None:
         """What `end_source` needs to know of the coming step."""
@@ -171,6 +173,7 @@ class PID(Controller):
         if public.dtmin is not None:
             self.dtmin, self.forces_dtmin = self.public.dtmin, public.force_dtmin
         self.rejects_nan = is_rms and not self.forces_dtmin
+        self.resolves_lengths = public.dtmin is None and all(x.store_rejected_steps is None for x in self.clips)
 
     def _error_norm(self, error: Packed, y0: Packed, y1: Packed) -> Scalar:
         return error_size(self._packed.rtol, self._packed.atol, self._packed.norm, error, y0, y1)
@@ -194,11 +197,11 @@ class PID(Controller):
         return Error(jnp.where(all_finite((trial.y1, trial.error)), size, np.inf))
 
     def _adapt(self, step: Interval, y0: Packed, trial: Trial, error: Error, own: PyTree) -> tuple[Any, ...]:
-        hint = trial.hint  # It is about the solution, and sets no lower bound on a step that the derivative limits.
+        hint = trial.hint  # It is about the solution, and sets no lower bound on a step that another error limits.
         hint = hint._replace(
             order=self.order if hint.order is None else hint.order,
-            insists=hint.insists & jnp.logical_not(error.of_sensitivity),
-            shrinks=hint.shrinks | error.of_sensitivity,
+            insists=hint.insists & jnp.logical_not(error.is_foreign),
+            shrinks=hint.shrinks | error.is_foreign,
         )
-        *verdict, result = self._packed._judged(step.t0, step.t1, error.size, hint, own)
-        return *verdict, code_of(result)
+        (*verdict, result), length = self._packed._judged(step, error.size, hint, own)
+        return *verdict, code_of(result), length

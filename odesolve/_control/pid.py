@@ -19,7 +19,7 @@ from .._core.power import single_power
 from .._core.results import RESULTS
 from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
-from .._solvers.method import Hint
+from .._solvers.method import Hint, Interval
 from .._terms.directed import is_ode
 from .base import AbstractAdaptiveStepSizeController, Adapted
 from .clip import ClipStepSizeController
@@ -201,7 +201,7 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
     ) -> Adapted:
         dtype = controller_state[0].dtype
         error = cast(self._size(y_error, y0, y1_candidate), dtype)
-        return self._judged(cast(t0, dtype), cast(t1, dtype), error, Hint(error_order), controller_state)
+        return self._judged(Interval(cast(t0, dtype), cast(t1, dtype)), error, Hint(error_order), controller_state)[0]
 
     def _size(self, error: PyTree | None, y0: PyTree, y1: PyTree) -> Scalar:
         if error is None and y0 is not None:
@@ -214,18 +214,19 @@ class PIDController(AbstractAdaptiveStepSizeController, metaclass=_TakesClipTime
             raise InputError(f"`norm` must return a scalar, but it returned {show(size)}.")
         return stop_gradient(size)
 
-    def _judged(self, t0: Array, t1: Array, error: Array, hint: Hint, history: tuple[Array, Array]) -> Adapted:
-        keep, dtype = error < 1, error.dtype
+    def _judged(self, step: Interval, error: Array, hint: Hint, history: tuple[Array, Array]) -> tuple[Adapted, Array]:
+        """Also the next step's length, which its end may be too coarse to show."""
+        (t0, t1), keep, dtype = step[:2], error < 1, error.dtype
         factor = self._factor(error, history, hint, keep)
-        dt, result = stop_gradient((t1 - t0) * factor), RESULTS.successful
+        dt, result = stop_gradient(step.length * factor), RESULTS.successful
         if self.dtmin is not None and self.force_dtmin:
             keep |= t1 <= t0 + cast(self.dtmin, dtype)
         elif self.dtmin is not None:
             result = RESULTS.where(~keep & (dt < cast(self.dtmin, dtype)), RESULTS.dt_min_reached, result)
         inverse = jnp.where((error > 0) & (error < np.inf), 1 / error, 1)
         state = select(keep, (inverse, history[0]), tuple(history))
-        start = jnp.where(keep, t1, t0)
-        return keep, start, start + self._limited(dt), False, state, result
+        start, dt = jnp.where(keep, t1, t0), self._limited(dt)
+        return (keep, start, start + dt, False, state, result), dt
 
     def _conditions(self, t0: Scalar, t1: Scalar, y0: PyTree) -> Iterable[Condition]:
         return tolerance_conditions(self.rtol, self.atol, y0)

@@ -6,6 +6,7 @@ import reprlib
 import types
 from typing import Any
 
+import jax
 import numpy as np
 
 from .errors import InputError
@@ -55,3 +56,19 @@ def require_instance(name: str, value: Any, kind: type, example: str) -> None:
     if isinstance(value, type) and issubclass(value, kind):
         raise InputError(f"`{name}` must be an instance, but got {show(value)}. Write `{value.__name__}(...)`.")
     raise InputError(f"`{name}` must be an instance of `{kind.__name__}`, such as `{example}`, but got {show(value)}.")
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"`{name}` must be True or False, but got {show(value)}.")
+    return bool(value)
+
+
+def flagged(name: str, flags: Any) -> str:
+    """The first few of the flagged components of a pytree, as the user would index them."""
+    names = [
+        f"`{name}{jax.tree_util.keystr(path)}{index.tolist() or ''}`"
+        for path, leaf in jax.tree.leaves_with_path(flags)
+        for index in np.argwhere(leaf)[:4]
+    ]
+    return ", ".join(names[:3]) + " and more" * (len(names) > 3)

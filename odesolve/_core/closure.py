@@ -69,6 +69,13 @@ def closure_convert(fn: Callable[..., PyTree], *args: PyTree, hoist: bool = True
     return converted, constants
 
 
+def rebound(fn: Callable[[], PyTree], old: PyTree, new: PyTree) -> PyTree:
+    """`fn()`, with the arrays `new` wherever it reads the very arrays `old` from a closure."""
+    converted, constants = _trace(fn, ())
+    swaps = dict(zip(map(id, jax.tree.leaves(old)), jax.tree.leaves(new), strict=True))
+    return converted([swaps.get(id(x), x) for x in constants])
+
+
 def with_invariants_hoisted(fn: Callable[[], PyTree]) -> functools.partial[PyTree]:
     """`fn`, with its casts of values that are the same on every device of a `shard_map` made now."""
     converted, constants = _trace(fn, ())

@@ -13,6 +13,8 @@ Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
 CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
 # Those that read a part of their first operand, at a place that the others give.
 READS = frozenset({"dynamic_slice", "gather"})
+# The named scope of our own code whose comparisons only piece together a continuous function.
+CONTINUOUS = "odesolve_continuous"
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, Leaves]:

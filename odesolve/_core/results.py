@@ -85,6 +85,10 @@ with warnings.catch_warnings():
             "times at which it jumps as `jump_ts`. To take the derivative without that control, pass "
             "`adjoint=RecursiveCheckpointAdjoint(control_sensitivities=False)`."
         )
+        negative_state = (
+            "A `nonnegative` component is negative in `y0` or after an effect, or the vector field drives it below "
+            "zero. Its rate must not be negative where it is zero. Correct that, or leave it out of the mask."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

@@ -5,22 +5,30 @@ from typing import NamedTuple
 from jax import Array
 
 from .._control.breakpoints import Cursors
+from .._control.creep import Creep
 from .._core.types import PyTree, Scalar
 from .._events.conditions import Hit, Seen
 from .._events.events import Pending
+from .._events.switches.switches import Mode, Switched, SwitchState
 from .._solvers.method import Work
+from .positivity import Balance
 
 
 class Counts(NamedTuple):
     attempts: Scalar
     accepted: Scalar
     empty: Scalar  # Attempts of no length. They are neither accepted nor rejected steps.
+    spare: Scalar | None  # Steps that a timed switch ended, which `max_steps` does not count.
     near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
     work: Work
 
     @property
     def steps(self) -> Scalar:
         return self.attempts - self.empty
+
+    @property
+    def charged(self) -> Scalar:
+        return self.steps if self.spare is None else self.steps - self.spare
 
 
 class Carry(NamedTuple):
@@ -32,7 +40,10 @@ class Carry(NamedTuple):
     cache: PyTree
     controller: PyTree
     breakpoints: Cursors
+    creep: Creep | None
     conditions: Seen | None
+    switches: SwitchState | None
+    balance: Balance | None
     rows: tuple[Array, ...]  # How many each recorder has written.
     counts: Counts
     code: Scalar  # Of `RESULTS`. Any but success ends the solve.
@@ -43,7 +54,9 @@ class Carry(NamedTuple):
 class Attempt(NamedTuple):
     pending: Pending
     breakpoints: Cursors
+    mode: Mode | None
     t_end: Array
+    lag: Array | None
     choice: PyTree  # The method's, such as its order or the roots that Newton found.
 
 
@@ -54,4 +67,5 @@ class Record(NamedTuple):
     t_next: Array | None  # Where the next step starts, if that can differ from where this one ends.
     place: Scalar | None  # On a fixed grid.
     hit: Hit | None
+    switched: Switched | None
     is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.

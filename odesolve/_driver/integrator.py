@@ -7,6 +7,7 @@ import numpy as np
 
 from .._control.adapter import bind_controller
 from .._control.breakpoints import Breakpoints
+from .._control.creep import Creeping, WholeFloats
 from .._core.avals import in_shard_map
 from .._core.direction import directed
 from .._core.dtypes import promote_state
@@ -17,13 +18,15 @@ from .._core.types import PyTree, Scalar
 from .._events.conditions import Conditions, NoConditions
 from .._events.event import locates_roots
 from .._events.events import Events, Pending
+from .._events.switches.switches import Limit, NoSwitches, Switches, SwitchState
 from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
-from .._terms.equation import Equation
+from .binding import bind_equation
 from .carry import Carry, Counts
 from .output import Ending, Output
+from .positivity import NEGATIVE, AnySign, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike
 from .progress import NoProgressMeter
 from .saveat import interpolates
@@ -51,29 +54,42 @@ class Integrator:
         direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
         ends: Any = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
         self.times = times = Times(*ends, problem.direction is None)  # type: ignore[call-arg]
-        equation = Equation(problem.terms, problem.args, direction, times.t0, problem.y0)
-        equation.trace_field()
+        self._bound = bound = bind_equation(problem, direction, times)
+        equation, public, is_watched = bound.equation, problem.controller.wrap(direction), bound.is_watched
 
-        public = problem.controller.wrap(direction)
         controller = bind_controller(public, problem.solver, equation, times)
-        accuracy = controller.accuracy(interpolates(problem.saveat) or locates_roots(problem.event))
+        accuracy = controller.accuracy(interpolates(problem.saveat) or locates_roots(problem.event) or is_watched)
         method = problem.solver._bind(equation, accuracy)
         conditions = NoConditions() if problem.event is None else Conditions(problem.event, method, problem.keywords)
-        events = Events(equation, conditions, problem.impulses)
+        events = Events(equation, conditions, problem.impulses, is_watched)
         meter = problem.progress_meter or NoProgressMeter()
         self._checkpoints, self._display = checkpoints, meter._display()
-        is_countable = problem.max_steps is not None and problem.max_steps < np.iinfo(jnp.result_type(int)).max // 2
-        self.y0, self._code = self._checked_start(method)
+        is_countable = problem.max_steps is not None and problem.max_steps < np.iinfo(jnp.result_type(int)).max // 32
+        max_steps, is_cut = problem.max_steps if is_countable else None, conditions.locates or is_watched
+        output = Output(problem.saveat, method, times, room or problem.max_steps or 0, events, is_cut)
+        switches = NoSwitches()
+        if bound.field and bound.hold:
+            limit, may_be_moved = (
+                Limit(max_steps, output.rows_follow_steps),
+                events.change_state or method.dynamics.is_constrained,
+            )
+            switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
+        mask = bound.clipping and equation.layout.pack(bound.clipping.mask)
+        may_creep = controller.resolves_lengths and method.heeds_lag and equation.has_field
         self.driver = Driver(
             method,
             controller,
             Breakpoints(times, public, events.impulse_ts, controller.lands_exactly),
+            Creeping(times) if may_creep else WholeFloats(),
             events,
+            switches,
+            AnySign() if mask is None else Positivity(mask, method, controller),
             problem.sensitivity(problem, method, controller, accuracy),
-            Output(problem.saveat, method, times, room or problem.max_steps or 0, conditions),
+            output,
             meter if self._display is None else NoProgressMeter(),  # The loop itself reports for a built-in one.
-            problem.max_steps if is_countable else None,
+            max_steps,
         )
+        self.y0, self._code = switches.starting(lambda: self._checked_start(method))
 
     def _checked_start(self, method: Method) -> tuple[Any, Scalar]:
         (t0, t1, *_), dynamics, refusal = self.times, method.dynamics, self.problem.refusal
@@ -84,14 +100,21 @@ class Integrator:
         return list(y0), first_code(code, dynamics.inspect(t0, dynamics.equation.y0), corrected)
 
     def init(self) -> State:
+        switches = self.driver.switches
+        first = switches.init(self.y0)
+        return strong(switches.holding(switches.mode(first), lambda: self._first_state(first)))
+
+    def _first_state(self, switches: SwitchState | None) -> State:
         driver, (t0, t1, *_), y0, resume = self.driver, self.times, self.y0, self.problem.resume
         t_end, controller, probes = driver.controller.init(y0, driver.method.dynamics.rate, resume.controller_state)
+        t_end = driver.creeping.first_end(t_end)
         first = Interval(t0, jnp.minimum(t_end, t1))
         memory, cache, work = driver.method.init(first, y0, resume.solver_state)
         seen, fired = driver.events.conditions.init(first, y0)
         code = self._code if fired is None else first_failure(self._code, fired >= 0, RESULTS.event_occurred)
         code = first_failure(code, (t0 < t1) & ~(t_end > t0), RESULTS.step_size_collapsed)
-        may_jump = driver.may_jump or driver.events.change_state or resume.made_jump is not None
+        balance = driver.positivity.init(y0)
+        may_jump = driver.may_jump or driver.events.change_state or switches is not None or resume.made_jump is not None
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
         carry = Carry(
             driver.breakpoints.stretched(t0, t_end),
@@ -100,26 +123,37 @@ class Integrator:
             cache,
             controller,
             driver.breakpoints.init(),
+            driver.creeping.init(),
             seen,
+            switches,
+            balance,
             driver.output.init(),
-            Counts(0, 0, 0, 0, total(work, {EVALUATIONS: probes})),
-            code,
+            Counts(0, 0, 0, 0 if driver.switches.spare_steps else None, 0, total(work, {EVALUATIONS: probes})),
+            first_code(driver.positivity.code(balance), code),
             driver.sensitivity.first_blame,
             driver.meter.init(),
         )
-        return strong(State(Point(t0, y0, memory), carry))
+        return State(Point(t0, y0, memory), carry)
+
+    @property
+    def _most_attempts(self) -> int | None:
+        driver = self.driver
+        if driver.max_steps is None:
+            return None
+        return max(driver.max_steps, 1) + driver.breakpoints.most_empty_steps + driver.switches.spare_steps
 
     def _is_running(self, point: Point, carry: Carry) -> Scalar:
         running, counts = point.t < self.times.t1, carry.counts
         if self.driver.max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
-            running &= (counts.attempts if self.problem.saveat.dense else counts.steps) < self.driver.max_steps
+            running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self.driver.max_steps
+            running &= counts.attempts < self._most_attempts if self.driver.switches.are_located else True
         if self.times.may_be_empty:
             running |= self.times.empty & (counts.attempts == 0)
         return running & (carry.code == SUCCESS)
 
     def advance(self, state: State, limit: Scalar | None = None) -> State:
         """Step to the end. With a `limit`, empty the buffers and pause after so many attempts, or when one is full."""
-        driver, (point, carry, _), output = self.driver, state, self.driver.output
+        driver, (point, carry, _), output, switches = self.driver, state, self.driver.output, self.driver.switches
         if limit is not None:
             seen = carry.conditions and carry.conditions._replace(count=jnp.int32(0))
             carry = carry._replace(rows=output.emptied(carry.rows), conditions=seen)
@@ -130,15 +164,16 @@ class Integrator:
 
         loop = Loop(
             cond,
-            driver.step,
-            driver.replay,
+            lambda point, carry: switches.holding(switches.mode(carry.switches), lambda: driver.step(point, carry)),
+            lambda point, record: switches.holding(record.attempt.mode, lambda: driver.replay(point, record)),
             [recorder.buffer for recorder in output.recorders],
             output.require_memory,
             driver.sensitivity.heeding(driver.replay_attempt),
             None if self._display is None else Meter(self._display, lambda point, _: driver.progress(point.t)),
         )
-        bound = None if driver.max_steps is None else max(driver.max_steps, 1) + driver.breakpoints.most_empty_steps
-        point, rows, carry = run_loop(loop, point, carry, Limits(bound, self._checkpoints, output.rows_follow_steps))
+        limits = Limits(self._most_attempts, self._checkpoints, output.rows_follow_steps)
+        point, rows, carry = run_loop(loop, point, carry, limits)
+        point, rows = switches.with_caveat(self._bound.with_caveat((point, rows), self.problem), carry.switches)
         return State(point, carry, dict(zip(output.recorders, rows, strict=True)))
 
     def _result(self, point: Point, carry: Carry) -> tuple[Scalar, Scalar]:
@@ -173,4 +208,14 @@ class Integrator:
             directed(driver.events.equation.direction, point.t),
             looks_stiff,
             driver.output.events(ending, last, code == code_of(RESULTS.event_occurred)),
+            self._stats(carry),
+            driver.switches.gave_up(carry.switches),
+        )
+
+    def _stats(self, carry: Carry) -> dict[str, PyTree]:
+        stats = {} if carry.switches is None else {"num_located_switches": cast(carry.switches.count, int)}
+        return (
+            stats
+            if carry.balance is None
+            else stats | {NEGATIVE: self._bound.equation.layout.unpack(carry.balance.negative)}
         )

@@ -16,11 +16,12 @@ from .._core.memory import require_memory
 from .._core.times import Times
 from .._core.trees import any_of, cast, is_numeric, nbytes
 from .._core.types import Packed, PyTree, Scalar
-from .._events.conditions import Conditions, NoConditions
+from .._events.conditions import Conditions
+from .._events.events import Events
 from .._loop.build import padding, strong
 from .._loop.forward import write_if
 from .._loop.program import Span
-from .._paths.dense import DenseInterpolation
+from .._paths.dense import DenseInterpolation, dense_output
 from .._solvers.method import Interval, Method, Point
 from .._terms.equation import Equation
 from .recorders import AtEvents, AtSteps, AtTimes, EveryInterpolant, Observe, Reached, Recorder, Segment
@@ -47,11 +48,15 @@ class Ending(NamedTuple):
 
 
 class Output:
-    def __init__(self, saveat: SaveAt, method: Method, times: Times, max_steps: int, conditions: NoConditions) -> None:
+    def __init__(
+        self, saveat: SaveAt, method: Method, times: Times, max_steps: int, events: Events, is_cut: bool
+    ) -> None:
+        """A step `is_cut` if it can end inside its interpolant."""
+        conditions, self._is_searched = events.conditions, events.searches
         self.dense, self.equation, self.times, self.max_steps = method.dense, method.dynamics.equation, times, max_steps
         subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
         self._series, self._conditions = [_Series(sub, method, times, max_steps) for sub in subs], conditions
-        self._dense = EveryInterpolant(max_steps, method.dense, conditions.locates) if saveat.dense else None
+        self._dense = EveryInterpolant(max_steps, method.dense, is_cut) if saveat.dense else None
         self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
         self.recorders += [self._dense] if self._dense else []
         self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
@@ -87,11 +92,11 @@ class Output:
         A search for events has made them already.
         """
         wanted = [span.start < span.stop for r, span in zip(self.recorders, spans, strict=True) if r.interpolates]
-        return any_of(wanted) if wanted and self.dense.evaluations and not self._conditions.has_reals else None
+        return any_of(wanted) if wanted and self.dense.evaluations and not self._is_searched else None
 
     def feeds(self, segment: Segment, is_completed: Scalar | None) -> tuple[PyTree, ...]:
         if is_completed is not None:
-            step, y0, stages = Interval(*segment.step[:2]), segment.y0, segment.stages
+            step, y0, stages = Interval.over(*segment.step.extent), segment.y0, segment.stages
             segment = segment._replace(
                 stages=zeros_unless(is_completed, lambda: self.dense.completed(step, y0, stages))
             )
@@ -115,7 +120,7 @@ class Output:
                 (count == 0) & (last >= 0), (ts, ys, indices), 0, (ending.point.t, list(ending.point.y), last)
             )
         layout, mask = self.equation.layout, self._conditions.mask(jnp.where(has_stopped, last, -1))
-        rows = jax.vmap(lambda y: jax.tree.leaves(layout.unpack(y)), axis_size=len(ts))(ys)
+        rows = jax.vmap(lambda y: jax.tree.leaves(self.equation.state(y)), axis_size=len(ts))(ys)
         ts = jnp.where(ts < np.inf, directed(self.equation.direction, ts), np.inf)
         return mask, ts, layout.structure.unflatten(rows), indices
 
@@ -125,9 +130,8 @@ class Output:
         (ends, infos, full_ends), count = ending.filled[self._dense]
         t0, equation = self.times.t0, self.equation
         ts, y0 = jnp.concatenate([t0[None], ends]), equation.layout.unpack(ending.y0)
-        return DenseInterpolation(
-            ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0, full_ends
-        )
+        fields = ts, count + 1, infos, interpolation_cls, jnp.asarray(equation.direction), t0, y0, full_ends
+        return dense_output(fields, equation.clipping)
 
 
 class _Series:
@@ -183,7 +187,7 @@ class _Series:
 
 def _observer(sub: SubSaveAt, equation: Equation) -> Observe:
     def observe(t: Scalar, y: Packed) -> PyTree:
-        value = sub.fn(directed(equation.direction, t), equation.layout.unpack(y), equation.args)
+        value = sub.fn(directed(equation.direction, t), equation.state(y), equation.args)
         if not all(map(is_numeric, jax.tree.leaves(value))):
             raise InputError(f"`saveat`'s `fn` must return a pytree of arrays, but it returned {show(value)}.")
         return strong(value)

@@ -47,6 +47,8 @@ class Problem(NamedTuple):
     impulses: Impulses | None = None
     progress_meter: Any = None  # `None` stands for `NoProgressMeter()`.
     sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # Of (problem, method, controller, accuracy).
+    locates_switches: bool = True
+    nonnegative: PyTree = None  # A mask like the state.
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -65,6 +67,8 @@ class Outcome(NamedTuple):
     t_reached: Array
     looks_stiff: Scalar
     events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
+    stats: dict[str, PyTree]  # Those that only some solves have.
+    gave_up: Scalar | None  # Whether there were too many timed switches to locate, if there can be.
 
 
 Integrate = Callable[[Problem, int | None], Outcome]

@@ -27,6 +27,10 @@ class Segment(NamedTuple):
     stages: PyTree
     event: Any  # The element that fired, or -1. `None` without an `Event`.
 
+    @property
+    def end(self) -> tuple[Array, Packed]:
+        return self.t_next, self.y_next
+
 
 class Reached(NamedTuple):
     """Where an attempt leaves the solve."""
@@ -56,10 +60,12 @@ class AtTimes(Recorder):
 
     def __init__(self, ts: Array, dense: Dense, observe: Observe) -> None:
         def row(feed: PyTree, t: Array) -> PyTree:
-            t0, t1, y1, interpolant = feed
-            y = list(dense.evaluate(Interval(t0, t1), interpolant, t))
+            extent, y1, interpolant = feed
+            step = Interval.over(*extent)
+            y = list(dense.evaluate(step, interpolant, t))
             # At a step's end, give its own value rather than one that differs by rounding.
-            return observe(t, jax.tree.map(with_tangent_of, y, select(t >= t1, y1, lax.stop_gradient(y))))
+            is_end = (t >= step.t1) & (step.t1 > step.t0)
+            return observe(t, jax.tree.map(with_tangent_of, y, select(is_end, y1, lax.stop_gradient(y))))
 
         self.ts, self.dense, self.buffer = ts, dense, Buffer(len(ts), row, ts)
 
@@ -72,7 +78,7 @@ class AtTimes(Recorder):
 
     def feed(self, segment: Segment) -> PyTree:
         interpolant = self.dense.interpolant(segment.step, segment.y0, segment.stages)
-        return *segment.step[:2], lax.stop_gradient(segment.y1), interpolant
+        return segment.step.extent, lax.stop_gradient(segment.y1), interpolant
 
 
 class AtSteps(Recorder):
@@ -95,8 +101,9 @@ class EveryInterpolant(Recorder):
 
     def __init__(self, max_steps: int, dense: Dense, is_cut: bool) -> None:
         def row(feed: PyTree, _: None) -> PyTree:
-            t0, t1, t_next, *states = feed
-            return t_next, dense.info(Interval(t0, t1), *states), t1 if is_cut else None
+            extent, t_next, *states = feed
+            step = Interval.over(*extent)
+            return t_next, dense.info(step, *states), step.t1 if is_cut else None
 
         self.buffer = Buffer(max(max_steps, 1), row)
 
@@ -104,7 +111,7 @@ class EveryInterpolant(Recorder):
         return cursor + cast(reached.accepted, cursor.dtype)
 
     def feed(self, segment: Segment) -> PyTree:
-        return *segment.step[:2], segment.t_next, segment.y0, segment.y1, segment.stages
+        return segment.step.extent, segment.t_next, segment.y0, segment.y1, segment.stages
 
 
 class AtEvents(Recorder):

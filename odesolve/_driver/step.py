@@ -8,16 +8,19 @@ from jax import Array
 
 from .._control.breakpoints import Breakpoints
 from .._control.controller import Controller, Verdict
+from .._control.creep import WholeFloats
 from .._core.flow import branch
 from .._core.results import SUCCESS, first_code
-from .._core.trees import cast, select, stop_gradient
+from .._core.trees import any_of, cast, select, stop_gradient
 from .._core.types import PyTree, Scalar
-from .._events.conditions import Found, Hit
+from .._events.conditions import End, Found, Hit
 from .._events.events import Events, Pending
+from .._events.switches.switches import Cut, NoSwitches, Passed
 from .._loop.program import Decision, Step
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
 from .carry import Attempt, Carry, Counts, Record
 from .output import Output
+from .positivity import AnySign
 from .progress import AbstractProgressMeter
 from .recorders import Reached, Segment
 from .sensitivity import Sensitivity
@@ -31,7 +34,10 @@ class Driver:
     method: Method
     controller: Controller
     breakpoints: Breakpoints
+    creeping: WholeFloats
     events: Events
+    switches: NoSwitches
+    positivity: AnySign
     sensitivity: Sensitivity
     output: Output
     meter: AbstractProgressMeter
@@ -42,63 +48,77 @@ class Driver:
         # Apply the effect or impulse that ended the last step.
         start, effect_code = self.events.apply_pending(self.method, point, carry.pending)
 
-        # Aim where the controller wants, but stop at the first breakpoint.
+        # Aim where the controller wants, but stop at the first breakpoint or timed switch.
         carry = carry._replace(t_end=self._wanted_end(start, carry))
         interval = self._clipped(start, carry)
 
         # Take the step, and note what `replay` would need to take it again.
         trial = self._attempt(interval, start, carry.cache)
-        attempt = Attempt(carry.pending, carry.breakpoints, interval.t1, trial.choice)
+        mode = self.switches.mode(carry.switches)
+        attempt = Attempt(carry.pending, carry.breakpoints, mode, interval.t1, interval.lag, trial.choice)
 
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
-        error = self.controller.norm(start.y, trial)
+        error = self.positivity.widen(self.controller.norm(start.y, trial), interval, start.y, trial, carry.balance)
         error, blame = self.sensitivity.widen(error, point, attempt, trial, carry)
 
         # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
         verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
+        verdict, creep = self.creeping.revised(verdict, interval, carry.creep)
 
-        # An event ends an accepted step early. The segment is the part that counts.
-        found = self._first_event(point, start, interval, trial, carry, verdict.accepted)
+        # A switch or an event ends an accepted step early. The segment is the part that counts.
+        cut = self.switches.locate(interval, start.y, trial, carry.switches, verdict.accepted)
+        found = self._first_event(point, start, interval, trial, cut, carry, verdict.accepted)
         interval = interval._replace(beyond_jump=verdict.t_next if self.may_jump else None)
-        segment = self._segment(interval, start, trial, found.hit)
+        segment = self._segment(interval, start, trial, found.hit, cut.end(interval))
 
         # Find the rows of each output that the segment passed. The loop computes them from `feeds`.
         reached = self._reached(segment, verdict.accepted, carry.counts)
         rows = self.output.spans(carry.rows, reached)
         is_completed = self.output.needs_completed_stages(rows)
         feeds = self.output.feeds(segment, is_completed)
-        record = Record(attempt, interval.beyond_jump, self.controller.place(carry.controller), found.hit, is_completed)
 
         # Move on, if it was accepted.
-        point = select(verdict.accepted, Point(segment.t_next, segment.y_next, trial.memory), point)
-        carry = self._after(carry, verdict, segment, found)._replace(
+        after, passed = self._after(carry, verdict, segment, found, cut.shortened(*segment.end, found.hit))
+        balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
+        point = select(verdict.accepted, Point(*segment.end, trial.memory), point)
+        after = after._replace(
             cache=trial.next_cache(verdict.accepted),
+            creep=creep,
+            balance=balance,
             rows=tuple(span.stop for span in rows),
-            counts=self._counted(carry.counts, reached, trial, is_completed),
+            counts=self._counted(carry.counts, reached, trial, is_completed, passed.is_spare),
+            code=first_code(self.positivity.code(balance), after.code),
             blame=blame,
             meter=self._metered(carry.meter, point.t),
         )
-        return Step(point, carry, Decision(record, verdict.accepted, rows), feeds)
+        place = self.controller.place(carry.controller)
+        record = Record(attempt, interval.beyond_jump, place, found.hit, passed.record, is_completed)
+        return Step(point, after, Decision(record, verdict.accepted, rows), feeds)
 
     def replay(self, point: Point, record: Record) -> tuple[Point, tuple[PyTree, ...]]:
         """An accepted step again. This is what is differentiated."""
         attempt = record.attempt
         start, _ = self.events.apply_pending(self.method, point, attempt.pending)
-        step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, beyond_jump=record.t_next)
-        step = self.breakpoints.moving(step, attempt.breakpoints, self.controller.end_source(start.t, record.place))
+        step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, beyond_jump=record.t_next, lag=attempt.lag)
+        source = self.controller.end_source(start.t, record.place)
+        source = self.switches.end_source(step, attempt.mode, record.switched, source)
+        step = self.breakpoints.moving(step, attempt.breakpoints, source)
         trial = self.method.replay(step, start.y, start.memory, attempt.choice)
-        segment = self._segment(
-            step, start, self.events.searchable(self.method, step, start.y, trial), record.hit, True
-        )
-        return Point(segment.t_next, segment.y_next, trial.memory), self.output.feeds(segment, record.is_completed)
+        trial = self.events.searchable(self.method, step, start.y, trial)
+        end = self.switches.arrival(step, start.y, trial, attempt.mode, record.switched)
+        segment = self._segment(step, start, trial, record.hit, end, True)
+        return Point(*segment.end, trial.memory), self.output.feeds(segment, record.is_completed)
 
     def replay_attempt(self, method: Method, point: Point, attempt: Attempt) -> Trial:
         """The same between fixed times, with no event, for the sensitivity's error."""
-        start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), attempt.pending)
-        step = Interval(
-            start.t, attempt.t_end, attempt.pending.after_jump, self.breakpoints.horizon(attempt.breakpoints)
-        )
-        return method.replay(stop_gradient(step), start.y, start.memory, attempt.choice)
+
+        def again() -> tuple[PyTree, ...]:
+            start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), attempt.pending)
+            horizon = self.breakpoints.horizon(attempt.breakpoints)
+            step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, horizon, lag=attempt.lag)
+            return method.replay(stop_gradient(step), start.y, start.memory, attempt.choice)[:4]
+
+        return Trial(*self.switches.holding(attempt.mode, again))
 
     @property
     def may_jump(self) -> bool:
@@ -116,9 +136,9 @@ class Driver:
         return self.breakpoints.stretched(start.t, end, is_fresh)
 
     def _clipped(self, start: Point, carry: Carry) -> Interval:
-        wanted = Interval(start.t, carry.t_end, carry.pending.after_jump)
+        wanted = self.switches.clip(Interval(start.t, carry.t_end, carry.pending.after_jump), start.y, carry.switches)
         knot = self.sensitivity.next_knot(start, carry.t_end)
-        return self.breakpoints.clip(wanted, carry.breakpoints, knot)
+        return self.creeping.lagging(self.breakpoints.clip(wanted, carry.breakpoints, knot), carry.creep)
 
     def _attempt(self, step: Interval, start: Point, cache: PyTree) -> Trial:
         trial = self.method.attempt(step, start.y, start.memory, cache)
@@ -126,14 +146,16 @@ class Driver:
         return self.events.searchable(self.method, step, start.y, trial)
 
     def _first_event(
-        self, point: Point, start: Point, step: Interval, trial: Trial, carry: Carry, wanted: Scalar
+        self, point: Point, start: Point, step: Interval, trial: Trial, cut: Cut, carry: Carry, wanted: Scalar
     ) -> Found:
         conditions, length = self.events.conditions, jnp.minimum(carry.t_end, self.controller.times.t1) - start.t
         signs = conditions.restart(carry.conditions, step, carry.pending.event, point.y, start.y, length)
-        return conditions.locate(step, start.y, trial, carry.conditions, signs, wanted)
+        return conditions.locate(step, start.y, trial, (cut.t, cut.y), carry.conditions, signs, wanted)
 
-    def _segment(self, step: Interval, start: Point, trial: Trial, hit: Hit | None, replayed: bool = False) -> Segment:
-        t_next, y_next = self.events.conditions.arrival(hit, step, start.y, trial, replayed)
+    def _segment(
+        self, step: Interval, start: Point, trial: Trial, hit: Hit | None, end: End, replayed: bool = False
+    ) -> Segment:
+        t_next, y_next = self.events.conditions.arrival(hit, step, start.y, trial, end, replayed)
         event = None if hit is None else hit.index
         return Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event)
 
@@ -141,40 +163,56 @@ class Driver:
         is_step = select(segment.step.is_empty, jnp.array(False), accepted)
         return Reached(segment, accepted, is_step, counts.accepted + cast(is_step, int), self.controller.times.t1)
 
-    def _after(self, carry: Carry, verdict: Verdict, segment: Segment, found: Found) -> Carry:
-        """A step that an event or impulse cuts short does not count for the controller: the next one finishes it."""
-        accepted = verdict.accepted
+    def _after(self, carry: Carry, verdict: Verdict, segment: Segment, found: Found, cut: Cut) -> tuple[Carry, Passed]:
+        accepted, step = verdict.accepted, segment.step
         cursors, impulse = self.breakpoints.advance(carry.breakpoints, segment.t_next)
         pending = Pending(None, segment.event, impulse)
+        is_pinned = any_of([pending.interrupts, *(cursors[kind] != i for kind, i in carry.breakpoints.items())])
+        passed = self.switches.after(carry.switches, step, segment.y0, cut, is_pinned, accepted)
         if carry.pending.jumped is not None:
-            pending = pending._replace(jumped=jnp.logical_or(verdict.jumped, pending.interrupts))
-        is_cut = pending.interrupts
-        if is_cut is not False:
-            is_cut &= accepted & (segment.t_next < jnp.minimum(carry.t_end, self.controller.times.t1))
-        unfinished = carry.t_end, carry.controller, jnp.full_like(verdict.code, SUCCESS)
-        t_end = self.breakpoints.stretched(verdict.t_next, verdict.t_end, accepted)
-        t_end, state, code = select(is_cut, unfinished, (t_end, verdict.state, verdict.code))
+            pending = pending._replace(jumped=jnp.logical_or(verdict.jumped, pending.interrupts) | passed.jumped)
+        t_end, state, code = self._next(carry, verdict, segment, pending.interrupts, cut, passed)
         moved = select(accepted, (pending, cursors, found.seen), (carry.pending, carry.breakpoints, carry.conditions))
-        return carry._replace(
+        after = carry._replace(
             t_end=t_end,
             is_retry=None if carry.is_retry is None else ~accepted,
             pending=moved[0],
             controller=state,
             breakpoints=moved[1],
             conditions=moved[2],
+            switches=passed.state,
             code=first_code(found.code, code),
         )
+        return after, passed
 
-    def _counted(self, counts: Counts, reached: Reached, trial: Trial, is_completed: Scalar | None) -> Counts:
+    def _next(
+        self, carry: Carry, verdict: Verdict, segment: Segment, interrupts: Scalar, cut: Cut, passed: Passed
+    ) -> tuple[Array, PyTree, Scalar]:
+        """The next attempt's end, and the controller's state and code. A step that is cut short does not count."""
+        step, is_cut = segment.step, interrupts
+        if self.switches.are_located:
+            is_cut |= passed.jumped | step.is_empty
+        if is_cut is not False:
+            is_cut &= verdict.accepted & (segment.t_next < jnp.minimum(carry.t_end, self.controller.times.t1))
+        unfinished = carry.t_end, carry.controller, jnp.full_like(verdict.code, SUCCESS)
+        t_end = self.breakpoints.stretched(verdict.t_next, verdict.t_end, verdict.accepted)
+        t_end, state, code = select(is_cut, unfinished, (t_end, verdict.state, verdict.code))
+        lengths = carry.t_end - step.t0, verdict.t_end - verdict.t_next
+        return self.switches.next_end(cut, passed, step, *lengths, t_end), state, code
+
+    def _counted(
+        self, counts: Counts, reached: Reached, trial: Trial, is_completed: Scalar | None, is_spare: Scalar
+    ) -> Counts:
         work, votes, is_near = total(counts.work, trial.work), counts.near_stability_limit, trial.near_stability_limit
         if is_completed is not None:
             work[EVALUATIONS] += self.method.dense.evaluations * cast(is_completed, int)
         if is_near is not None and self.max_steps is not None and self.controller.is_adaptive:
             old = votes
-            votes = branch(counts.steps >= self.max_steps - VOTERS, lambda: old + cast(is_near(), int), lambda: old)
+            votes = branch(counts.charged >= self.max_steps - VOTERS, lambda: old + cast(is_near(), int), lambda: old)
         is_empty = reached.segment.step.is_empty
         empty = counts.empty if is_empty is False else counts.empty + cast(is_empty, int)
-        return Counts(counts.attempts + 1, reached.count, empty, votes, work)
+        spare = None if counts.spare is None else counts.spare + cast(is_spare, int)
+        return Counts(counts.attempts + 1, reached.count, empty, spare, votes, work)
 
     def _metered(self, state: PyTree, t: Array) -> PyTree:
         return jax.tree.map(lambda x, old: cast(x, old.dtype), self.meter.step(state, self.progress(t)), state)

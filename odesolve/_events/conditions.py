@@ -27,6 +27,9 @@ from .crossings import Signs, crossed, fires, first_index, moved, search, signs_
 from .event import Event, accepted_keywords, entries, locates_roots, mirror
 from .kinks import with_slope_before_jump
 
+End = tuple[Array, Packed]
+"""A time and the state then."""
+
 
 class Hit(NamedTuple):
     index: Scalar  # Of the element that fired, or -1.
@@ -48,11 +51,11 @@ class Found(NamedTuple):
     code: Scalar
 
 
-def _residual(t: Array, condition: Partial) -> Array:
+def residual_of(t: Array, condition: Partial) -> Array:
     return condition(t)
 
 
-def _solve(t: Array, condition: Partial, b: Array) -> Array:
+def solved_by_slope(t: Array, condition: Partial, b: Array) -> Array:
     """A condition that jumps across zero has no slope there, and its root no derivative."""
     slope = jax.grad(lambda t: condition(t))(t)
     return b * jnp.where(slope == 0, 0, 1 / jnp.where(slope == 0, 1, slope))
@@ -73,13 +76,15 @@ class NoConditions:
         """The signs after any jump from `old` to `y`, by the effect of the element `fired`, or -1 for another cause."""
         return None
 
-    def locate(self, step: Interval, y0: Packed, trial: Trial, seen: Any, signs: Any, wanted: Scalar) -> Found:
-        """The first event in a step that starts with `signs`."""
+    def locate(
+        self, step: Interval, y0: Packed, trial: Trial, end: End, seen: Any, signs: Any, wanted: Scalar
+    ) -> Found:
+        """The first event in a step that starts with `signs`, up to its `end`."""
         return Found(None, None, SUCCESS)
 
-    def arrival(self, hit: Any, step: Interval, y0: Packed, trial: Trial, replayed: bool) -> tuple[Array, Packed]:
-        """The time and state at which a step ends. Once `replayed` they have their derivatives."""
-        return step.t_next, list(trial.y1)
+    def arrival(self, hit: Any, step: Interval, y0: Packed, trial: Trial, end: End, replayed: bool) -> End:
+        """Where a step ends: at `end`, or at an event before it. Once `replayed` that has its derivatives."""
+        return end
 
 
 class Conditions(NoConditions):
@@ -106,7 +111,7 @@ class Conditions(NoConditions):
             raise InputError("`cond_fn` must return at least one value, but it returned only empty arrays.")
 
     def _arguments(self, t: Scalar, y: Packed) -> tuple[Any, ...]:
-        return directed(self.equation.direction, t), self.equation.layout.unpack(y), self.equation.args
+        return directed(self.equation.direction, t), self.equation.state(y), self.equation.args
 
     def _evaluate(self, t: Scalar, y: Packed) -> list[Array]:
         values = [fn(*self._arguments(t, y), **keywords) for fn, keywords in self._conditions]
@@ -167,11 +172,13 @@ class Conditions(NoConditions):
 
         return when(self.has_reals and step.after_jump, after, seen.signs)
 
-    def locate(self, step: Interval, y0: Packed, trial: Trial, seen: Seen, signs: Signs, wanted: Scalar) -> Found:
+    def locate(
+        self, step: Interval, y0: Packed, trial: Trial, end: End, seen: Seen, signs: Signs, wanted: Scalar
+    ) -> Found:
         no = jnp.array(False)
-        hit, unresolved = Hit(self._true_boolean(step.t1, trial.y1), step.t1, no, no), no
+        hit, unresolved = Hit(self._true_boolean(*end), end[0], no, no), no
         if self.has_reals:
-            root, signs, unresolved = self._first_root(step, y0, trial.stages, seen.signs, signs, wanted)
+            root, signs, unresolved = self._first_root(step, y0, trial.stages, end[0], seen.signs, signs, wanted)
             hit = select(root.index >= 0, root, hit)
         hit = hit._replace(index=jnp.where(wanted, hit.index, -1), inside=hit.inside & wanted)
         fired = hit.index >= 0
@@ -184,13 +191,13 @@ class Conditions(NoConditions):
         return Found(hit, Seen(signs, seen.count + cast(fired, np.int32)), code)
 
     def _first_root(
-        self, step: Interval, y0: Packed, stages: PyTree, before: Signs, signs: Signs, wanted: Scalar
+        self, step: Interval, y0: Packed, stages: PyTree, end: Array, before: Signs, signs: Signs, wanted: Scalar
     ) -> tuple[Hit, Signs, Scalar]:
         """Also whether it came back to its last root unseen. The signs were `before` ahead of any jump."""
-        interpolant, length = self._dense.interpolant(step, y0, stages), step.t1 - step.t0
+        interpolant, length = self._dense.interpolant(step, y0, stages), end - step.t0
 
         def time(theta: Array) -> Array:
-            return jnp.where(theta >= 1, step.t1, step.t0 + theta * length)
+            return jnp.where(theta >= 1, end, step.t0 + theta * length)
 
         def values_at(theta: Array) -> Array:
             return self._values(time(theta), self._dense.evaluate(step, interpolant, time(theta)), True)
@@ -201,7 +208,7 @@ class Conditions(NoConditions):
             at_root = (at_once < 0) | read_row(crossed(before, before.values), jnp.maximum(at_once, 0))
             signs = select(at_once < 0, moved(signs, signs.values), signs)
         eps = float(jnp.finfo(length.dtype).eps)
-        precision = eps * jnp.maximum(abs(step.t1) / length, 1)
+        precision = eps * jnp.maximum(abs(end) / length, 1)
         theta, _, signs, index, unresolved = search(
             values_at, signs, self._ways, precision, wanted & (at_once < 0) & (length > 0)
         )
@@ -209,13 +216,11 @@ class Conditions(NoConditions):
         # A root a few floats short of the end would leave a step too short to take.
         t = time(jnp.where(1 - theta <= 16 * precision, jnp.ceil(theta), theta))
         located = jnp.array(self.locates)
-        hit = Hit(_numbered(self._reals, index), t if self.locates else step.t1, located, located & at_root)
+        hit = Hit(_numbered(self._reals, index), t if self.locates else end, located, located & at_root)
         return hit, signs, unresolved
 
-    def arrival(self, hit: Hit, step: Interval, y0: Packed, trial: Trial, replayed: bool) -> tuple[Array, Packed]:
-        end = super().arrival(hit, step, y0, trial, replayed)
-
-        def at_event() -> tuple[Array, Packed]:
+    def arrival(self, hit: Hit, step: Interval, y0: Packed, trial: Trial, end: End, replayed: bool) -> End:
+        def at_event() -> End:
             interpolant = self._dense.interpolant(step, y0, trial.stages)
 
             def state(t: Array) -> Packed:
@@ -231,7 +236,7 @@ class Conditions(NoConditions):
                 values = self._values(t, approach(t), True, frozen=False)
                 return cast(jnp.sum(jnp.where(np.arange(len(values), dtype=np.int32) == place, values, 0)), t.dtype)
 
-            root = root_of(_residual, _solve, hit.t, Partial(*closure_convert(condition, hit.t)))
+            root = root_of(residual_of, solved_by_slope, hit.t, Partial(*closure_convert(condition, hit.t)))
             t = jnp.where(hit.at_root, root, step.t0)
             return t, approach(t)
 

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.flow import repeat
-from .._core.trees import select
+from .._core.trees import cast, select
 from .._core.types import Scalar
 
 # The fractions of a step that a window spans: at most, and at least while it only looks for a dip.
 _WIDEST, _NARROWEST_FOR_DIPS = 0.5, 2.0**-14
+_SECANTS = 12
 
 
 class Signs(NamedTuple):
@@ -64,11 +65,13 @@ def first_index(flags: Array) -> Array:
 
 
 def search(
-    values_at: Callable[[Array], Array], signs: Signs, ways: np.ndarray, precision: Array, wanted: Scalar
-) -> Search:
+    values_at: Callable[[Array], Array], signs: Signs, ways: np.ndarray, precision: Array, wanted: Scalar,
+    brackets: bool = False,
+) -> Search:  # fmt: skip
     """March through the step in windows of three samples, halving any in which a function fires or may dip.
 
-    That brackets the earliest root to `precision`, and ends on its far side.
+    That brackets the earliest root to `precision`, and ends on its far side. If it only `brackets`, it ends at the
+    first window whose second half holds the root.
     """
 
     def look(state: Search) -> Search:
@@ -78,7 +81,7 @@ def search(
         early, late = fires(signs, middle, ways), fires(between, last, ways)
         firing, finest = early | late, width <= precision
         dips = _may_dip(signs.held, signs.values, middle, last) & (width > _NARROWEST_FOR_DIPS)
-        halves = jnp.any(firing | dips) & ~finest
+        halves = jnp.any((early if brackets else firing) | dips) & ~finest
         # A function that fires with another keeps its old side, and fires in turn when the solve goes on.
         after = moved(between, last)
         after = after._replace(held=jnp.where(early, signs.held, jnp.where(late, between.held, after.held)))
@@ -96,3 +99,28 @@ def search(
     signs = select(clear, Signs(d, held, jnp.full_like(d, np.nan)), signs)
     start = Search(clear.astype(precision.dtype), 0 * precision + _WIDEST, signs, jnp.int32(-1), jnp.array(False))
     return repeat(lambda state: wanted & (state.theta < 1) & (state.index < 0), look, start)
+
+
+class _Bracket(NamedTuple):
+    ends: Array
+    values: Array
+    last: Scalar  # The end that was moved last.
+    tries: Scalar
+
+
+def narrowed(value_at: Callable[[Array], Array], low: Array, high: Array, precision: Array) -> Array:
+    """The far side of a root between a positive value and a negative one, by the Illinois method and then bisection."""
+
+    def narrow(bracket: _Bracket) -> _Bracket:
+        (low, high), (above, below) = bracket.ends, bracket.values
+        share = cast(above / (above - below), low.dtype)
+        share = jnp.where((bracket.tries < _SECANTS) & (share >= 0) & (share <= 1), share, 0.5)
+        theta = jnp.clip(low + share * (high - low), low + 0.5 * precision, high - 0.5 * precision)
+        value = value_at(theta)
+        end = cast(value < 0, np.int32)
+        is_moved, other = np.arange(2, dtype=np.int32) == end, jnp.where(end == bracket.last, 0.5, 1)
+        values = jnp.where(is_moved, value, cast(other, value.dtype) * bracket.values)
+        return _Bracket(jnp.where(is_moved, theta, bracket.ends), values, end, bracket.tries + 1)
+
+    start = _Bracket(jnp.stack([low, high]), jnp.stack([value_at(low), value_at(high)]), jnp.int32(-1), jnp.int32(0))
+    return repeat(lambda x: (x.ends[1] - x.ends[0] > precision) & (x.tries < 100), narrow, start).ends[1]

@@ -42,7 +42,9 @@ class Pending(NamedTuple):
 
 
 class Events:
-    def __init__(self, equation: Equation, conditions: NoConditions, impulses: Impulses | None) -> None:
+    def __init__(self, equation: Equation, conditions: NoConditions, impulses: Impulses | None, watches: bool) -> None:
+        """It `watches` if the field has switches that depend on the state."""
+        self.searches = conditions.has_reals or watches
         self.equation, self.conditions, self._impulses, self.impulse_ts = equation, conditions, impulses, []
         if impulses is not None and len(impulses.ts):
             ts = directed(equation.direction, cast(impulses.ts, equation.t0.dtype))
@@ -73,15 +75,15 @@ class Events:
             return y
 
         def changed() -> Packed:
-            state, index = equation.layout.unpack(y), read_row(self._order, jnp.maximum(place, 0))
+            state, index = equation.state(y), read_row(self._order, jnp.maximum(place, 0))
             new = impulses.effect(index, directed(equation.direction, t), state, equation.args)
             return equation.layout.pack(conform(new, state, "The `effect` of `impulses`"))
 
         return branch(place >= 0, changed, lambda: list(y))
 
     def searchable(self, method: Method, step: Interval, y0: Packed, trial: Trial) -> Trial:
-        """`trial`, with the stages of its dense output if conditions are sampled on that."""
-        if not (self.conditions.has_reals and method.dense.evaluations):
+        """`trial`, with the stages of its dense output if that is searched for conditions or switches."""
+        if not (self.searches and method.dense.evaluations):
             return trial
         work = total(trial.work, {EVALUATIONS: method.dense.evaluations})
         return trial._replace(stages=method.dense.completed(step, y0, trial.stages), work=work)

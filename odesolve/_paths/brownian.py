@@ -16,6 +16,7 @@ from .._core.checks import show
 from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
+from .._core.jaxprs import CONTINUOUS
 from .._core.jit import cached_jit
 from .._core.random import Words, derive, normal
 from .._core.results import RESULTS
@@ -149,7 +150,8 @@ class UnsafeBrownianPath(_AbstractBuiltInPath):
     def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True, use_levy: bool = False) -> PyTree:
         dtype = time_dtype([t0, t1])
         ends = [_as_query(t, name, dtype) for name, t in (("t0", t0), ("t1", t1)) if t is not None]
-        area = _independent(self, *[np.zeros((), dtype), *ends][-2:])
+        with jax.named_scope(CONTINUOUS):
+            area = _independent(self, *[np.zeros((), dtype), *ends][-2:])
         return area if use_levy else area.W
 
 
@@ -246,7 +248,8 @@ class VirtualBrownianTree(_AbstractBuiltInPath):
         ends = (self.t0, as_query(t0, "t0")) if t1 is None else (as_query(t0, "t0"), as_query(t1, "t1"))
         if not is_traced(self.t0, self.t1, *ends):
             enforce([self._covers(*ends)])
-        area = _from_tree(self, *ends)
+        with jax.named_scope(CONTINUOUS):
+            area = _from_tree(self, *ends)
         return area if use_levy else area.W
 
 

@@ -1,6 +1,7 @@
 """A whole solve as a function of time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from .._core.conditions import ROUNDING_SLACK
 from .._core.direction import directed
+from .._core.jaxprs import CONTINUOUS
 from .._core.jit import cached_jit
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
@@ -62,6 +64,16 @@ class DenseInterpolation(AbstractGlobalInterpolation):
         return _dense_output(self, t, True, False, True)
 
 
+class ClippedInterpolation(DenseInterpolation):
+    """That of a solve with `nonnegative` components."""
+
+    clipping: Callable[[PyTree], PyTree] = eqx.field(kw_only=True)
+
+
+def dense_output(fields: tuple[Any, ...], clipping: Callable[[PyTree], PyTree] | None) -> DenseInterpolation:
+    return DenseInterpolation(*fields) if clipping is None else ClippedInterpolation(*fields, clipping=clipping)
+
+
 @cached_jit
 def _dense_output(dense: DenseInterpolation, t: Array, left: bool, derivative: bool, extrapolates: bool) -> PyTree:
     if dense.ts.ndim != 1:
@@ -73,7 +85,8 @@ def _dense_output(dense: DenseInterpolation, t: Array, left: bool, derivative: b
 
     for _ in range(t.ndim):
         at = jax.vmap(at)
-    return at(t)
+    with jax.named_scope(CONTINUOUS):
+        return at(t)
 
 
 def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float | None, left: bool, derivative: bool) -> PyTree:
@@ -95,4 +108,5 @@ def _evaluate_one(dense: DenseInterpolation, t: Array, precision: float | None, 
     else:
         value = piece.evaluate(t, left=left)
         value = jax.tree.map(lambda x, y0: jnp.where(steps > 0, cast(x, y0.dtype), y0), value, dense.y0_if_trivial)
+        value = dense.clipping(value) if isinstance(dense, ClippedInterpolation) else value
     return jax.tree.map(lambda x: jnp.where(inside, x, jnp.nan), value)

@@ -11,6 +11,7 @@ from jax import Array
 from .._core.checks import show
 from .._core.conditions import as_times
 from .._core.errors import InputError
+from .._core.jaxprs import CONTINUOUS
 from .._core.jit import cached_jit
 from .._core.trees import cast, horner, is_array, is_numeric, is_traced, read_row, widest_dtype
 from .._core.types import PyTree, Scalar
@@ -99,7 +100,10 @@ def _evaluate(spline: _AbstractSpline, t: Array, left: bool, derivative: bool) -
 
     for _ in range(t.ndim):
         at = jax.vmap(at)
-    return at(cast(t, dtype))
+    if derivative and isinstance(spline, LinearInterpolation):
+        return at(cast(t, dtype))
+    with jax.named_scope(CONTINUOUS):
+        return at(cast(t, dtype))
 
 
 class LinearInterpolation(_AbstractSpline):

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.checks import optional_count, require_instance, show
+from .._api.nonnegative import as_mask
+from .._core.checks import optional_count, require_flag, require_instance, show
 from .._core.conditions import as_times, require_real_scalar, rounding_slack
 from .._core.errors import InputError
 from .._core.trees import broadcasts_to, is_traced
@@ -37,6 +38,7 @@ _OURS = {
 } | {"AutoSwitch": AutoSwitch}
 _DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": None}
 _DEFAULTS |= {"jac": None, "jac_sparsity": None, "lband": None, "uband": None, "max_steps": None, "max_events": None}
+_DEFAULTS |= {"locate_switches": True, "nonnegative": False}
 
 
 class Arguments(NamedTuple):
@@ -55,6 +57,8 @@ class Arguments(NamedTuple):
     sparsity: Pattern | str | None
     max_steps: int | None
     max_events: int | None
+    locates_switches: bool
+    nonnegative: Any  # A mask, or `None`.
 
 
 def _solver(method: Any) -> AbstractSolver:
@@ -158,4 +162,6 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         _sparsity(options, len(y0)),
         optional_count("max_steps", options["max_steps"], 0),
         optional_count("max_events", options["max_events"], 1),
+        require_flag("locate_switches", options["locate_switches"]),
+        None if options["nonnegative"] is False else as_mask(options["nonnegative"], y0),
     )

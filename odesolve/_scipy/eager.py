@@ -9,7 +9,8 @@ import numpy as np
 
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.types import PyTree
-from .._paths.dense import DenseInterpolation
+from .._paths.dense import dense_output
+from .._terms.nonnegative import Clipping
 from .arguments import Arguments
 from .functions import Binder, Functions, Stop, call_event
 from .host import passing_on_interrupts
@@ -19,7 +20,7 @@ from .stretches import Job, Stretch, Stretches
 _STOPPED, _SPARSER = int(code_of(RESULTS.event_occurred)), int(code_of(RESULTS.invalid_sparsity))
 # A smaller state is solved on the CPU even if there is an accelerator, whose every launch takes longer than a step.
 _ACCELERATED_SIZE = 20_000
-_NO_NUMBERS: dict[str, Any] = dict.fromkeys(set(Arguments._fields) - {"solver", "sparsity", "first_step", "min_step"})
+_NO_NUMBERS: dict[str, Any] = dict.fromkeys("t0 t1 y0 t_eval rtol atol max_step max_steps max_events".split())  # noqa: SIM905
 
 
 def _job(functions: Functions, given: Arguments, sign: float, is_dense: bool) -> Job:
@@ -44,8 +45,8 @@ def _device(job: Job) -> Any:
 class _Occurrences:
     """The times and states of each event, up to the one that ends the solve."""
 
-    def __init__(self, stops: Sequence[Stop]) -> None:
-        self.stops = stops
+    def __init__(self, stops: Sequence[Stop], nonnegative: np.ndarray | None) -> None:
+        self.stops, self.mask = stops, nonnegative
         self.found: list[list[tuple[float, np.ndarray]]] = [[] for _ in stops]
         self.last: tuple[float, np.ndarray] | None = None
 
@@ -57,6 +58,7 @@ class _Occurrences:
     def add_stretch(self, stretch: Stretch) -> None:
         if "events" in stretch.rows:
             ts, (ys,), indices = stretch.rows["events"]
+            ys = ys if self.mask is None else np.where(self.mask, np.maximum(ys, 0), ys)
             for index, t, y in zip(indices, ts, ys, strict=True):
                 self.add(index, t, y)
         elif stretch.code == _STOPPED:
@@ -100,15 +102,16 @@ def _dense(job: Job, stretches: list[Stretch], t_end: float, interpolation_cls: 
         return np.pad(x[:count], [(0, padded_length(count) - count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
 
     ts, infos = np.r_[t0, padded(np.minimum(ends, t_end), np.inf)], jax.tree.map(padded, infos)
-    dense = DenseInterpolation(
-        ts, np.int32(count + 1), infos, interpolation_cls, np.int32(1), t0, job.y0, padded(full_ends)
+    fields, mask = (
+        (ts, np.int32(count + 1), infos, interpolation_cls, np.int32(1), t0, job.y0, padded(full_ends)),
+        job.given.nonnegative,
     )
-    return OdeSolution(dense, job.numbers[0])
+    return OdeSolution(dense_output(fields, None if mask is None else Clipping(mask, np.zeros(()))), job.numbers[0])
 
 
 def solve_eagerly(binder: Binder, functions: Functions, events: Sequence[Any] | None, is_dense: bool) -> OdeResult:
     given, sign = binder.given, -1.0 if binder.given.t1 < binder.given.t0 else 1.0
-    job, stretches, seen = _job(functions, given, sign, is_dense), [], _Occurrences(functions.stops)
+    job, stretches, seen = _job(functions, given, sign, is_dense), [], _Occurrences(functions.stops, given.nonnegative)
     if (device := _device(job)) is not None:
         job = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, job)
     run, has_moved = Stretches(job, given.max_steps, binder.errors, one_step_first=bool(events)), False
@@ -130,7 +133,7 @@ def solve_eagerly(binder: Binder, functions: Functions, events: Sequence[Any] | 
     ts, ys = _path(job, given, stretches, end)
     status = 0 if code == SUCCESS else 1 if code == _STOPPED else -1
     return OdeResult(
-        message=message_of(code, sign * end[0]),
+        message=message_of(code, sign * end[0], last.negative),
         success=status >= 0,
         status=status,
         t=ts,

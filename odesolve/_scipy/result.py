@@ -10,6 +10,7 @@ from .._api.solution import describe
 from .._core.errors import InputError
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.trees import is_traced
+from .._driver.positivity import NEGATIVE
 from .._paths.dense import DenseInterpolation
 
 _ENDINGS = {
@@ -18,9 +19,9 @@ _ENDINGS = {
 }
 
 
-def message_of(code: Any, t: Any) -> str:
+def message_of(code: Any, t: Any, negative: Any = None) -> str:
     """The two for a success are SciPy's, which programs compare with."""
-    return _ENDINGS.get(int(code)) or describe(code, t, False)
+    return _ENDINGS.get(int(code)) or describe(code, t, False, negative)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -45,7 +46,9 @@ class OdeResult(dict[str, Any]):
         details = code_of(self["result"]), self["t_reached"]
         if is_traced(*details):
             return "The solve is being traced: test `success`, or read `message` outside the transform."
-        return np.vectorize(message_of, [object])(*np.broadcast_arrays(*details)).tolist()
+        (code, t), negative = np.broadcast_arrays(*details), self.get(NEGATIVE)
+        texts = [message_of(code[i], t[i], None if negative is None else negative[i]) for i in np.ndindex(code.shape)]
+        return np.array(texts, dtype=object).reshape(code.shape).tolist()
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=6, edgeitems=2):

@@ -13,6 +13,7 @@ from .._api.precision import attainable_rtol
 from .._core.checks import show
 from .._core.errors import InputError
 from .._core.results import is_event, is_okay
+from .._driver.positivity import NEGATIVE
 from .._driver.saveat import SaveAt
 from .arguments import Arguments, checked
 from .eager import solve_eagerly
@@ -61,7 +62,8 @@ def solve_ivp(
         args: A tuple that is passed on to `fun`, `jac` and `events`.
         **options: `rtol` (1e-3) and `atol` (1e-6), each a number or one per component; `first_step`, `max_step` and
             `min_step`; `jac`, which is used if `fun` cannot be traced and so has no exact Jacobian; `jac_sparsity`, or
-            `lband` and `uband`; `max_steps`, by default unlimited; and under a transform, `max_events` (64).
+            `lband` and `uband`; `max_steps`, by default unlimited; `nonnegative` and `locate_switches`, as in
+            `diffeqsolve`; and under a transform, `max_events` (64).
 
     Returns:
         An object with `t`, `y` of shape `(n, len(t))`, `sol`, `t_events`, `y_events`, `nfev`, `njev`, `nlu`, `success`,
@@ -110,6 +112,8 @@ def _solve_traced(given: Arguments, functions: Functions, is_dense: bool) -> Ode
         saveat=SaveAt(ts=given.t_eval, dense=is_dense),
         max_steps=_DENSE_STEPS if is_dense and given.max_steps is None else given.max_steps,
         throw=False,
+        locate_switches=given.locates_switches,
+        nonnegative=False if given.nonnegative is None else given.nonnegative,
     )
     occurrences = [_of_event(solution, index) for index in range(len(functions.events))]
     return OdeResult(
@@ -125,6 +129,7 @@ def _solve_traced(given: Arguments, functions: Functions, is_dense: bool) -> Ode
         nlu=solution.stats.get("num_factorisations", 0),
         result=solution.result,
         t_reached=solution.t_reached,
+        **{name: flags for name, flags in solution.stats.items() if name == NEGATIVE},
     )
 
 

@@ -41,6 +41,7 @@ class Stretch(NamedTuple):
     rows: dict[str, PyTree]  # What each recorder has newly written.
     t: float
     y: np.ndarray
+    negative: np.ndarray  # With `nonnegative`, flags on the components that went below zero.
     code: int
     counts: dict[str, int]
 
@@ -57,6 +58,7 @@ def _integrator(job: Job) -> Integrator:
     problem = Problem(
         parts["terms"], parts["solver"], t0, t1, first if job.given.first_step else None, job.y0, None, saveat,
         parts["stepsize_controller"], None, Resume(None, None, None), 1, None, parts["event"],
+        locates_switches=given.locates_switches, nonnegative=given.nonnegative,
     )  # fmt: skip
     return Integrator(problem, room=room)
 
@@ -77,7 +79,12 @@ def _advance(job: Job, packed: Packed, attempts: Array) -> tuple[Packed, dict[st
     tallies = {"attempts": carry.counts.attempts, "code": carry.code, **carry.counts.work}
     tallies |= dict(zip(named, carry.rows, strict=True))
     tallies |= {} if carry.pending.event is None else {"fired": carry.pending.event}
-    summary = jnp.concatenate([jnp.stack([point.t, *tallies.values()]).astype(job.y0.dtype), *point.y])
+    y, negative = (
+        integrator.driver.events.equation.state(point.y),
+        () if carry.balance is None else carry.balance.negative,
+    )
+    parts = jnp.stack([point.t, *tallies.values()]), y, *negative
+    summary = jnp.concatenate([x.astype(job.y0.dtype) for x in parts])
     static = tuple(tallies), _Static(integrator.problem.solver.interpolation_cls)
     return layout.pack(State(point, carry)), named, summary, static
 
@@ -128,6 +135,7 @@ class Stretches:
                 for name, span in spans.items()
             }
             t, saved = summary[0].real, counts.get("times", 0)
-            yield Stretch(rows, t, summary[1 + len(names) :], counts["code"], counts)
+            end = 1 + len(names) + job.y0.size
+            yield Stretch(rows, t, summary[1 + len(names) : end], summary[end:], counts["code"], counts)
             if counts["code"] or t >= job.numbers[2] or attempts >= self.max_steps:
                 return

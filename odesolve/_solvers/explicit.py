@@ -64,11 +64,14 @@ def _stage_loop(equation: Equation, tableau: ButcherTableau) -> Callable[..., tu
 
 def _elapsed(equation: Equation, step: Interval, t: Scalar) -> Scalar:
     """What multiplies a stage to give the change up to `t`."""
-    return directed(equation.direction, t - step.t0) if equation.has_field else fraction(step.t0, t, step.t1)
+    if not equation.has_field:
+        return fraction(step.t0, t, step.t1)
+    elapsed = t - step.t0
+    return directed(equation.direction, elapsed if step.lag is None else elapsed - jnp.where(elapsed > 0, step.lag, 0))
 
 
 def _length(equation: Equation, step: Interval) -> Scalar:
-    return _elapsed(equation, step, step.t1) if equation.has_field else 1.0
+    return directed(equation.direction, step.length) if equation.has_field else 1.0
 
 
 def _stacked_info(equation: Equation, step: Interval, y0: Packed, y1: Packed, stages: PyTree) -> dict[str, PyTree]:
@@ -87,7 +90,8 @@ class WeightedDense(Dense):
     def completed(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
         if not self.evaluations:
             return stages
-        (slope, h), extend = self.equation.over(step.t0, step.t1), _stage_loop(self.equation, self.tableau)
+        slope, h = self.equation.over(step.t0, step.t1, step.length)
+        extend = _stage_loop(self.equation, self.tableau)
         return extend(slope, step, h, y0, stages, self.weights.extra_a, self.weights.extra_c)[0]
 
     def interpolant(self, step: Interval, y0: Packed, stages: PyTree) -> PyTree:
@@ -123,6 +127,8 @@ class SubclassDense(PublicDense):
 class ExplicitMethod(Method):
     """Its cache is the next first stage, if the method is first-same-as-last. It has no memory."""
 
+    heeds_lag = True
+
     def __init__(
         self,
         equation: Equation,
@@ -140,7 +146,7 @@ class ExplicitMethod(Method):
 
     def _take(self, step: Interval, y0: Packed, first: Packed | None) -> tuple[Trial, Scalar]:
         tableau = self.tableau
-        slope, h = self.equation.over(step.t0, step.t1)
+        slope, h = self.equation.over(step.t0, step.t1, step.length)
         if first is None:
             first = slope(node_time(step, tableau.c1), y0)
         stages, y = _stage_loop(self.equation, tableau)(slope, step, h, y0, [first], tableau.a_lower, tableau.c)

@@ -46,6 +46,20 @@ class Interval(NamedTuple):
     horizon: Scalar | None = None  # The last time before the next jump.
     beyond_jump: Scalar | None = None  # The float beyond a jump at which it ends, and otherwise `t1`.
     is_empty: Scalar = False  # A step of no length gives a derivative to the time of an impulse, or to `t1 == t0`.
+    lag: Scalar | None = None  # How much shorter it is than `t1 - t0`. That is zero, unless it creeps between floats.
+
+    @classmethod
+    def over(cls, t0: Scalar, t1: Scalar, lag: Scalar | None) -> "Interval":
+        return cls(t0, t1, lag=lag)
+
+    @property
+    def extent(self) -> tuple[Scalar, Scalar, Scalar | None]:
+        """All that dense output needs, as the arguments of `over`."""
+        return self.t0, self.t1, self.lag
+
+    @property
+    def length(self) -> Scalar:
+        return self.t1 - self.t0 if self.lag is None else (self.t1 - self.t0) - self.lag
 
     @property
     def t_next(self) -> Scalar:
@@ -117,6 +131,7 @@ class Method(abc.ABC):
     dynamics: Dynamics
     dense: Dense
     is_stiff = False
+    heeds_lag = False  # Whether it steps by `Interval.length`, if its equation has a field.
 
     @abc.abstractmethod
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:

@@ -4,6 +4,7 @@ The state moves only within the null space of M, so M y, the charges or the diff
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.flow import repeat
-from .._core.trees import select, stop_gradient, with_tangent_of
+from .._core.trees import all_finite, select, stop_gradient, with_tangent_of
 from .._core.types import PyTree, Scalar
 from .._linalg.dense import dense_solver, product
 from .._linalg.implicit import root_of
@@ -19,7 +20,7 @@ from .._linalg.pencil import DensePencil, mass_times
 from .system import System
 
 _MOST_ITERATIONS = 100
-_LEAST_DAMPING = 1e-8
+_LEAST_DAMPING, _MOST_STRETCH = 1e-8, 1e3
 
 
 class Constraints(NamedTuple):
@@ -31,14 +32,15 @@ class Constraints(NamedTuple):
     system: System  # With D M for its mass matrix.
     algebraic: Array  # P D
     inverse: Array  # A pseudo-inverse of M.
+    free: Array  # Projects onto the null space of M.
 
     @classmethod
     def of(cls, system: System) -> "Constraints":
         mass = system.mass
         assert mass is not None
         if mass.ndim == 1:
-            is_zero = mass == 0
-            return cls(system, is_zero.astype(mass.dtype), jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, mass)))
+            is_zero, free = mass == 0, (mass == 0).astype(mass.dtype)
+            return cls(system, free, jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, mass)), free)
         # Scaling the rows tells a small capacitance from none.
         rows = lax.stop_gradient(jnp.max(abs(mass), axis=1))
         scales = 1 / jnp.where(rows == 0, 1, rows)
@@ -48,7 +50,8 @@ class Constraints(NamedTuple):
         inverse = jnp.linalg.pinv(scaled, rtol=threshold)
         # The first form has a derivative, and the second is exactly zero if M is regular.
         projector = with_tangent_of(-product(scaled, inverse), product(null, null.T))
-        return cls(system.replace(mass=scaled), projector * scales[None], inverse * scales[None])
+        free = jnp.eye(len(mass), dtype=mass.dtype) - product(inverse, scaled)
+        return cls(system.replace(mass=scaled), projector * scales[None], inverse * scales[None], free)
 
     def slope(self, f: Array) -> Array:
         return mass_times(self.inverse, f)
@@ -67,7 +70,7 @@ class _Start(NamedTuple):
 
     def linearised(self, y: Array) -> tuple[System, PyTree, Array]:
         """A system, J and τ whose M − τJ is the residual's Jacobian."""
-        system, algebraic, _ = self.constraints
+        system, algebraic, *_ = self.constraints
         system = system.for_derivatives()
         jacobian = system.jacobian(self.t, y)
         if algebraic.ndim == 1:
@@ -80,7 +83,7 @@ class _Start(NamedTuple):
 
 
 def _residual(y: Array, start: _Start) -> Array:
-    system, algebraic, _ = start.constraints
+    system, algebraic, *_ = start.constraints
     return system.mass_times(y - start.y0) - mass_times(algebraic, system(start.t, y))
 
 
@@ -89,27 +92,53 @@ def _solve(y: Array, start: _Start, b: Array) -> Array:
     return system.solve_differentiably(jacobian, tau, system.frozen().factor(*stop_gradient((jacobian, tau))), b)
 
 
+class _Search(NamedTuple):
+    factor: Array  # The multiple of Newton's correction to try next, or 0 at the end.
+    best: Array  # The multiple that has done best, or 0.
+    size: Array  # Of the correction that is left there.
+
+
+def _step_factor(correction_at: Callable[[Array], Array], full: Array) -> Array:
+    """The multiple of the `full` correction to take. Corrections are in tolerances.
+
+    It is damped until the next correction shrinks: Deuflhard, Newton Methods for Nonlinear Problems (2004), 3.3. It is
+    stretched while that falls short in the same direction, as it does all the way down an exponential. Where nothing
+    helps, the full step leaves the local minimum.
+    """
+    size = jnp.max(abs(full))
+
+    def look(search: _Search) -> _Search:
+        factor, left = search.factor, correction_at(search.factor)
+        rest, falls_short = jnp.max(abs(left)), jnp.sum(left / size * (full / size)) > 0
+        helps = jnp.where(factor > 1, (rest < search.size) & falls_short, rest < (1 - 0.25 * factor) * size)
+        stretches = (
+            helps & falls_short & (factor < _MOST_STRETCH) & ((factor > 1) | (factor == 1) & (rest > 0.2 * size))
+        )
+        damps = ~helps & (factor <= 1) & (factor > _LEAST_DAMPING)
+        best = jnp.where(helps, factor, search.best)
+        return _Search(jnp.where(stretches, 2 * factor, jnp.where(damps, 0.25 * factor, 0)), best, rest)
+
+    one = jnp.ones_like(size)
+    return repeat(lambda search: search.factor > 0, look, _Search(jnp.where(size > 1, one, 0), one, size)).best
+
+
 def _damped_newton(start: _Start) -> tuple[Array, Scalar]:
-    """Damped until the next correction shrinks: Deuflhard, Newton Methods for Nonlinear Problems (2004), 3.3."""
+    """Where the equations overflow or are NaN, the unknowns are halved instead."""
 
     def iterate(carry: tuple[Scalar, Array, Array]) -> tuple[Scalar, Array, Array]:
         done, y, _ = carry
         system, jacobian, tau = start.linearised(y)
-        factors = system.factor(jacobian, tau)
-
-        def correction(y: Array) -> Array:
-            return -system.solve(factors, _residual(y, start))
-
-        full = correction(y)
+        factors, residual = system.factor(jacobian, tau), _residual(y, start)
+        full = jnp.where(jnp.all(residual == 0), 0, -system.solve(factors, residual))
         weights = 1 / system.tolerances((start.t, jnp.maximum(abs(y), abs(y + full))))
-        size = jnp.max(abs(full) * weights)
 
-        def overshoots(damping: Array) -> Scalar:
-            shrinks = jnp.max(abs(correction(y + damping * full)) * weights) < (1 - 0.25 * damping) * size
-            return ~shrinks & (size > 1) & (damping > _LEAST_DAMPING)
+        def correction_at(factor: Array) -> Array:
+            return -weights * system.solve(factors, _residual(y + factor * full, start))
 
-        damping = repeat(overshoots, lambda damping: 0.25 * damping, jnp.ones_like(size))
-        return done + 1, y + damping * full, size
+        size, factor = jnp.max(abs(full) * weights), _step_factor(correction_at, weights * full)
+        is_lost = ~all_finite(residual) | (~all_finite(jacobian) & (size == 0) & jnp.any(residual != 0))
+        y = jnp.where(is_lost, y - 0.5 * mass_times(start.constraints.free, y), y + factor * full)
+        return done + 1, y, jnp.where(is_lost, np.inf, size)
 
     def unfinished(carry: tuple[Scalar, Array, Array]) -> Scalar:
         return (carry[0] < _MOST_ITERATIONS) & (carry[2] > 0.01)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from .._core.avals import vary, varying_axes
 from .._core.closure import closure_convert
@@ -27,8 +28,9 @@ class Equation:
     """Its `terms` and `args` are what a user's solver or controller is given."""
 
     def __init__(
-        self, terms: PyTree, args: PyTree, direction: Scalar, t0: Array, y0: PyTree, tally: Tally | None = None
-    ) -> None:
+        self, terms: PyTree, args: PyTree, direction: Scalar, t0: Array, y0: PyTree, tally: Tally | None = None,
+        clipping: Callable[[PyTree], PyTree] | None = None,
+    ) -> None:  # fmt: skip
         self.tally = tally or Tally()
         self.terms = direct(terms, direction, self.tally)
         self.args = args
@@ -37,10 +39,16 @@ class Equation:
         self.t0, self.y0 = t0, self.layout.pack(y0)
         self.is_ode = is_ode(terms, in_any_time=False)
         self.has_field = self.is_ode and is_term(terms)
-        self.nudges_mass = False
-        self._constants: list[Any] = []  # What the field closes over.
+        self.nudges_mass, self.clipping = False, clipping
+        self.jaxpr: Jaxpr | None = None  # Of the field, once it is traced.
+        self.constants: list[Any] = []  # What the field closes over.
         self.field_size = 0  # The number of operations in the field.
         self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
+
+    def state(self, y: Packed) -> PyTree:
+        """As the user sees it."""
+        state = self.layout.unpack(y)
+        return state if self.clipping is None else self.clipping(state)
 
     def increment(self, t: Scalar, y: Packed, control: PyTree) -> Packed:
         state = self.layout.unpack(y)
@@ -70,8 +78,8 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        converted, self._constants = with_tables_hoisted(*closure_convert(self._field, self.t0, self.y0))
-        self.field_size = sum(1 for _ in walk(converted.jaxpr.eqns))
+        converted, self.constants = with_tables_hoisted(*closure_convert(self._field, self.t0, self.y0))
+        self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
             slope = interpret(converted.jaxpr, [*constants, t, *map(materialise, y)], materialise_products)
@@ -81,15 +89,15 @@ class Equation:
 
     def field(self, t: Scalar, y: Packed) -> Packed:
         """dy/dt with respect to true time, if the equation `has_field`."""
-        return self._function(self._constants, t, list(y))
+        return self._function(self.constants, t, list(y))
 
     def frozen_field(self, t: Scalar, y: Packed) -> Packed:
         """`field` for step control, where differentiating it would be wasted or give NaN."""
-        return self._function(*stop_gradient((self._constants, t, list(y))))
+        return self._function(*stop_gradient((self.constants, t, list(y))))
 
-    def over(self, t0: Scalar, t1: Scalar) -> tuple[Slope, Scalar]:
+    def over(self, t0: Scalar, t1: Scalar, length: Scalar) -> tuple[Slope, Scalar]:
         """A function and a number whose product is the increment that the terms give from `t0` to `t1`."""
         if self.has_field:
-            return self.field, directed(self.direction, t1 - t0)
+            return self.field, directed(self.direction, length)
         control = self.terms.contr(t0, t1)
         return lambda t, y: self.increment(t, y, control), 1.0

@@ -12,7 +12,8 @@ from jax import Array
 from ..._core.avals import zeros_of
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
-from ..._core.flow import fold
+from ..._core.flow import fold, when
+from ..._core.jaxprs import walk
 from ..._core.trees import cast, horner, stop_gradient, with_tangent_of
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Reuse, Tally
@@ -23,11 +24,13 @@ from ..._terms.equation import Equation
 from ..._terms.flat import Flat
 from ..._terms.linearise import LinearAlgebra, build_system
 from ..._terms.system import System
-from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work
+from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..root_finder import tight_tolerance
 
 # Where the defect of the dense output is measured, twice as it may change sign, and its weight against the tolerances.
 _DEFECT_AT, _DEFECT_WEIGHT = np.array([0.3, 0.8]), 0.4
+# The primitives that may be NaN for a negative operand.
+_PARTIAL = frozenset({"log", "odesolve_callback", "pow", "pure_callback", "rsqrt", "sqrt"})
 
 
 Solve = Callable[[Array], Array]
@@ -99,7 +102,7 @@ class PolynomialDense(Dense):
 
 class StiffMethod(Method):
     dynamics: StiffDynamics
-    is_stiff = True
+    is_stiff = heeds_lag = True
     needs_exact_derivatives: ClassVar[bool] = False
     error_order: Scalar
     lifetime: float  # The most steps that a Jacobian serves.
@@ -124,7 +127,7 @@ class StiffMethod(Method):
 
     def length(self, step: Interval) -> Array:
         """That of a DAE is never zero, where its matrix would be singular."""
-        h = cast(step.t1 - step.t0, self.flat.dtype)
+        h = cast(step.length, self.flat.dtype)
         if self.system.mass is None and self.equation.has_field:
             return h
         return with_tangent_of(h, jnp.where(h == 0, self.flat.eps**0.6, stop_gradient(h)))
@@ -166,11 +169,27 @@ class StiffMethod(Method):
         }
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: Cache) -> Trial:
-        return self.advised(self.solved(step, y0, memory, cache), cache)
+        return self.advised(self.within_domain(step, y0, self.solved(step, y0, memory, cache)), cache)
 
     @abc.abstractmethod
     def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
         """An attempt, with the cache as it left it."""
+
+    def within_domain(self, step: Interval, y0: Packed, trial: Trial) -> Trial:
+        """A step never evaluates the field at its very end, and no step could go on from where that is NaN.
+
+        So it is checked where a component has changed sign, if the field has a root, a power or a logarithm.
+        """
+        jaxpr = self.equation.jaxpr
+        if not (self.is_adaptive and jaxpr and any(x.primitive.name in _PARTIAL for x in walk(jaxpr.eqns))):
+            return trial
+        start, end = self.flat.ravel(y0), self.flat.ravel(trial.y1)
+        crosses = jnp.any((start < 0) != (end < 0))
+        is_outside = when(crosses, lambda _: jnp.any(jnp.isnan(self.system(step.t1, end))), jnp.array(False))
+        return trial._replace(
+            error=trial.error and [jnp.where(is_outside, np.array(np.inf, x.dtype), x) for x in trial.error],
+            work=total(trial.work, {EVALUATIONS: crosses}),
+        )
 
     def attempted(self, trial: Trial, error: Array | None, new: Cache, work: Work) -> Trial:
         return trial._replace(error=None if error is None else self.flat.unravel(error), work=work, cache=new)
@@ -205,6 +224,7 @@ class StiffMethod(Method):
         def widened(error: Array, t: Array) -> Array:
             y, change = jax.jvp(lambda t: self.flat.ravel(self.dense.evaluate(step, interpolant, t)), (t,), (length,))
             dense = _DEFECT_WEIGHT * solve(gamma * (self.system.mass_times(change) - self.increment(step, t, y)))
+            dense = dense if step.lag is None else jnp.where(length > 0, dense, 0)  # Nothing is read within one float.
             return jnp.where(abs(dense) <= abs(error), error, dense + 0 * error)  # A NaN in either stays.
 
         return fold(widened, error, node_times(step, _DEFECT_AT))

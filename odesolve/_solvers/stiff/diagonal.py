@@ -12,7 +12,7 @@ from jax import Array
 
 from ..._core.errors import InputError
 from ..._core.flow import fold, when
-from ..._core.trees import cast, read_row, scale, stop_gradient, with_tangent_of, write_row
+from ..._core.trees import cast, read_row, scale, select, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Policy, Reuse, Tally, newton, refresh
 from ..._terms.base import MultiTerm
@@ -148,8 +148,7 @@ class DiagonalMethod(IteratingMethod):
         def next_stage(carry: tuple[list[Array], Any], row: Any) -> tuple[list[Array], Any]:
             (stages, state), (i, ts, weights, gamma, predictor) = carry, row
             stage = Stage(fields[own], ts[own], y0 + _weighted(weights, stages), 0.0, h, gamma)
-            # A step that cannot be rejected may be far too long for an extrapolation, so it starts from y0.
-            guess = mix(predictor, stages[own]) if self.is_adaptive else stage.reaching(y0)
+            guess = mix(predictor, stages[own])
             k, state = solve(i, stage, guess, state)
             return written(stages, i, ts, stage.state(k), k), state
 
@@ -202,9 +201,12 @@ class DiagonalMethod(IteratingMethod):
         if type(self.finder) is VeryChord:
             policy = self.policy(cache, self.finder.kappa, iterations, 2, 2 * self.tableau.num_stages)
         floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Tally())
-        trial, (converged, _, reuse, tally) = self._take(
-            step, y, first, lambda _, *arguments: self._solve_stage(y, policy, floor, *arguments), start
-        )
+
+        def solve(_: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
+            guess = select(self.trusts_predictor(cache), guess, stage.reaching(y))
+            return self._solve_stage(y, policy, floor, stage, guess, progress)
+
+        trial, (converged, _, reuse, tally) = self._take(step, y, first, solve, start)
         own, work = trial.stages[self.implicit], self.work(evaluations + tally.iterations, tally)
         new = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
         return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), new, work), converged, own)

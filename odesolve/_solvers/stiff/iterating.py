@@ -60,6 +60,14 @@ class IteratingMethod(StiffMethod):
         """Whether to suspect that a DAE has strayed from its constraints, where no shorter step can help."""
         return self.dynamics.is_constrained and cache.failures >= 2
 
+    def trusts_predictor(self, cache: Cache) -> Scalar:
+        """Otherwise the iteration starts from the step's first state.
+
+        An extrapolation may be wild in a first step, or in one that cannot be rejected. One that has failed twice may
+        lie where the field is NaN.
+        """
+        return self.is_adaptive and (cache.length > 0) & (cache.failures < 2)
+
     def policy(self, cache: Cache, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
         """For a method with this many `solves` of linear systems in a typical step."""
         cost = self.system.traits.pencil.cost

@@ -102,7 +102,7 @@ class _EitherDense(Dense):
 
 
 class _SwitchMethod(Method):
-    is_stiff = True
+    is_stiff = heeds_lag = True
 
     def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
         self.nonstiff, self.stiff, self.order = nonstiff, stiff, order
@@ -137,7 +137,11 @@ class _SwitchMethod(Method):
         is_stiff = cache.is_stiff
         step = self._restarting(step, memory, is_stiff)
         nonstiff = _attempt_if(~is_stiff, lambda _: self.nonstiff.attempt(step, y0, None, cache.nonstiff))
-        stiff = _attempt_if(is_stiff, lambda old: self.stiff.solved(step, y0, memory.history, old), cache.stiff)
+        stiff = _attempt_if(
+            is_stiff,
+            lambda old: self.stiff.within_domain(step, y0, self.stiff.solved(step, y0, memory.history, old)),
+            cache.stiff,
+        )
         following, stiff = self._weighed(nonstiff, stiff, cache), self.stiff.advised(stiff, cache.stiff)
         # The method that did not run keeps its cache, and has not failed.
         first_stages = [select(is_stiff, cache.nonstiff, x) for x in (nonstiff.cache, nonstiff.retry)]

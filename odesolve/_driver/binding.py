@@ -1,0 +1,84 @@
+"""The equation that is stepped: a problem's terms, clipped for `nonnegative` and with their switches held."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._control.base import AbstractAdaptiveStepSizeController
+from .._core.derivatives import is_differentiated
+from .._core.flow import when
+from .._core.times import Times
+from .._core.types import PyTree, Scalar
+from .._events.switches.field import SwitchedField
+from .._events.switches.sites import MOST_TIMED, MOST_WATCHED
+from .._events.switches.survey import Hold, Survey, held_terms, released, survey
+from .._terms.base import brownian_paths, is_term, ode_terms
+from .._terms.equation import Equation
+from .._terms.nonnegative import Clipping, clipped_terms, probed_floors
+from .problem import Problem
+
+_SMOOTH = "smooth the switch, as with `jax.nn.sigmoid`"
+
+
+class Bound(NamedTuple):
+    equation: Equation
+    clipping: Clipping | None
+    survey: Survey | None
+    field: SwitchedField | None  # If any switch is located.
+    hold: Hold | None
+
+    @property
+    def is_watched(self) -> bool:
+        return self.field is not None and bool(self.field.watched)
+
+    def with_caveat(self, tree: PyTree, problem: Problem) -> PyTree:
+        """`tree`, with a warning for its derivative if a switch is not located."""
+        if self.survey is None:
+            return tree
+        located, others = self.survey.sites
+        if (obstacle := _obstacle(problem)) is not None:
+            return self.survey.with_caveat(tree, [*located, *others], *obstacle)
+        why = (
+            f"since the field has more than {MOST_TIMED:,} in time or {MOST_WATCHED} in the state, or it is an "
+            "`argmax` or lies in a loop"
+        )
+        return self.survey.with_caveat(
+            tree, others, why, f"Use `jnp.maximum` where the field is continuous, or {_SMOOTH}"
+        )
+
+
+def _obstacle(problem: Problem) -> tuple[str, str] | None:
+    """Why no switch can be located, and the cure."""
+    if brownian_paths(problem.terms):
+        return "in an SDE", f"Solve up to the switch and on from it, or {_SMOOTH}"
+    if not isinstance(problem.controller, AbstractAdaptiveStepSizeController):
+        return "with constant steps", f"Use adaptive steps, with `PIDController`, or {_SMOOTH}"
+    return None if is_term(problem.terms) else ("in a pytree of terms", f"Use one `ODETerm`, or {_SMOOTH}")
+
+
+def bind_equation(problem: Problem, direction: Scalar, times: Times) -> Bound:
+    def traced(terms: PyTree, clipping: Clipping | None) -> Equation:
+        equation = Equation(terms, problem.args, direction, times.t0, problem.y0, clipping=clipping)
+        equation.trace_field()
+        return equation
+
+    equation, clipping = traced(problem.terms, None), None
+    if problem.nonnegative is not None:
+        clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
+        equation = traced(clipped_terms(equation, clipping), clipping)
+    found = survey(equation, problem.solver.func) if problem.locates_switches else None
+    if found is None or not found.sites.located or _obstacle(problem):
+        return Bound(equation, clipping, found, None, None)
+    field = SwitchedField(found.function, found.constants, found.sites.located)
+    hold = released(field, times.t0)
+    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold)
+
+
+def _floors(problem: Problem, equation: Equation, times: Times) -> PyTree:
+    """A plain solve has no tangent, and Newton's iteration wants the true Jacobian. A DAE's would be singular."""
+    if any(term.mass_matrix is not None for term in ode_terms(problem.terms)):
+        return equation.layout.unpack([jnp.full_like(y.real, -np.inf) for y in equation.y0])
+    zeros = [jnp.zeros_like(y.real) for y in equation.y0]
+    wanted = is_differentiated((problem, equation.constants))
+    return equation.layout.unpack(when(wanted, lambda _: probed_floors(equation, times), zeros))

@@ -1,0 +1,1 @@
+"""The places where a field jumps, found in its jaxpr."""

@@ -1,0 +1,145 @@
+"""A field whose switches can be held on given levels, and the positions that decide those levels."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+
+from ..._core.closure import Converted, closure_convert
+from ..._core.jaxprs import Environment, Rule, apply_equation
+from ..._core.trees import cast, pick, stop_gradient, widest_dtype, with_tangent_of
+from ..._core.types import Leaves, PyTree, Scalar
+from ..._linalg.implicit import root_of
+from ..conditions import residual_of, solved_by_slope
+from .flatten import is_gate
+from .sites import Motion, Site
+from .stairs import Stairs, held_value
+
+
+class Levels(NamedTuple):
+    """One for each element of a switch. Where it is NaN, the switch is not held, and the field computes it."""
+
+    timed: Array
+    watched: Array
+
+
+class Group(NamedTuple):
+    """Switches on one kind of stairs, none of which follows from another. They are handled as one vector."""
+
+    sites: list[Site]
+    motion: Motion
+    part: slice  # Of the timed or the watched levels.
+
+
+class Flight(NamedTuple):
+    """The stairs of a group at one time and state, as vectors."""
+
+    position: Array
+    level: Callable[[Array], Array]
+    edge: Callable[[Array], Array]
+
+    def margin(self, k: Array) -> Array:
+        """How far each position lies inside level `k`."""
+        above, below = self.position - self.edge(k), self.edge(k + 1) - self.position
+        return jnp.where(above < below, above, below)
+
+
+def _grouped(sites: list[Site]) -> list[Group]:
+    members: dict[Any, list[Site]] = {}
+    for i, site in enumerate(sites):
+        members.setdefault((site.flow.depth, site.flow.motion, i if site.stairs.fixed else site.stairs), []).append(
+            site
+        )
+    groups = sorted(members.values(), key=lambda group: group[0].flow.depth)
+    ends = itertools.pairwise(itertools.accumulate((sum(x.aval.size for x in group) for group in groups), initial=0))
+    return [Group(group, group[0].flow.motion, slice(*pair)) for group, pair in zip(groups, ends, strict=True)]
+
+
+def size_of(groups: list[Group]) -> int:
+    return groups[-1].part.stop if groups else 0
+
+
+class SwitchedField:
+    """`function` is flat, and takes its `constants`, the time in the solver's direction, and the state."""
+
+    def __init__(self, function: Converted, constants: Leaves, sites: list[Site]) -> None:
+        self.function, self.constants = function, constants
+        self.timed = _grouped([x for x in sites if x.flow.motion != Motion.WATCHED])
+        self.watched = _grouped([x for x in sites if x.flow.motion == Motion.WATCHED])
+        dtypes = [x.aval.dtype for site in sites for x in site.equation.invars]  # type: ignore[attr-defined]
+        self.dtype = widest_dtype([function.in_avals[0].dtype, *(x for x in dtypes if jnp.issubdtype(x, jnp.floating))])
+        self._places: dict[int, tuple[Site, int]] = {}
+        for group in self.timed + self.watched:
+            starts = itertools.accumulate((site.aval.size for site in group.sites), initial=group.part.start)
+            self._places |= {id(x.equation): (x, start) for x, start in zip(group.sites, starts, strict=False)}
+
+    def constants_of(self, groups: list[Group]) -> Leaves:
+        """Those that can move the switches."""
+        sources = frozenset().union(*(site.flow.sources for group in groups for site in group.sites))
+        return pick(self.constants, [i in sources for i in range(len(self.constants))])
+
+    def _holding(self, levels: Levels, are_timed_held: bool) -> Rule:
+        def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+            if id(equation) not in self._places:
+                return apply_equation(equation, operands)
+            site, start = self._places[id(equation)]
+            is_watched = site.flow.motion == Motion.WATCHED
+            k = levels[is_watched][start : start + site.aval.size].reshape(site.aval.shape)
+            held = held_value(equation, site.stairs, jnp.where(k == k, k, 0), operands)
+            if are_timed_held and not is_watched:
+                return [held]
+            return [jnp.where(k == k, held, apply_equation(equation, operands)[0])]
+
+        return apply
+
+    def __call__(self, constants: Leaves, levels: Levels, t: Array, y: PyTree) -> PyTree:
+        return self.function.with_rule(self._holding(levels, False), constants, t, y)
+
+    def _operands(self, sites: list[Site], levels: Levels, t: Array, y: PyTree) -> list[Leaves]:
+        """Without a state, they must be those of timed switches."""
+        jaxpr, arguments = self.function.jaxpr, [*self.constants, t, *jax.tree.leaves(y)]
+        environment, rule = Environment(jaxpr.invars[: len(arguments)], arguments), self._holding(levels, y is None)
+        needed, equations = {id(x) for site in sites for x in site.equation.invars}, []
+        for equation in reversed(jaxpr.eqns):
+            if not needed.isdisjoint(map(id, equation.outvars)):
+                equations.append(equation.replace(invars=equation.invars[1:]) if is_gate(equation) else equation)
+                needed.update(id(x) for x in equations[-1].invars if not isinstance(x, Literal))
+        environment.run(equations[::-1], lambda equation, x: x if is_gate(equation) else rule(equation, x))
+        return [environment.read(site.equation.invars) for site in sites]
+
+    def flights(self, groups: list[Group], levels: Levels, t: Array, y: PyTree = None) -> list[Flight]:
+        operands = iter(self._operands([site for group in groups for site in group.sites], levels, t, y))
+        return [self._flight(group.sites, [next(operands) for _ in group.sites]) for group in groups]
+
+    def _flight(self, sites: list[Site], operands: list[Leaves]) -> Flight:
+        def position(site: Site, operands: Leaves) -> Array:
+            return cast(jnp.broadcast_to(site.stairs.position(*operands), site.aval.shape), self.dtype).ravel()
+
+        stairs: Stairs = sites[0].stairs
+        shape = sites[0].aval.shape if stairs.fixed else -1
+        return Flight(
+            jnp.concatenate(list(map(position, sites, operands))),
+            lambda x: stairs.level(x.reshape(shape), operands[0]).ravel(),
+            lambda k: stairs.edge(k.reshape(shape), operands[0]).ravel(),
+        )
+
+    def margins(self, groups: list[Group], levels: Levels, t: Array, y: PyTree = None) -> Array:
+        own, flights = levels[groups is self.watched], self.flights(groups, levels, t, y)
+        return jnp.concatenate([x.margin(own[group.part]) for x, group in zip(flights, groups, strict=True)])
+
+
+def moving_root(margins: Callable[[Array], Array], index: Scalar, t: Array, start: Array) -> Array:
+    """The root `t` of one of the `margins`, with its derivatives. If that has no slope there, it moves with `start`."""
+
+    def margin(elapsed: Array) -> Array:
+        values = margins(with_tangent_of(start + elapsed, t))
+        return cast(jnp.sum(jnp.where(np.arange(len(values), dtype=np.int32) == index, values, 0)), t.dtype)
+
+    elapsed = stop_gradient(t - start)
+    elapsed = root_of(residual_of, solved_by_slope, elapsed, jax.tree_util.Partial(*closure_convert(margin, elapsed)))
+    return with_tangent_of(start + elapsed, t)

@@ -1,0 +1,108 @@
+"""A field's jaxpr with its switches in the open: outside every call, branch and loop."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from ..._core.closure import Converted, closure_convert
+from ..._core.jaxprs import CONTINUOUS, apply_equation, callee, interpret, opened, scan_counts
+from ..._core.trees import is_traced
+from ..._core.types import Leaves
+from .stairs import is_real, library_function, stairs_of
+
+LONGEST_UNROLLED = 256
+_CALLS = frozenset({"closed_call", "jit", "remat2"})
+# JAX's other functions, such as `interp` and the activations, use their comparisons to piece together a continuous one.
+_JUMPING = frozenset(
+    """
+    _piecewise _where around digitize divmod fix floor_divide fmod heaviside isclose modf rint round trunc
+    """.split()  # noqa: SIM905
+)
+
+
+def is_marked_continuous(equation: JaxprEqn) -> bool:
+    return CONTINUOUS in str(equation.source_info.name_stack)
+
+
+def _is_transparent(equation: JaxprEqn) -> bool:
+    """A function with its own derivative rule is not: its author has said what a jump in it should give."""
+    function, name = library_function(equation), equation.primitive.name
+    return function in _JUMPING if function else name in _CALLS or name in ("cond", "scan", "while")
+
+
+def jumps(equation: JaxprEqn) -> bool:
+    """Whether it, or an operation within it, jumps as a real operand changes."""
+    if is_marked_continuous(equation):
+        return False
+    if stairs_of(equation) or (equation.primitive.name in ("argmax", "argmin") and is_real(equation.invars[0])):
+        return True
+    if not _is_transparent(equation):
+        return False
+    inner = {name: x for name, x in equation.params.items() if name != "cond_jaxpr"}
+    return any(any_jumps(jaxpr.eqns) for jaxpr in jaxprs_in_params(inner))
+
+
+def any_jumps(equations: Iterable[JaxprEqn]) -> bool:
+    return any(map(jumps, equations))
+
+
+@jax.jit
+def odesolve_gate(is_taken: Array, x: Array) -> Array:
+    """`x`, as an operand of a branch. If that is not taken, its NaN must not reach a derivative."""
+    return lax.select(is_taken, x, lax.stop_gradient(x))
+
+
+def is_gate(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == odesolve_gate.__name__
+
+
+def flattened(function: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
+    def flat(*args: Any) -> Any:
+        return function.with_rule(_apply, constants, *args)
+
+    return closure_convert(flat, *function.in_avals, hoist=False)
+
+
+def _call(closed: Any, operands: Leaves) -> Leaves:
+    jaxpr, constants = opened(closed)
+    return interpret(jaxpr, [*constants, *operands], _apply)
+
+
+def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    name = equation.primitive.name
+    if is_marked_continuous(equation):
+        with jax.named_scope(CONTINUOUS):
+            return apply_equation(equation, operands)
+    if library_function(equation) == "_where" or (jumps(equation) and not stairs_of(equation)):
+        if name in _CALLS:
+            return _call(callee(equation), operands)
+        if name == "cond" and not equation.effects:
+            return _every_branch(equation.params["branches"], operands[0], operands[1:])
+        if name == "scan" and 0 < equation.params["length"] <= LONGEST_UNROLLED:
+            return _unrolled(equation, operands)
+    return apply_equation(equation, operands)
+
+
+def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Leaves:
+    """As `vmap` does it."""
+
+    def gated(x: Any, i: int) -> Any:
+        return odesolve_gate(index == i, x) if is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    results = [_call(branch, [gated(x, i) for x in operands]) for i, branch in enumerate(branches)]
+    return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
+def _unrolled(equation: JaxprEqn, operands: Leaves) -> Leaves:
+    fixed, carried = scan_counts(equation)
+    constants, carry, rows = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+    way, outputs = -1 if equation.params["reverse"] else 1, []
+    for i in range(equation.params["length"])[::way]:
+        results = _call(equation.params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)])
+        carry = results[:carried]
+        outputs.append(results[carried:])
+    return [*carry, *map(jnp.stack, zip(*outputs[::way], strict=True))]
