@@ -2,7 +2,8 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,7 +34,8 @@ def describe(code: Scalar, t: Scalar, looks_stiff: Scalar, negative: PyTree = No
     return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))}{which} The solve stopped at t = {t!s}."
 
 
-class Describer(NamedTuple):
+@dataclass(frozen=True)
+class Describer:
     """`describe`, given the leaves of `negative`."""
 
     structure: Any

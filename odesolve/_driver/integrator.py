@@ -69,10 +69,8 @@ class Integrator:
         output = Output(problem.saveat, method, times, room or problem.max_steps or 0, events, is_cut)
         switches = NoSwitches()
         if bound.field and bound.hold:
-            limit, may_be_moved = (
-                Limit(max_steps, output.rows_follow_steps),
-                events.change_state or method.dynamics.is_constrained,
-            )
+            limit = Limit(max_steps, output.rows_follow_steps)
+            may_be_moved = events.change_state or method.dynamics.is_constrained
             switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
         mask = bound.clipping and equation.layout.pack(bound.clipping.mask)
         may_creep = controller.resolves_lengths and method.heeds_lag and equation.has_field
@@ -214,8 +212,6 @@ class Integrator:
 
     def _stats(self, carry: Carry) -> dict[str, PyTree]:
         stats = {} if carry.switches is None else {"num_located_switches": cast(carry.switches.count, int)}
-        return (
-            stats
-            if carry.balance is None
-            else stats | {NEGATIVE: self._bound.equation.layout.unpack(carry.balance.negative)}
-        )
+        if carry.balance is not None:
+            stats[NEGATIVE] = self._bound.equation.layout.unpack(carry.balance.negative)
+        return stats

@@ -58,7 +58,9 @@ def make_plan(program: Program, members: int = 1) -> Plan:
     decision_bytes = members * nbytes(program.decision_avals)
     slots = limits.checkpoints
     if slots is None:
-        fit = min(TAPE_BYTES // (state_bytes + decision_bytes), MAX_DEFAULT_SLOTS)
+        # A few steps over, such as those that end at switches, are no reason to give up a complete tape.
+        most = bound if bound and bound <= 1.5 * MAX_DEFAULT_SLOTS else MAX_DEFAULT_SLOTS
+        fit = min(TAPE_BYTES // (state_bytes + decision_bytes), most)
         slots = max(fit, math.isqrt(2 * (bound or ASSUMED_STEPS)) + 1)
     if bound is not None and slots >= bound:
         return Plan(bound, complete=True, log=bound)

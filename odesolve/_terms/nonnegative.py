@@ -4,8 +4,7 @@ The solver's own state may fall a little short of zero, and keeps that debt. So 
 stays smooth, and only what the field and the user see is clipped.
 """
 
-from typing import NamedTuple
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,7 @@ _GROUPS, _TIMES = 61, 3
 _STEEP, _INFINITE = 1e3, 1e9
 
 
-class Clipping(NamedTuple):
+class Clipping(eqx.Module):
     """Both are like the state.
 
     The true solution never needs clipping, so a tangent should pass as if there were none. It must be cut off only
@@ -80,7 +79,7 @@ def probed_floors(equation: Equation, times: Times) -> Packed:
         return [jnp.where(flag, jnp.fmax(x, slope), x) for flag, x, slope in zip(chosen, found, slopes, strict=True)]
 
     probes = _TIMES * min(_GROUPS, max(y.size for y in y0))
-    slopes = count(probes, steepest, [jnp.zeros_like(y.real) for y in y0])
+    slopes: Packed = count(probes, steepest, [jnp.zeros_like(y.real) for y in y0])
     return list(map(_floor, slopes))
 
 

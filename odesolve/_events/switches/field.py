@@ -52,9 +52,8 @@ class Flight(NamedTuple):
 def _grouped(sites: list[Site]) -> list[Group]:
     members: dict[Any, list[Site]] = {}
     for i, site in enumerate(sites):
-        members.setdefault((site.flow.depth, site.flow.motion, i if site.stairs.fixed else site.stairs), []).append(
-            site
-        )
+        kind = site.flow.depth, site.flow.motion, i if site.stairs.fixed else site.stairs
+        members.setdefault(kind, []).append(site)
     groups = sorted(members.values(), key=lambda group: group[0].flow.depth)
     ends = itertools.pairwise(itertools.accumulate((sum(x.aval.size for x in group) for group in groups), initial=0))
     return [Group(group, group[0].flow.motion, slice(*pair)) for group, pair in zip(groups, ends, strict=True)]

@@ -57,7 +57,7 @@ def odesolve_gate(is_taken: Array, x: Array) -> Array:
 
 
 def is_gate(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == odesolve_gate.__name__
+    return equation.primitive.name == "jit" and equation.params["name"] == "odesolve_gate"
 
 
 def flattened(function: Converted, constants: Leaves) -> tuple[Converted, Leaves]:

@@ -72,7 +72,7 @@ def _power(f: Apply, x: Bounds) -> Bounds:
 
 
 def _general_power(f: Apply, x: Bounds, y: Bounds) -> Bounds:
-    powers = [_power(lambda x, y=y: f(x, y), x) for y in y]  # type: ignore[misc]
+    powers = [_power(lambda x, y=y: f(x, y), x) for y in y]
     return _unless(jnp.isnan(f(x.low, y.low)) != jnp.isnan(f(x.high, y.high)), _hull(*powers[0], *powers[1]))
 
 

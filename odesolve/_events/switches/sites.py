@@ -90,13 +90,13 @@ def find_sites(jaxpr: Jaxpr, constants: int) -> Sites:
             stairs = stairs_of(equation)
             if stairs is not None and any(operands[i].motion for i in stairs.fixed):
                 flow = flow._replace(motion=Motion.WATCHED)
-            is_watched, size = flow.motion == Motion.WATCHED, stairs and equation.outvars[0].aval.size  # type: ignore[attr-defined]
-            if stairs is not None and size <= room[is_watched]:
-                room[is_watched] -= size
-                sites.located.append(Site(equation, stairs, flow))
-                result = _beyond(sites.located[-1])
+            site, is_watched = Site(equation, stairs, flow), flow.motion == Motion.WATCHED
+            if stairs is not None and site.aval.size <= room[is_watched]:
+                room[is_watched] -= site.aval.size
+                sites.located.append(site)
+                result = _beyond(site)
             else:
-                sites.others.append(Site(equation, stairs, flow))
+                sites.others.append(site)
                 result = flow._replace(motion=Motion.WATCHED)
         flows |= dict.fromkeys(equation.outvars, result)
     return sites

@@ -44,8 +44,8 @@ class Survey(NamedTuple):
         if not sites:
             return tree
         sources, count = frozenset().union(*(site.flow.sources for site in sites)), len(self.constants)
-        inputs = pick(self.constants, [i in sources for i in range(count)])
-        inputs = (self.constants, self.equation.y0) if max(sources) > count else inputs
+        moving = pick(self.constants, [i in sources for i in range(count)])
+        inputs = (self.constants, self.equation.y0) if max(sources) > count else moving
         place = source_info_util.summarize(sites[0].equation.source_info)
         return with_caveat(tree, (inputs, self.equation.t0), caveat(f"a switch{place and f' at {place}'}", why, cure))
 

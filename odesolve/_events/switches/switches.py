@@ -149,7 +149,7 @@ class Switches(NoSwitches):
     ) -> None:  # fmt: skip
         self._hold, self._norm, self._times, self._may_be_moved = hold, norm, times, may_be_moved
         self._timetable = timetable = Timetable(field, times) if field.timed else None
-        self._first_spell = timetable and frozen(lambda: timetable.first(times.t0))
+        self._first_spell = None if timetable is None else frozen(lambda: timetable.first(times.t0))
         self._lookout = Lookout(field, method.dense, method.dynamics.equation.layout.unpack) if field.watched else None
         self._inputs, self._most_spells = (inputs, field.constants), None
         # Things that happen at one time may not move together. So for a derivative they act in turn, in empty steps.
@@ -165,8 +165,10 @@ class Switches(NoSwitches):
         return self.holding(self.mode(SwitchState(self._first_spell, None, None, 0, 0, None)), fn)
 
     def init(self, y0: Packed) -> SwitchState:
-        lookout, spell, zero, no = self._lookout, self._first_spell, jnp.int32(0), self._lookout and jnp.array(False)
-        watch = lookout and frozen(lambda: lookout.first(self._timed(spell), self._times.t0, y0))
+        lookout, spell, zero, no = self._lookout, self._first_spell, jnp.int32(0), jnp.array(False)
+        if lookout is None:
+            return SwitchState(spell, None, None, zero, zero, None)
+        watch = frozen(lambda: lookout.first(self._timed(spell), self._times.t0, y0))
         return SwitchState(spell, watch, no, zero, zero, no)
 
     def _timed(self, spell: Spell | None) -> Array:
@@ -200,7 +202,8 @@ class Switches(NoSwitches):
         crossing, y, growth = self._lookout.locate(
             state.watch, self._timed(state.spell), step, y0, trial.stages, accepted
         )
-        return Cut(*select(crossing.index >= 0, (crossing.t, y), (step.t1, list(trial.y1))), crossing, growth)
+        t, y = select(crossing.index >= 0, (crossing.t, y), (step.t1, list(trial.y1)))
+        return Cut(t, y, crossing, growth)
 
     def after(
         self, state: SwitchState, step: Interval, y0: Packed, cut: Cut, is_pinned: Scalar, accepted: Scalar
@@ -212,10 +215,8 @@ class Switches(NoSwitches):
             is_due = accepted & (cut.t >= spell.until) & (cut.t < self._times.t1)
             is_due &= ~(self._take_turns & (is_pinned | is_crossed | (cut.t > step.t1)))
             timed = jnp.where(step.t1 >= spell.until, spell.index, -1)
-            count, spells = (
-                state.count + cast(is_due & (spell.index >= 0), np.int32),
-                state.spells + cast(is_due, np.int32),
-            )
+            count = state.count + cast(is_due & (spell.index >= 0), np.int32)
+            spells = state.spells + cast(is_due, np.int32)
             spell = when(is_due, lambda old: self._next_spell(old, spells), spell)
             state = state._replace(spell=spell, count=count, spells=spells)
         jumped = is_due

@@ -94,7 +94,7 @@ class Lookout:
             index = first_index(self.clearances(watch, timed, t, y) < 0)
             return Crossing(jnp.where(index < 0, found.index, index), t), y
 
-        at_once = Crossing(jnp.where(is_due, first_index(watch.due), -1), step.t0), list(y0)
+        at_once: tuple[Crossing, Packed] = Crossing(jnp.where(is_due, first_index(watch.due), -1), step.t0), list(y0)
         crossing, y = when(found.index >= 0, refined, at_once)
         return crossing, y, self._growth(first, values_at, length, wanted)
 
