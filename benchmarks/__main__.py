@@ -7,7 +7,21 @@ from typing import Any
 
 import jax
 
-from . import accelerator, batches, curves, driven, events, ivp, meters, report, results, single, stiff, tables
+from . import (
+    accelerator,
+    batches,
+    curves,
+    driven,
+    events,
+    ivp,
+    meters,
+    report,
+    results,
+    single,
+    stiff,
+    switches,
+    tables,
+)
 
 _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "single": lambda: itertools.chain(single.speed(), tables.against_diffrax()),
@@ -16,6 +30,7 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "batches": batches.batches,
     "ensemble": batches.ensemble,
     "events": lambda: itertools.chain(events.events(), events.backsolve()),
+    "switches": switches.switches,
     "driven": driven.driven,
     "ivp": ivp.ivp,
     "meters": meters.meters,
