@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,7 +79,7 @@ def test_a_field_that_drives_a_component_through_zero_is_named():
     def field(t, y, args):
         return np.r_[0.0, -1.0]
 
-    with pytest.raises(ode.SolveError, match=r"y\[1\]"):
+    with pytest.raises(eqx.EquinoxRuntimeError, match=r"y\[1\]"):
         solve(field, 0, 2, np.ones(2), nonnegative=True)
     solution = solve(field, 0, 2, np.ones(2), nonnegative=True, throw=False)
     assert solution.result == ode.RESULTS.negative_state

@@ -128,7 +128,7 @@ def test_a_solution_that_slides_still_ends(name):
 
 
 def test_the_derivative_of_a_sliding_solution_has_a_warning():
-    with pytest.warns(UserWarning, match="slides along it"):
+    with pytest.warns(RuntimeWarning, match="slides along it"):
         jax.grad(lambda y0: end(SLIDING["thermostat"][0], 0, 2, y0, controller=ode.PIDController(1e-3, 1e-3)))(0.0)
 
 

@@ -149,7 +149,7 @@ def test_no_pulse_is_missed(name):
         return end(field, 0, 10, 0.0, width, controller=ode.PIDController(1e-3, 1e-6))
 
     both = jax.jit(jax.value_and_grad(area))
-    for width in (0.7, 1e-4):
+    for width in (1e-4, *np.linspace(0.1, 1.9, 50)):
         close(both(width), (width, 1), 1e-5, atol=0)
 
 
@@ -173,7 +173,7 @@ def test_a_table_is_read_by_the_hour():
 
 
 def test_too_many_switches_end_with_a_warning():
-    with pytest.warns(UserWarning, match="more often than `max_steps`"):
+    with pytest.warns(RuntimeWarning, match="more often than `max_steps`"):
         solution = solve(lambda t, y, args: 1 + 1e-12 * jnp.floor(1e4 * t), 0, 1, 0.0, max_steps=50)
     close(solution.ys[0], 1)
 

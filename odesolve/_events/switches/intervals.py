@@ -140,7 +140,7 @@ def can_be_bounded(equation: JaxprEqn, moving: Sequence[bool]) -> bool:
     if not all(kind == np.bool_ or jnp.issubdtype(kind, jnp.floating) for kind in kinds):
         return False
     if library_function(equation) == "_interp":  # A periodic one sorts its knots, and has no rule.
-        return not any(moving[1:]) and "sort" not in str(equation.params["jaxpr"])
+        return not any(moving[1:]) and " sort[" not in str(equation.params["jaxpr"])
     if name not in CALLS:
         return name in _RISING or name in _RULES
     jaxpr, _ = opened(callee(equation))

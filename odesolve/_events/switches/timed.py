@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..._core.closure import closure_convert
-from ..._core.flow import repeat
+from ..._core.flow import repeat, when
 from ..._core.jaxprs import interpret
 from ..._core.times import Times, beside, eps
 from ..._core.trees import cast
@@ -45,6 +45,14 @@ def _differs(a: Array, b: Array) -> Array:
     return (a != b) & ((a == a) | (b == b))
 
 
+def _agreed(x: Array, t: Array) -> Array:
+    """One value of `x` for all its readers. XLA would copy its formula into each, and on an edge they round apart.
+
+    A barrier is dropped before that happens, but a loop is not.
+    """
+    return when(t == t, lambda _: x, jnp.zeros_like(x))
+
+
 class Timetable:
     def __init__(self, field: SwitchedField, times: Times) -> None:
         self.field, self.size, self._t1 = field, size_of(field.timed), times.t1
@@ -66,12 +74,12 @@ class Timetable:
                 k, root = self._affine(group, levels, t)
             else:
                 (flight,) = self.field.flights([group], self._held(levels), inside)
-                k, root = flight.level(flight.position), jnp.full(flight.position.shape, np.inf, t.dtype)
+                k, root = _agreed(flight.level(flight.position), t), jnp.full(flight.position.shape, np.inf, t.dtype)
             is_due = kept[group.part] & (k != old[group.part])
             k = jnp.where(is_due, old[group.part], k)
             levels = jnp.concatenate([levels[: group.part.start], k, levels[group.part.stop :]])
             roots.append(jnp.where(is_due, t, root))
-        return self._spell(t, levels, jnp.concatenate(roots))
+        return self._spell(t, levels, _agreed(jnp.concatenate(roots), t))
 
     def _spell(self, t: Array, levels: Array, roots: Array) -> Spell:
         until = jnp.min(roots)
@@ -103,6 +111,7 @@ class Timetable:
         k = flight.level(offset + slope * cast(t, slope.dtype))
         edge, root = edge_ahead(k)
         k = jnp.where(root <= t, flight.level(jnp.where(slope > 0, beside(edge, 1), beside(edge, -1))), k)
+        k = _agreed(k, t)
         return k, jnp.maximum(edge_ahead(k)[1], beside(t, 1))
 
     def _resolution(self, t: Array) -> Array:
