@@ -251,8 +251,9 @@ def _measured(
     blame = jnp.where(2 * cast(held_down, attempts.dtype) > attempts, code_of(RESULTS.max_steps_reached), BLAMELESS)
     blame = jnp.where((norm >= 1) & (0.2 * length < settings.dtmin), code_of(RESULTS.dt_min_reached), blame)
     blame = jnp.where(debt > 10 * _allowed(settings, y, peak, peak), SUCCESS, blame)
-    # Its size means nothing, and must not overflow.
-    weight = jnp.where(is_kept, jnp.minimum(1e8 * settings.unit / size, 1), 1)
+    # Its size means nothing, and must not overflow. Scaling it puts a kink in what drives it, so that comes late.
+    most = jnp.maximum(1e8 * settings.unit, float(jnp.finfo(size.dtype).max) ** 0.4)
+    weight = jnp.where(is_kept, jnp.minimum(most / size, 1), 1)
     tangent = select(is_kept, [scale(weight, x) for x in tangent], log.tangent)
     tries, due = jnp.where(is_finite, 0, log.tries + 1), (attempts | (_SAMPLING - 1)) + 1
     sizes = weight * peak, seen, weight * recent, weight * debt

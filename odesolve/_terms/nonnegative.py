@@ -4,6 +4,8 @@ The solver's own state may fall a little short of zero, and keeps that debt. So 
 stays smooth, and only what the field and the user see is clipped.
 """
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -36,22 +38,23 @@ class Clipping(eqx.Module):
     mask: PyTree
     floors: PyTree  # Below these the tangent is cut off.
 
-    def __call__(self, y: PyTree) -> PyTree:
+    def __call__(self, y: PyTree, for_field: bool = False) -> PyTree:
+        """The field sees nothing below a floor that is positive, as an infinite slope times no tangent is NaN."""
         with jax.named_scope(CONTINUOUS):
-            return jax.tree.map(_clipped, self.mask, self.floors, y)
+            return jax.tree.map(functools.partial(_clipped, for_field), self.mask, self.floors, y)
 
 
-def _clipped(mask: Array, floor: Array, y: Array) -> Array:
+def _clipped(for_field: bool, mask: Array, floor: Array, y: Array) -> Array:
     if jnp.iscomplexobj(y):
         return y
     value = stop_gradient(y)
-    clipped = jnp.where(mask, jnp.maximum(value, 0), value)
+    clipped = jnp.where(mask, jnp.maximum(value, jnp.maximum(floor, 0) if for_field else 0), value)
     return jnp.where(mask & (value < floor), clipped, (y - value) + clipped)
 
 
 def clipped_terms(equation: Equation, clipping: Clipping) -> PyTree:
     def seeing_clipped(fn: Function) -> Function:
-        return lambda t, y, args: fn(t, clipping(y), args)
+        return lambda t, y, args: fn(t, clipping(y, for_field=True), args)
 
     return with_fields(undirect(equation.terms)[0], lambda _, term: seeing_clipped(term.vf), seeing_clipped)
 
@@ -84,5 +87,5 @@ def probed_floors(equation: Equation, times: Times) -> Packed:
 
 
 def _floor(slope: Array) -> Array:
-    tiny = float(jnp.finfo(slope.dtype).tiny)
+    tiny = max(float(jnp.finfo(slope.dtype).tiny), 1e-150)  # There even a second derivative is finite.
     return cast(jnp.where(slope > _INFINITE, tiny, jnp.where(slope > _STEEP, 0, -np.inf)), slope.dtype)

@@ -40,12 +40,15 @@ def test_in_solve_ivp(method):
 
 
 @each(ode.Tsit5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
-def test_gradients_before_and_after_a_tank_runs_dry(solver):
-    def levels(k):
-        field, saveat = lambda t, y, k: -k * jnp.sqrt(y), ode.SaveAt(ts=[1.0, 3.0])
-        return solve(field, 0, 3, 1.0, k, solver=solver, saveat=saveat, nonnegative=True).ys
+@pytest.mark.parametrize("mode", [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)])
+def test_gradients_before_and_after_a_tank_runs_dry(solver, mode):
+    def field(t, y, k):
+        return k * jnp.sqrt(y[0]) * np.r_[-1, 1]
 
-    close(jax.jacrev(levels)(1.0), [-0.5, 0], 1e-4)
+    def levels(k):
+        return solve(field, 0, 3, np.r_[1.0, 0], k, solver=solver, saveat=ode.SaveAt(ts=[1, 3]), nonnegative=True).ys
+
+    close(mode(levels)(1.0), [[-0.5, 0.5], [0, 0]], 1e-4)
 
 
 def test_the_gradient_in_a_component_that_starts_and_stays_at_zero():

@@ -8,6 +8,7 @@ from jax import lax
 
 import odesolve as ode
 from tests.common import FAMILIES, close, each, mesh_of_two, solve
+from tests.released.solves import Wrapped
 
 SWITCHES = "num_located_switches"
 
@@ -208,3 +209,14 @@ def test_a_controlled_equation():
 def test_they_are_counted_or_turned_off():
     assert solve(infusion, 0, 10, 0.0, P).stats[SWITCHES] == 2
     assert SWITCHES not in solve(infusion, 0, 10, 0.0, P, locate_switches=False).stats
+
+
+@pytest.mark.slow
+def test_with_a_solver_of_the_users():
+    close(jax.grad(lambda p: end(infusion, 0, 10, 0.0, p, solver=Wrapped()))(P), jax.grad(infused)(P), 1e-5)
+
+
+@pytest.mark.slow
+def test_without_jit():
+    with jax.disable_jit():
+        close(end(infusion, 0, 10, 0.0, P, controller=ode.PIDController(1e-4, 1e-4)), infused(P), 1e-4)

@@ -42,6 +42,13 @@ SOLUTIONS = {
 }
 
 
+def switching(**options):
+    term = ode.ODETerm(lambda t, y, args: jnp.where(t < 0.5, 1.0, 0.0))
+    return ode.diffeqsolve(
+        term, ode.Tsit5(), 0, 1, None, 0.0, stepsize_controller=ode.PIDController(1e-8, 1e-8), **options
+    )
+
+
 def ivp_result():
     return ode.solve_ivp(decay, (0, 1), [1.0], "RK45", dense_output=True, args=(None,))
 

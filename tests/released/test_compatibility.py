@@ -5,6 +5,7 @@ import pickle
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -78,6 +79,13 @@ def test_a_stored_solution_can_be_read_and_resumed(name):
     resumed = objects.solution(solver, **options | states | {"max_steps": 64})
     assert resumed.result == ode.RESULTS.successful
     close(resumed.ys[0], np.exp([-0.5]), 0.04 if name == "constant" else 3e-3)
+
+
+def test_a_stored_solution_that_has_no_count_of_its_switches():
+    like = jax.tree.map(lambda x: jnp.zeros_like(x) if eqx.is_array(x) else x, objects.switching(locate_switches=False))
+    loaded = eqx.tree_deserialise_leaves(DATA / "switching.eqx", like)
+    close((loaded.ts[0], loaded.ys[0]), (1, 0.5), 1e-5)
+    assert loaded.stats["num_steps"] == loaded.stats["num_accepted_steps"] + loaded.stats["num_rejected_steps"] > 0
 
 
 @pytest.mark.once

@@ -29,6 +29,7 @@ def main():
         (DATA / f"{name}.pickle").write_bytes(pickle.dumps(value))
         eqx.tree_serialise_leaves(DATA / f"{name}.eqx", value)
     (DATA / "solve_ivp.pickle").write_bytes(pickle.dumps(objects.ivp_result()))
+    eqx.tree_serialise_leaves(DATA / "switching.eqx", objects.switching())
     _write_json("solves.json", {name: solves.observe(name) for name in solves.SOLVES})
 
 
