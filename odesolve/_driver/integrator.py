@@ -72,7 +72,7 @@ class Integrator:
             limit = Limit(max_steps, output.rows_follow_steps)
             may_be_moved = events.change_state or method.dynamics.is_constrained
             switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
-        mask = bound.clipping and equation.layout.pack(bound.clipping.mask)
+        mask = None if bound.clipping is None else equation.layout.pack(bound.clipping.mask)
         may_creep = controller.resolves_lengths and method.heeds_lag and equation.has_field
         self.driver = Driver(
             method,
