@@ -40,7 +40,7 @@ def raise_if(failed: Scalar, tree: PyTree, describe: Describe, *details: Scalar)
         return tree
     if mode != "nan":
         if not is_traced(failed):
-            _raise_now(failed, *details, describe=describe)
+            _raise_now(failed, *stop_gradient(details), describe=describe)
             return tree
         failed = raise_p.bind(failed, *stop_gradient(details), describe=describe, warns=False)
         if not is_traced(failed):

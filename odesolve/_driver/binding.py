@@ -1,5 +1,6 @@
 """The equation that is stepped: a problem's terms, clipped for `nonnegative` and with their switches held."""
 
+import warnings
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,11 @@ from .._terms.equation import Equation
 from .._terms.nonnegative import Clipping, clipped_terms, probed_floors
 from .problem import Problem
 
+_CROWDED = (
+    f"The vector field has more than {MOST_TIMED:,} switches in time, so none is located and a pulse may be missed. "
+    "Look the value up with `jnp.searchsorted`, which counts as one switch, or pass the times as `jump_ts` with "
+    "`locate_switches=False`."
+)
 _SMOOTH = "smooth the switch, as with `jax.nn.sigmoid`"
 
 
@@ -68,6 +74,8 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times) -> Bound:
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
     found = survey(equation, problem.solver.func) if problem.locates_switches else None
+    if found is not None and found.sites.crowded_out and not _obstacle(problem):
+        warnings.warn(_CROWDED, stacklevel=1)
     if found is None or not found.sites.located or _obstacle(problem):
         return Bound(equation, clipping, found, None, None)
     field = SwitchedField(found.function, found.constants, found.sites.located)

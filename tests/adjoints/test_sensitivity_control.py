@@ -281,6 +281,7 @@ def test_on_two_devices():
     ],
     ids=["max_steps", "dtmin", "no integral", "many knots"],
 )
+@pytest.mark.filterwarnings("ignore:The vector field switches with time more often")
 def test_a_failure_names_the_derivative(field, options):
     def final(a, throw):
         sol = solve(field, 0, 10, 1.0, jnp.full(8, a), throw=throw, **{"controller": pid(1e-8)} | options)

@@ -198,3 +198,8 @@ def test_a_derivative_that_may_be_wrong_has_one_warning(reason):
 def test_a_derivative_that_cannot_move_the_switch_has_none():
     with warnings.catch_warnings(action="error"):
         close(jax.grad(lambda y0: end(dosed, 0, 1, y0, 0.55, **CONSTANT))(1.0), np.exp(-1), 1e-6)
+
+
+def test_a_failure_is_reported_from_a_gradient_outside_jit():
+    with pytest.raises(RuntimeError, match="t = "):
+        jax.grad(lambda p: solve(lambda t, y, p: jnp.where(y > 1, p * y * y, 1), 0, 10, 0.0, p).ys[0])(2.0)

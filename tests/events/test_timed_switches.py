@@ -138,12 +138,18 @@ PULSES = {
     "vector": lambda t, w: jnp.sum((t > np.r_[3, 6]) & (t < np.r_[3, 6] + w / 2)),
     "scan": scanned,
     "cosine": lambda t, w: jnp.cos((t - 6) / 2) > jnp.cos(w / 4),
+    "interp's ends": lambda t, w: jnp.interp(t, jnp.stack([6, 6 + w]), np.ones(2), left=0, right=0),
+    "copysign": lambda t, w: (jnp.copysign(1, t - 6) - jnp.copysign(1, t - 6 - w)) / 2,
+    "tan": lambda t, w: jnp.tan(t / 4) > jnp.tan(np.pi / 2 - w / 4),
+    "arctan2": lambda t, w: abs(jnp.arctan2(jnp.sin(t - 6), jnp.cos(t - 6))) * (t > 3) + (t <= 3) < w / 2,
+    "logaddexp": lambda t, w: jnp.logaddexp(t - 6, 6 - t) < jnp.logaddexp(w / 2, -w / 2),
     "interp": lambda t, w: jnp.interp(t, np.r_[0.0, 5, 10], np.r_[0.0, 5, 0]) > 5 - w / 2,
 }
 QUICK = ("product", "remainder", "floor", "cond", "jit", "cosine")
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in PULSES])
+@pytest.mark.filterwarnings("ignore:The vector field switches with time more often")  # The finest `floor` does.
 def test_no_pulse_is_missed(name):
     def area(width):
         field = lambda t, y, width: 1.0 * PULSES[name](t, width)  # noqa: E731
@@ -177,6 +183,27 @@ def test_too_many_switches_end_with_a_warning():
     with pytest.warns(RuntimeWarning, match="more often than `max_steps`"):
         solution = solve(lambda t, y, args: 1 + 1e-12 * jnp.floor(1e4 * t), 0, 1, 0.0, max_steps=50)
     close(solution.ys[0], 1)
+
+
+def test_switches_beyond_the_limit_are_stepped_across_and_not_frozen():
+    with pytest.warns(RuntimeWarning, match="more often than `max_steps`"):
+        saveat = ode.SaveAt(t1=True, dense=True)
+        step = solve(lambda t, y, args: (t < 5) * (t % 0.01 < 2), 0, 10, 0.0, max_steps=400, saveat=saveat)
+    close(step.ys[0], 5, 1e-4)
+
+
+def test_no_pulse_has_its_start_located_without_its_end():
+    def doses(count, **options):
+        starts = np.linspace(0, 1, count, endpoint=False)
+        return solve(lambda t, y, args: jnp.sum((t > starts) & (t < starts + 1e-5)), 0, 1, 0.0, **options)
+
+    close(doses(600).ys[0], 600e-5)
+    with pytest.warns(UserWarning, match="none is located"):
+        assert SWITCHES not in doses(3000, controller=ode.PIDController(1, 1)).stats
+
+
+def test_rounding_at_a_slow_switch_is_not_counted():
+    assert solve(lambda t, y, args: jnp.exp(-t) - jnp.exp(-1.05 * t) > 0.0179, 0, 10, 0.0).stats[SWITCHES] == 2
 
 
 def test_a_branch_is_never_shown_a_time_beyond_its_switch():

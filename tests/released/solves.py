@@ -95,18 +95,18 @@ SOLVES = {
 }
 
 
-def _run(name, k):
+def _run(name, k, options):
     subs = [ode.SubSaveAt(steps=True), ode.SubSaveAt(ts=jnp.array([1.1]), t1=True)]
     given = {"terms": ode.ODETerm(pendulum), "solver": ode.Tsit5(), "t0": 0.0, "t1": 3.0, "dt0": None}
     given |= {"stepsize_controller": pid(), "saveat": ode.SaveAt(subs=subs), "max_steps": 1000}
     adjoint = ode.RecursiveCheckpointAdjoint(control_sensitivities=False)
-    sol = ode.diffeqsolve(**given | SOLVES[name](k), y0=jnp.array([1.0, 0.0]), args=k, adjoint=adjoint)
+    sol = ode.diffeqsolve(**given | SOLVES[name](k), y0=jnp.array([1.0, 0.0]), args=k, adjoint=adjoint, **options)
     return sol.ys[1].sum(), (sol.ts[0], sol.ys[1], {x: n for x, n in sol.stats.items() if x != "max_steps"})
 
 
-def observe(name):
+def observe(name, **options):
     """The steps, values and work of a solve, and its gradient on those steps."""
-    gradient, (ts, ys, stats) = jax.jit(jax.grad(lambda k: _run(name, k), has_aux=True))(1.3)
+    gradient, (ts, ys, stats) = jax.jit(jax.grad(lambda k: _run(name, k, options), has_aux=True))(1.3)
     return {
         "ts": np.asarray(ts)[np.isfinite(ts)].tolist(),
         "ys": ys.tolist(),

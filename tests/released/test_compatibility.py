@@ -26,10 +26,16 @@ def cases(names, quick):
 @pytest.mark.parametrize("name", cases(solves.SOLVES, ["Tsit5", "jump_ts", "impulses", "Rodas5P"]))
 def test_the_steps_values_and_gradients_of_a_solve(name):
     """Step sizes come from a power in single precision, which machines round differently."""
-    now, then = solves.observe(name), stored("solves")[name]
+    now, then = solves.observe(name, locate_switches=False), stored("solves")[name]
     assert now["stats"] == then["stats"]
     np.testing.assert_allclose(now["ts"], then["ts"], rtol=1e-4)
     close(now["ys"], then["ys"], 1e-7, 1e-9)
+    close(now["gradient"], then["gradient"], 1e-6)
+
+
+def test_switches_that_the_controller_is_told_of_keep_their_steps():
+    now, then = solves.observe("jump_ts"), stored("solves")["jump_ts"]
+    np.testing.assert_allclose(now["ts"], then["ts"], rtol=1e-4)
     close(now["gradient"], then["gradient"], 1e-6)
 
 

@@ -31,6 +31,8 @@ def is_marked_continuous(equation: JaxprEqn) -> bool:
 def _is_transparent(equation: JaxprEqn) -> bool:
     """A function with its own derivative rule is not: its author has said what a jump in it should give."""
     function, name = library_function(equation), equation.primitive.name
+    if function == "_interp":  # It jumps to the values that it is given for beyond its ends.
+        return not {"left", "right"}.isdisjoint(opened(callee(equation))[0].debug_info.arg_names or ())
     return function in _JUMPING if function else name in _CALLS or name in ("cond", "scan", "while")
 
 
@@ -38,6 +40,8 @@ def jumps(equation: JaxprEqn) -> bool:
     """Whether it, or an operation within it, jumps as a real operand changes."""
     if is_marked_continuous(equation):
         return False
+    if library_function(equation) == "copysign":
+        return True
     if stairs_of(equation) or (equation.primitive.name in ("argmax", "argmin") and is_real(equation.invars[0])):
         return True
     if not _is_transparent(equation):
@@ -77,6 +81,8 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     if is_marked_continuous(equation):
         with jax.named_scope(CONTINUOUS):
             return apply_equation(equation, operands)
+    if library_function(equation) == "copysign":
+        return _call(jax.make_jaxpr(_copysign)(*operands), operands)
     if library_function(equation) == "_where" or (jumps(equation) and not stairs_of(equation)):
         if name in _CALLS:
             return _call(callee(equation), operands)
@@ -85,6 +91,12 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if name == "scan" and 0 < equation.params["length"] <= LONGEST_UNROLLED:
             return _unrolled(equation, operands)
     return apply_equation(equation, operands)
+
+
+def _copysign(size: Array, sign: Array) -> Array:
+    with jax.named_scope(CONTINUOUS):
+        at_zero = jnp.copysign(size, sign)
+    return jnp.where(sign == 0, at_zero, jnp.where(sign < 0, -abs(at_zero), abs(at_zero)))
 
 
 def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Leaves:

@@ -87,6 +87,16 @@ def _wave(crest: float) -> Callable[[Apply, Bounds], Bounds]:
     return rule
 
 
+def _tangent(f: Apply, x: Bounds) -> Bounds:
+    low, high = f(x.low), f(x.high)
+    return _unless((x.high - x.low > 3) | (low > high), Bounds(low, high))
+
+
+def _angle(f: Apply, y: Bounds, x: Bounds) -> Bounds:
+    is_cut = (x.low <= 0) & (y.low <= 0) & (y.high >= 0) & ((x.low < x.high) | (y.low < y.high))
+    return _unless(is_cut, _monotonic(f, y, x))
+
+
 def _product(f: Apply, x: Bounds, y: Bounds) -> Bounds:
     (a, r), (b, s) = ((low + 0.5 * (high - low), 0.5 * (high - low)) for low, high in (x, y))
     middle, radius = f(a, b), f(abs(a), s) + f(r, abs(b) + s)
@@ -123,6 +133,8 @@ _RULES: dict[str | None, Callable[..., Bounds]] = {
     "pow": _general_power,
     "sin": _wave(np.pi / 2),
     "cos": _wave(0),
+    "tan": _tangent,
+    "atan2": _angle,
     "dot_general": _product,
     "select_n": _selected,
     "_interp": _interpolated,
@@ -161,6 +173,8 @@ def bounded(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     """An interpreter's rule, for operands of which some are `Bounds`."""
     if not any(isinstance(x, Bounds) for x in operands):
         return apply_equation(equation, operands)
+    if equation.primitive.name == "ne" and operands[0] is operands[1]:  # A test for NaN.
+        return [_hull(*(x != x for x in operands[0]))]
     if (rule := _rule(equation)) is not None:
         return [rule(lambda *x: apply_equation(equation, list(x))[0], *map(as_bounds, operands))]
     if equation.primitive.name in CALLS:

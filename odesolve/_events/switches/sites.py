@@ -12,7 +12,7 @@ from .intervals import MOVING, can_be_bounded
 from .stairs import Division, is_real, stairs_of
 
 # The most elements of switches that are located ahead of the steps, and that are watched in each step.
-MOST_TIMED, MOST_WATCHED = 1024, 128
+MOST_TIMED, MOST_WATCHED = 4096, 128
 _LINEAR = MOVING | {"add", "add_any", "convert_element_type", "cumsum", "neg", "reduce_sum", "select_n", "sub"}
 
 
@@ -48,6 +48,11 @@ class Sites(NamedTuple):
     located: list[Site]
     others: list[Site]  # They jump, but cannot be held.
 
+    @property
+    def crowded_out(self) -> list[Site]:
+        """The timed ones for which there was no room."""
+        return [x for x in self.others if x.stairs is not None and x.flow.motion != Motion.WATCHED]
+
 
 def _joined(flows: list[Flow]) -> Flow:
     motion, depth, sources, follows = zip(Flow(), *flows, strict=True)
@@ -79,9 +84,15 @@ def _beyond(site: Site) -> Flow:
 
 def find_sites(jaxpr: Jaxpr, constants: int) -> Sites:
     """The function's inputs are so many `constants`, the time, and then the state."""
+    sites = _find_sites(jaxpr, constants, MOST_TIMED)
+    # To locate the starts of pulses but not their ends would begin long steps inside them.
+    return _find_sites(jaxpr, constants, 0) if sites.crowded_out else sites
+
+
+def _find_sites(jaxpr: Jaxpr, constants: int, most_timed: int) -> Sites:
     motions = [Motion.NONE] * constants + [Motion.AFFINE] + [Motion.WATCHED] * len(jaxpr.invars)
     flows = {x: Flow(motions[i], 0, frozenset([i])) for i, x in enumerate(jaxpr.invars)}
-    continuity, sites, room = functools.cache(lambda: Continuity(jaxpr)), Sites([], []), [MOST_TIMED, MOST_WATCHED]
+    continuity, sites, room = functools.cache(lambda: Continuity(jaxpr)), Sites([], []), [most_timed, MOST_WATCHED]
     for equation in jaxpr.eqns:
         operands = [Flow() if isinstance(x, Literal) else flows[x] for x in equation.invars]
         result, flow = operands[1] if is_gate(equation) else _through(equation, operands), _joined(operands)

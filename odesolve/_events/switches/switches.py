@@ -215,10 +215,10 @@ class Switches(NoSwitches):
             is_due = accepted & (cut.t >= spell.until) & (cut.t < self._times.t1)
             is_due &= ~(self._take_turns & (is_pinned | is_crossed | (cut.t > step.t1)))
             timed = jnp.where(step.t1 >= spell.until, spell.index, -1)
-            count = state.count + cast(is_due & (spell.index >= 0), np.int32)
             spells = state.spells + cast(is_due, np.int32)
-            spell = when(is_due, lambda old: self._next_spell(old, spells), spell)
-            state = state._replace(spell=spell, count=count, spells=spells)
+            new = when(is_due, lambda old: self._next_spell(old, spells), spell)
+            count = state.count + cast(is_due & (spell.index >= 0) & ~new.flickers_after(spell), np.int32)
+            state = state._replace(spell=new, count=count, spells=spells)
         jumped = is_due
         if state.watch is not None:
             jumped = any_of([is_due, is_crossed, accepted & step.is_empty])
@@ -230,8 +230,7 @@ class Switches(NoSwitches):
         spell = self._timetable.after(old.until, old.levels, old.tied & self._timed_take_turns)
         if self._most_spells is None:
             return spell
-        endless = spell._replace(levels=self._hold.levels.timed, window=self._hold.window, until=spell.until + np.inf)
-        return select(spells > self._most_spells, endless, spell)
+        return select(spells > self._most_spells, spell.endless(), spell)
 
     def _watched(self, state: SwitchState, y0: Packed, cut: Cut, jumped: Scalar, accepted: Scalar) -> SwitchState:
         lookout, timed, crossing = self._lookout, self._timed(state.spell), cut.crossing

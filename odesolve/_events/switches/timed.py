@@ -32,6 +32,15 @@ class Spell(NamedTuple):
     index: Scalar  # Of the element that switches at its end, or -1.
     tied: Array  # The others that do.
 
+    def endless(self) -> "Spell":
+        """A spell that holds nothing, so that the field is as it was written."""
+        window = jnp.full_like(self.window, np.inf) * np.array([-1, 1], self.window.dtype)
+        return self._replace(levels=jnp.full_like(self.levels, np.nan), window=window, until=window[1])
+
+    def flickers_after(self, last: "Spell") -> Array:
+        """Whether it is no more than rounding, which carries a slow position to and fro across its edge."""
+        return (self.index == last.index) & (self.until - last.until < 4096 * eps(self.until) * abs(last.until))
+
 
 class _March(NamedTuple):
     t: Array  # No level changes up to here.
