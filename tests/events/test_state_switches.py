@@ -178,7 +178,7 @@ CONSTANT = {"controller": ode.ConstantStepSize(), "dt0": 0.1}
 UNLOCATED = {
     "constant steps.*PIDController": lambda s, **k: end(dosed, 0, 1, 0.0, s, **CONSTANT, **k),
     "in an SDE": lambda s, **k: end(noisy(), 0, 1, 0.0, s, solver=ode.Euler(), **CONSTANT, **k),
-    "more than 1,024 in time or 128": lambda s, **k: end(
+    "more than 4,096 in time or 128": lambda s, **k: end(
         lambda t, y, s: jnp.where(y < s, 1.0, 2.0), 0, 1, np.zeros(200), s, **k
     ).sum(),
     "BacksolveAdjoint": lambda s, **k: end(dosed, 0, 1, 0.0, s, adjoint=ode.BacksolveAdjoint(), **k),
