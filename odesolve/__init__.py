@@ -26,6 +26,7 @@ from ._events.event import (
     steady_state_event,
 )
 from ._loop.while_loop import while_loop
+from ._native.choice import backend
 from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
 from ._paths.dense import DenseInterpolation
 from ._paths.levy import (
@@ -223,6 +224,7 @@ __all__ = [
     "Yoshida4",
     "Yoshida6",
     "adjoint_rms_seminorm",
+    "backend",
     "backward_hermite_coefficients",
     "citation",
     "citation_rules",

@@ -12,7 +12,7 @@ from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_instance
 from .._core.errors import InputError
-from .._core.jit import cached_jit
+from .._core.jit import cached_jit, is_staged
 from .._core.raising import raise_if, warn_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
@@ -24,6 +24,7 @@ from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
 from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
 from .._events.switches.switches import TOO_MANY
+from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
 from .solution import Describer, Solution
@@ -121,11 +122,17 @@ def diffeqsolve(
     )
     problem = normalise(given)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
+    checks = bool(throw) and is_staged()
     solution, failed, gave_up = _diffeqsolve(
         problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
         adjoint is not _DEFAULT_ADJOINT and bool(throw),
+        checks,
     )
+    return solution if checks else _checked(solution, failed, gave_up, throw)
+
+
+def _checked(solution: Solution, failed: Any, gave_up: Any, throw: bool) -> Solution:
     if gave_up is not None and (throw or not is_traced(gave_up)):
         failed = failed | (gave_up & ~warn_if(gave_up, TOO_MANY))  # The compiler would drop a warning that is not used.
     if not throw or not (is_traced(failed) or np.asarray(failed)):
@@ -146,7 +153,11 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 
 
 @cached_jit
-def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool) -> tuple[Solution, Any, Any]:
+@with_its_loops
+def _diffeqsolve(
+    problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool
+) -> tuple[Solution, Any, Any]:
+    """Within another `jit` it `checks` the result itself, so that the check is part of its kernel."""
     problem = problem._replace(saveat=problem.saveat or _FINAL_STATE)
     outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
     counts = outcome.counts
@@ -176,4 +187,5 @@ def _diffeqsolve(problem: Problem, adjoint: AbstractAdjoint | None, throw: bool)
         event_ys=outcome.events[2],
         event_indices=outcome.events[3],
     )
-    return solution, ~is_okay(result), outcome.gave_up
+    failure = ~is_okay(result), outcome.gave_up
+    return (_checked(solution, *failure, True), None, None) if checks else (solution, *failure)

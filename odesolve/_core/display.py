@@ -59,7 +59,7 @@ def close_screen(ticket: Any) -> None:
         run.screen.close()
 
 
-def _on_host(display: Display, packed: Any) -> np.ndarray:
+def show_progress(display: Display, packed: Any) -> np.ndarray:
     ticket, steps, is_last, count, latest, *notes = np.asarray(packed).tolist()
     ticket = int(ticket or open_screen(display))
     run = _runs[ticket]
@@ -83,7 +83,7 @@ def report(display: Display, packed: Array) -> Array:
 
 
 def _call_host(packed: Array, *, display: Display) -> Array:
-    return callback(functools.partial(_on_host, display), 2, packed).astype(np.int32)
+    return callback(functools.partial(show_progress, display), 2, packed).astype(np.int32)
 
 
 # It is bound only while a loop is lowered, on values that the members of a batch share.

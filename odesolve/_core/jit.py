@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from .avals import mesh_of
 from .fingerprint import fingerprint
+from .materialise import materialise
 from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
@@ -78,6 +80,11 @@ class _Entry:
 
     def closes_over_tracers(self, skeleton: Skeleton, arrays: Leaves) -> bool:
         return is_traced(*jax.make_jaxpr(lambda *xs: self.call(skeleton, list(xs)))(*arrays).consts)
+
+
+def is_staged() -> bool:
+    """Whether the caller is being traced into a program, as by `jax.jit`."""
+    return is_traced(materialise(np.False_))  # type: ignore[arg-type]
 
 
 def _missing_mesh(arrays: Leaves) -> Any:

@@ -98,9 +98,14 @@ def _raise_from_runtime(describe: Describe, *operands: Any) -> np.bool_:
     raise _EquinoxRuntimeError(message)
 
 
+def on_failure(describe: Describe, warns: bool, *operands: Any) -> np.bool_:
+    """What a compiled program calls."""
+    return (_warn if warns else _raise_from_runtime)(describe, *operands)
+
+
 def _raise_staged(failed: Array, *details: Array, describe: Describe, warns: bool, devices: int) -> Array:
     def call_host(*operands: Array) -> Array:
-        callback = functools.partial(_warn if warns else _raise_from_runtime, describe)
+        callback = functools.partial(on_failure, describe, warns)
         raised = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands)
         # A runtime that cannot raise goes on, and the outputs become NaN.
         return vary(raised, varying_axes(operands[0])) | jnp.any(operands[0])

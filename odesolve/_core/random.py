@@ -29,7 +29,7 @@ _NUMERATOR = (1.25331415, 0.433732816, 0.0843282398, 0.0109897807, 0.00091109226
 _DENOMINATOR = (1.0, 0.0842697191, 0.0321886827, 0.0018811048, 0.000179240527, 1.28508737e-06)
 
 
-def _threefry(k0: Array, k1: Array, x0: Array, x1: Array, *, rounds: int, word: int) -> Array:
+def threefry(k0: Array, k1: Array, x0: Array, x1: Array, *, rounds: int, word: int) -> Array:
     """Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", SC11."""
     schedule = k0, k1, k0 ^ k1 ^ _PARITY
     x0, x1 = x0 + k0, x1 + k1
@@ -75,10 +75,10 @@ def _batch(operands: Any, dims: Any, **params: int) -> tuple[Array, int]:
 
 # As single operations they are traced quickly, and lanes do not store their intermediate values.
 _threefry_p = Primitive("odesolve_threefry")
-_threefry_p.def_impl(lambda *operands, **params: functools.partial(_threefry, **params)(*map(jnp.asarray, operands)))
+_threefry_p.def_impl(lambda *operands, **params: functools.partial(threefry, **params)(*map(jnp.asarray, operands)))
 _threefry_p.def_abstract_eval(lambda *avals, **_: avals[0])
 batching.primitive_batchers[_threefry_p] = _batch
-mlir.register_lowering(_threefry_p, mlir.lower_fun(_threefry, multiple_results=False))
+mlir.register_lowering(_threefry_p, mlir.lower_fun(threefry, multiple_results=False))
 
 _quantile_p = Primitive("odesolve_quantile")
 _quantile_p.def_impl(quantile)

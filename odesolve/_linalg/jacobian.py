@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.avals import vary, varying_axes
+from .._core.avals import mesh_of, vary, varying_axes
 from .._core.types import Scalar
+from .._native.hints import MOST_SEEDED, seeds
 from .pattern import Pattern
 
 Mode = Literal["forward", "reverse", "finite_difference"]
@@ -35,21 +36,24 @@ def finite_or_zero(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _compressed(mode: Mode, f: Function, y: Array, colours: np.ndarray | None, steps: Array) -> Array:
-    """A row for each colour: the sum of its columns of J (times `steps` for differences), or in reverse, its rows."""
+def _seeds(y: Array, colours: np.ndarray | None) -> Array:
+    if 0 < len(y) <= MOST_SEEDED and mesh_of(y) is None:
+        return seeds(np.arange(len(y)) if colours is None else colours, y.dtype)
     index = lax.iota(np.int32, len(y)) if colours is None else colours
     labels = lax.iota(np.int32, len(y) if colours is None else int(colours.max()) + 1)
+    return jax.vmap(lambda label: jnp.where(index == label, jnp.ones_like(y), 0))(labels)
 
-    def seed(label: Scalar) -> Array:
-        return jnp.where(index == label, jnp.ones_like(y), 0)
 
+def _compressed(mode: Mode, f: Function, y: Array, colours: np.ndarray | None, steps: Array) -> Array:
+    """A row for each colour: the sum of its columns of J (times `steps` for differences), or in reverse, its rows."""
+    rows = _seeds(y, colours)
     if mode == "forward":
-        return jax.vmap(lambda label: jax.jvp(f, (y,), (seed(label),))[1])(labels)
+        return jax.vmap(lambda seed: jax.jvp(f, (y,), (seed,))[1])(rows)
     if mode == "reverse":
         pull = jax.vjp(f, y)[1]
-        return jax.vmap(lambda label: pull(seed(label))[0])(labels)
+        return jax.vmap(lambda seed: pull(seed)[0])(rows)
     value = f(y)
-    return lax.map(lambda label: slope_at_zero(lambda k: f(y + k * steps * seed(label)), value), labels)
+    return lax.map(lambda seed: slope_at_zero(lambda k: f(y + k * steps * seed), value), rows)
 
 
 def dense_jacobian(mode: Mode, f: Function, y: Array, steps: Array) -> Array:

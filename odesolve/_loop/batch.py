@@ -16,10 +16,9 @@ from jax import lax
 from jax.extend.core import unmapped_aval
 
 from .._core.types import Leaves, Mask, Scalar
+from .._native.workers import count_lanes
 from .gather import everyones
 from .program import Program
-
-LANES = "odesolve_lanes"  # The name of the level of a chunk.
 
 
 class Out(enum.Enum):
@@ -55,43 +54,32 @@ def steps_apart(program: Program, level: Level) -> bool:
     return any(level.mapped[: len(jax.tree.leaves(program.avals))])
 
 
-@dataclass
-class Patience:
-    """Lets a loop in lanes end without its stragglers, which are then run again among themselves."""
-
-    endless: Scalar
-    abandoned: Scalar | None = None  # The loop sets it.
-
-
 @dataclass(frozen=True)
 class Batch:
     """The levels, innermost first, as the code for one member sees them."""
 
     levels: tuple[Level, ...] = ()
-    patience: Patience | None = None  # Only with a single level.
+    lanes: int = 1  # Of a native worker, if they step together.
+    is_worker: bool = False  # Whether it is a part of a batch, which has other parts on other threads.
 
     def __bool__(self) -> bool:
-        return bool(self.levels)
+        return bool(self.levels) or self.lanes > 1
 
     @property
     def size(self) -> int:
-        return math.prod(level.size for level in self.levels)
+        return self.lanes * math.prod(level.size for level in self.levels)
 
     def any(self, flag: Scalar, *, coupled_only: bool = False) -> Scalar:
         """Whether `flag` is set for any member."""
         for level in self.levels:
             if level.coupled or not coupled_only:
                 flag = jnp.any(everyones(flag, level))
-        return flag
+        return count_lanes(flag) > 0 if self.lanes > 1 and not coupled_only else flag
 
     def least(self, value: Scalar) -> Scalar:
         for level in self.levels:
             value = jnp.min(everyones(value, level), initial=jnp.inf)
         return value
-
-    @property
-    def are_in_lanes(self) -> bool:
-        return any(level.name == LANES for level in self.levels)
 
     def lift(self, fn: Callable[..., Sequence[Leaves]]) -> Callable[..., Sequence[Leaves]]:
         """Map a function from lists of operands to lists of outputs over every level."""

@@ -13,6 +13,7 @@ from .._core.avals import Axes, avals_of, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
+from .._native.choice import chosen_backend
 from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
 from .program import BoundHeeding, Constants, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
@@ -128,6 +129,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,
         jaxprs=tuple(fn.jaxpr for fn in functions),
+        backend=chosen_backend(),
         heeding=heeding,
         meter=meter,
     )

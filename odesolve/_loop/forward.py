@@ -10,7 +10,6 @@ from .._core.avals import zeros_of
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
 from .batch import Batch
-from .gather import everyones
 from .program import Operands, Outputs, Program, Span, Step, Stream
 from .reporting import reporting_loop
 from .tape import Plan, Tape, empty_tape, record_step
@@ -66,32 +65,16 @@ def _until_done(
     init: Log,
     progress: Callable[[Log], Scalar] | None = None,
 ) -> Log:
-    """Stragglers are an eighth of the members or fewer, who have run alone for as long as they ran with the others."""
-
     def any_running(carry: Log) -> Scalar:
         return members.any(running(carry))
 
-    if program.meter is not None and progress is not None and not members.are_in_lanes:
+    if program.meter is not None and progress is not None and not members.is_worker:
 
         def slowest(carry: Log) -> Scalar:
             return members.least(jnp.where(running(carry), progress(carry), 1))
 
         return reporting_loop(program, program.meter.display, any_running, body, init, slowest)
-    if (patience := members.patience) is None:
-        return program.loop(any_running, body, init)
-
-    def count(carry: Log) -> Scalar:
-        return jnp.sum(everyones(running(carry), members.levels[0]), dtype=jnp.int32)
-
-    def step(counted: tuple[Log, Scalar, Scalar]) -> tuple[Log, Scalar, Scalar]:
-        carry, left, credit = counted
-        carry = body(carry)
-        return carry, count(carry), credit + jnp.where(8 * left > members.size, 1, -1).astype(credit.dtype)
-
-    start = init, count(init), jnp.int32(8)
-    final = program.loop(lambda counted: (counted[1] > 0) & ((counted[2] > 0) | patience.endless), step, start)[0]
-    patience.abandoned = running(final)
-    return final
+    return program.loop(any_running, body, init)
 
 
 def _run(
@@ -121,8 +104,8 @@ def run(program: Program, members: Batch, operands: Operands) -> Outputs:
     return _run(program, members, operands, lambda *_: None, None)[0]
 
 
-def record_again(program: Program, plan: Plan, members: Batch, operands: Operands, old: Tape) -> Tape:
-    """Only the tape, written over an `old` one."""
+def record_again(program: Program, plan: Plan, members: Batch, operands: Operands) -> Tape:
+    """Only the tape."""
 
     def body(carry: tuple[PyTree, PyTree, Tape]) -> tuple[PyTree, PyTree, Tape]:
         state, control, tape = carry
@@ -130,8 +113,7 @@ def record_again(program: Program, plan: Plan, members: Batch, operands: Operand
         tape = record_step(plan, tape, state, control, step.decision, members.any(step.decision.moved))
         return step.state, step.control, tape
 
-    empty = empty_tape(program, plan)
-    init = operands.inputs.state, operands.control, old._replace(count=empty.count, stride=empty.stride)
+    init = operands.inputs.state, operands.control, empty_tape(program, plan)
     return _until_done(program, members, lambda carry: program.cond(operands.fixed, *carry[:2]), body, init)[2]
 
 

@@ -19,6 +19,7 @@ from .._core.closure import Converted, closure_convert
 from .._core.jaxprs import apply_equation
 from .._core.trees import cast, stop_gradient
 from .._core.types import Leaves, Mask, PyTree
+from .._native.translate import INLINED
 from .activity import analyse
 from .program import Constants, Inputs, Operands, Program, Step
 
@@ -46,6 +47,13 @@ def heed(revise: Revise, value: PyTree, *context: PyTree) -> PyTree:
 _heed_p = Primitive("odesolve_heed")
 _heed_p.multiple_results = True
 _heed_p.def_abstract_eval(lambda *avals, count, **_: avals[:count])
+
+
+def _unheeded(equation: JaxprEqn) -> Any:
+    return jax.make_jaxpr(lambda *x: x[: len(equation.outvars)])(*(x.aval for x in equation.invars))
+
+
+INLINED[_heed_p.name] = _unheeded
 
 
 def unheeding(decide: Converted) -> Converted:

@@ -36,7 +36,7 @@ ELEMENTWISE = frozenset(
 )
 _COMPUTING = ELEMENTWISE | frozenset(
     """
-    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_power pad reduce_and reduce_max
+    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_power odesolve_seeds pad reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze stack tile transpose unstack
     """.split()  # noqa: SIM905
 )
@@ -44,7 +44,7 @@ _COMPUTING = ELEMENTWISE | frozenset(
 _FREE = frozenset(
     """
     closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call dynamic_slice dynamic_update_slice gather jit
-    name odesolve_materialise optimization_barrier pvary remat2 scan stop_gradient while
+    name odesolve_materialise odesolve_unset optimization_barrier pvary remat2 scan stop_gradient while
     """.split()  # noqa: SIM905
 )
 # From 4,096 elements XLA hands reductions to a library, which a kernel cannot call.
@@ -75,12 +75,12 @@ def operation_sizes(equations: Iterable[JaxprEqn]) -> list[tuple[str, int]]:
     return [(x.primitive.name, _size(x)) for x in equations if x.primitive.name not in _FREE and x.outvars]
 
 
-def fits_one_kernel(loop: JaxprEqn, lanes: int = 1) -> bool:
+def fits_one_kernel(loop: JaxprEqn) -> bool:
     sizes = [0]
     for equation in walk([loop]):
         name = equation.primitive.name
         if name in _COMPUTING or (name == "dot_general" and _is_matrix_vector(equation)):
-            sizes.append(_size(equation) // (1 if name.startswith("reduce") else lanes))
+            sizes.append(_size(equation))
         elif name not in _FREE:
             return False
     return not loop.effects and max(sizes) <= _MAX_SIZE and bool(np.quantile(sizes, 0.75) <= _MAX_TYPICAL_SIZE)
@@ -166,13 +166,13 @@ def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     return as_one_kernel(kernel)(*lax.optimization_barrier(pick(operands, passed)))
 
 
-def with_kernels(fn: Callable[..., Leaves], *operands: Any, lanes: int = 1) -> Leaves:
-    """`fn(*operands)`, with each of its outermost loops in one kernel if it fits. `fn` runs `lanes` members at once."""
-    if os.environ.get("ODESOLVE_CPU_KERNEL", str(int(lanes > 1 or not _FUSES_BY_ITSELF))) == "0":
+def with_kernels(fn: Callable[..., Leaves], *operands: Any) -> Leaves:
+    """`fn(*operands)`, with each of its outermost loops in one kernel if it fits."""
+    if os.environ.get("ODESOLVE_CPU_KERNEL", str(int(not _FUSES_BY_ITSELF))) == "0":
         return fn(*operands)
 
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-        if equation.primitive.name == "while" and fits_one_kernel(equation, lanes):
+        if equation.primitive.name == "while" and fits_one_kernel(equation):
             return _in_one_kernel(equation, operands)
         if equation.primitive.name == "while" and any(
             x.primitive is report_p for x in equation.params["body_jaxpr"].eqns

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, Primitive
 
 from .._core.jaxprs import walk
 from .._core.trees import nbytes
-from .._core.types import Leaves, Mask, PyTree
+from .._core.types import Leaves, Mask
 from .batch import Batch, Level, Out
 from .program import Program
 
@@ -43,7 +43,7 @@ class Op(abc.ABC):
         return self, members
 
     def apart(self) -> "Op | None":
-        """The op for groups of members that run apart, in chunks or on devices, and so share no tape.
+        """The op for groups of members that run apart, on threads or on devices, and so share no tape.
 
         It may give only the leading outputs; the others are then ones. `None` if the members must stay in lockstep.
         """
@@ -54,13 +54,9 @@ class Op(abc.ABC):
         """Whether it evaluates by binding other ops, which then choose for themselves how to run."""
         return False
 
-    def scratch_avals(self, members: Batch) -> PyTree:
-        """Buffers that pass from one chunk of lanes to the next, so that they are cleared only once."""
-        return None
-
-    def prepared(self, members: Batch, operands: Leaves, scratch: PyTree) -> tuple["Op", PyTree]:
-        """The op to evaluate on a chunk, and the scratch after any work on it. Other levels are not yet mapped."""
-        return self, scratch
+    @property
+    def keeps_tape(self) -> bool:
+        return False
 
     def primal(self) -> "Op | None":
         """The op that gives this one's leading outputs from its leading operands, if the rest are by-products."""

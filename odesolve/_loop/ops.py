@@ -14,7 +14,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .._core.avals import zeros_of
 from .._core.memory import require_memory
@@ -29,7 +28,7 @@ from .op import Op
 from .program import Operands, Outputs, Program
 from .pullback import Pool
 from .reverse import Sweep
-from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, tape_avals
+from .tape import TAPE_BYTES, Plan, Tape, make_plan, tape_avals
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -204,7 +203,6 @@ class Derivative(Op):
     hole: int
     stale: bool = False  # Whether to ignore the tape that it is given.
     pool: Pool | None = None
-    fresh: tuple[Plan, Tape] | None = None  # What replaces a stale tape, if it has been recorded already.
 
     @cached_property
     def out_avals(self) -> Leaves:
@@ -234,7 +232,7 @@ class Derivative(Op):
         plan = self.plan
         if self.stale:
             plan = make_plan(program, members.size)
-            plan, tape = self.fresh or (plan, record_again(program, plan, members, operands, empty_tape(program, plan)))
+            tape = record_again(program, plan, members, operands)
         outputs = program.out_avals[:2]
         activity = observed(program, analyse(program, self.slots[1]), _unflatten(outputs, list(self.slots[0])))
         state, rows = put((zeros_of(outputs[0]), outputs[1]), self.slots[0], cotangents)
@@ -304,17 +302,9 @@ class Derivative(Op):
     def nests_loops(self) -> bool:
         return len(self.slots) != 2 or self.hole != 1
 
-    def scratch_avals(self, members: Batch) -> PyTree:
-        return tape_avals(self.program, make_plan(self.program, members.size))[2:]
-
-    def prepared(self, members: Batch, operands: Leaves, scratch: PyTree) -> tuple[Op, PyTree]:
-        plan, ran = make_plan(self.program, members.size), jnp.any(operands[self.num_loop_operands] > 0)
-        program, gated = only_if(self.program, _unflatten(self.program.avals, operands), ran)
-        tape = record_again(program, plan, members, gated, Tape(0, 0, *scratch))
-        # A sweep that recomputes overwrites its checkpoints. To keep them would take a copy, which undoes its kernel.
-        kept = tape if plan.complete else empty_tape(program, plan)
-        kept = kept if plan.log is None else kept._replace(decisions=tape.decisions)
-        return dataclasses.replace(self, fresh=(plan, tape)), kept[2:]
+    @property
+    def keeps_tape(self) -> bool:
+        return True
 
     def for_lowering(self, members: Batch) -> tuple[Op, Batch]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""

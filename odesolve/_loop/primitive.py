@@ -1,6 +1,5 @@
 """The rules of the one JAX primitive behind every loop. An `Op` says what it computes, so they are generic."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,8 @@ from .._core.memory import require_memory
 from .._core.trees import nbytes, pick, spread
 from .._core.types import Leaves, Mask
 from .batch import Batch, Level, Out
-from .lowering import evaluate, evaluate_on_cpu, lower
+from .lowering import lower_elsewhere, lower_on_cpu
+from .native import in_lockstep
 from .op import Op, batched_out_avals, loop_p
 
 
@@ -135,10 +135,10 @@ def _transpose(cotangents: Leaves, *operands: Any, op: Op, levels: tuple[Level, 
     return results
 
 
-loop_p.def_impl(evaluate)
+loop_p.def_impl(in_lockstep)
 loop_p.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(loop_p, functools.partial(lower, evaluate))
-mlir.register_lowering(loop_p, functools.partial(lower, evaluate_on_cpu), platform="cpu")
+mlir.register_lowering(loop_p, lower_elsewhere)
+mlir.register_lowering(loop_p, lower_on_cpu, platform="cpu")
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch

@@ -18,6 +18,7 @@ from .._core.closure import Converted
 from .._core.display import Display
 from .._core.jaxprs import READS, walk
 from .._core.types import PyTree, Scalar
+from .._native.choice import Backend
 
 # To go through a whole array of so many entries costs no more than to pick a few of them.
 _SHORT = 256
@@ -119,6 +120,7 @@ class Program:
     effects: frozenset[Any]
     varying: Axes
     jaxprs: tuple[Jaxpr, ...]  # Of the functions as they were first traced.
+    backend: Backend
     heeding: BoundHeeding | None = None
     meter: Meter | None = None
 

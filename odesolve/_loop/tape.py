@@ -19,9 +19,10 @@ from .._core.closure import closure_convert
 from .._core.layout import Layout
 from .._core.trees import cast, nbytes, read_row, write_row
 from .._core.types import Packed, PyTree, Scalar
+from .._native.hints import unset
 from .program import Decision, Program
 
-# The tape is cleared on every call, which for a larger one costs more than recomputing each step once.
+# XLA clears the tape on every call, which for a larger one costs more than recomputing each step once.
 TAPE_BYTES = 4 * 2**20
 MAX_DEFAULT_SLOTS = 4096
 # The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
@@ -126,8 +127,8 @@ def tape_avals(program: Program, plan: Plan) -> Tape:
 
 
 def empty_tape(program: Program, plan: Plan) -> Tape:
-    tape = zeros_of(tape_avals(program, plan))
-    return tape._replace(stride=tape.stride + 1)
+    count, stride, *buffers = zeros_of(tape_avals(program, plan))
+    return Tape(count, stride + 1, *jax.tree.map(unset, buffers))
 
 
 def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:

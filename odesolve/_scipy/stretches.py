@@ -16,6 +16,7 @@ from .._core.types import Packed, PyTree
 from .._driver.integrator import Integrator, State
 from .._driver.problem import Problem, Resume
 from .._driver.saveat import SaveAt
+from .._loop.native import with_its_loops
 from .arguments import Arguments
 from .functions import Functions, setting
 
@@ -64,12 +65,14 @@ def _integrator(job: Job) -> Integrator:
 
 
 @cached_jit
+@with_its_loops
 def _start(job: Job) -> Packed:
     state = _integrator(job).init()
     return Layout.of(state).pack(state)
 
 
 @cached_jit
+@with_its_loops
 def _advance(job: Job, packed: Packed, attempts: Array) -> tuple[Packed, dict[str, PyTree], PyTree, Any]:
     """Go on until there have been so many `attempts`, or a buffer is full."""
     integrator = _integrator(job)

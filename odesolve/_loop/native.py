@@ -1,0 +1,143 @@
+"""Running a loop on the native back end."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, mapped_aval
+
+from .._core.avals import avals_of, mesh_of
+from .._core.jaxprs import walk
+from .._core.jit import split_arrays
+from .._core.trees import is_traced, pick
+from .._core.types import Leaves, Mask, PyTree
+from .._native.batches import Members, call_members
+from .._native.call import call
+from .._native.choice import chosen_backend
+from .._native.fusing import fused
+from .._native.graph import Unsupported
+from .._native.translate import INLINED
+from .batch import Batch, Level, Out, steps_apart
+from .op import Op, loop_p
+from .program import Program
+from .reporting import reporting_loop
+from .survey import is_wanted, lanes_for, runs_apart
+
+# A meter sees a batch in so many slabs, of at least so many members.
+_SLABS, _SMALLEST_SLAB = 50, 64
+
+
+def in_lockstep(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    op, members = op.for_lowering(Batch(levels))
+    (outputs,) = members.lift(lambda leaves: [op.evaluate(members, leaves)])(list(operands))
+    return pick(outputs, keep)
+
+
+def _traced(avals: Sequence[Any], *, op: Op, levels: tuple[Level, ...], keep: Mask) -> Any:
+    if not is_wanted(op.program, Batch(levels).size):
+        raise Unsupported("XLA is faster for an inner solve")
+    if runs_apart(op.program, levels) and (apart := op.apart()) is not None and len(apart.out_avals) == len(keep):
+        op = apart
+    return jax.make_jaxpr(functools.partial(in_lockstep, op=op, levels=levels, keep=keep))(*avals)
+
+
+def in_one_kernel(operands: Leaves, **params: Any) -> Leaves:
+    return call(_traced(avals_of(operands), **params), operands)
+
+
+def _inlined(equation: JaxprEqn) -> Any:
+    return _traced([x.aval for x in equation.invars], **equation.params)
+
+
+INLINED[loop_p.name] = _inlined
+
+
+class _Apart:
+    """The levels that step apart, as one flat list of members. Here the outermost level comes first."""
+
+    def __init__(self, program: Program, levels: Sequence[Level]) -> None:
+        self._all = [(level, steps_apart(program, level)) for level in reversed(levels)]
+        self.levels = [level for level, apart in self._all if apart]
+        self.others = Batch(tuple(level for level, apart in reversed(self._all) if not apart))
+        self.shape = tuple(level.size for level in self.levels)
+
+    def _axes(self, has_axis: Callable[[Level], bool]) -> list[int]:
+        return [i for i, apart in enumerate(apart for level, apart in self._all if has_axis(level)) if apart]
+
+    def fronted(self, i: int, x: Any) -> Any:
+        """Operand `i` with the axes of these levels in front."""
+        axes = self._axes(lambda level: level.mapped[i])
+        return jnp.moveaxis(x, axes, range(len(axes))) if axes else x
+
+    def collected(self, i: int, x: Array) -> Array:
+        """Output `i`, from a row for each member."""
+        x = x.reshape(*self.shape, *x.shape[1:])
+        if summed := [axis for axis, level in enumerate(self.levels) if level.outputs[i] is Out.SUMMED]:
+            x = x.sum(summed, x.dtype)
+        axes = self._axes(lambda level: level.outputs[i] is Out.MAPPED)
+        return jnp.moveaxis(x, range(len(axes)), axes)
+
+
+def _one_of(aval: Any, axes: int) -> Any:
+    return functools.reduce(lambda aval, _: mapped_aval(aval.shape[0], 0, aval), range(axes), aval)
+
+
+def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask) -> Leaves:
+    """The kept outputs of an op whose members run apart."""
+    batch, program = _Apart(op.program, levels), op.program
+    members = Members(batch.shape, [[level.mapped[i] for level in batch.levels] for i in range(len(operands))])
+    fronted, total = [batch.fronted(i, x) for i, x in enumerate(operands)], math.prod(batch.shape)
+    lanes = lanes_for(program, total, batch.others.size)
+    # Lanes that keep a tape step together, so that each checkpoint is one contiguous write.
+    together = Batch(batch.others.levels, lanes if op.keeps_tape else 1, is_worker=True)
+
+    def member(*leaves: Any) -> Leaves:
+        return pick(batch.others.lift(lambda leaves: [op.evaluate(together, leaves)])(list(leaves))[0], keep)
+
+    closed = jax.make_jaxpr(member)(
+        *(_one_of(jax.typeof(x), sum(f)) for x, f in zip(fronted, members.flags, strict=True))
+    )
+    run = functools.partial(call_members, closed, fronted, members, lanes, not op.keeps_tape)
+    rows = run() if program.meter is None else _in_slabs(program, run, closed.out_avals, total)
+    return [batch.collected(i, x) for i, x in zip(np.flatnonzero(keep).tolist(), rows, strict=True)]
+
+
+def _in_slabs(program: Program, run: Callable[[Array], Leaves], avals: Leaves, total: int) -> Leaves:
+    """The last slab overlaps the one before it."""
+    size = min(max(math.ceil(total / _SLABS), _SMALLEST_SLAB), total)
+
+    def slab(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
+        start = jnp.minimum(carry[0], total - size)
+        rows = zip(carry[1], run(start + lax.iota(np.int32, size)), strict=True)
+        return start + size, [lax.dynamic_update_slice_in_dim(x, new, start, 0) for x, new in rows]
+
+    assert program.meter is not None
+    init = jnp.int32(0), [jnp.zeros((total, *x.shape), x.dtype) for x in avals]
+    return reporting_loop(program, program.meter.display, lambda x: x[0] < total, slab, init, lambda x: x[0] / total)[1]
+
+
+def _has_only_wanted_loops(jaxpr: Jaxpr) -> bool:
+    loops = [x.params for x in walk(jaxpr.eqns) if x.primitive is loop_p]
+    return all(is_wanted(x["op"].program) and not x["levels"] for x in loops)
+
+
+def with_its_loops(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn`, compiled in one kernel with its loops if they are native. It is to be called under `jax.jit`."""
+
+    @functools.wraps(fn)
+    def whole(*args: PyTree) -> PyTree:
+        arrays, skeleton = split_arrays(args, is_traced)
+        is_plain = jax.sharding.get_abstract_mesh().empty and mesh_of(arrays) is None and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if chosen_backend() == "xla" or jax.default_backend() != "cpu" or not is_plain:
+            return fn(*args)
+        outputs, shape = fused(
+            lambda x: split_arrays(fn(*skeleton.fill(x)), is_traced), arrays, only_if=_has_only_wanted_loops
+        )
+        return shape.fill(outputs)
+
+    return whole

@@ -1,0 +1,66 @@
+"""Calling a jaxpr as one kernel, from a program that is being lowered."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .._core.types import Leaves
+from .graph import Unsupported
+from .kernel import Kernel, build, out_avals
+from .objects import compiled
+from .runtime import TARGET, Calls, attribute
+from .target import Target, host
+
+
+def native_target() -> Target:
+    if not host().vector_bytes:
+        raise Unsupported("it needs Linux or macOS, on ARM64 or on x86-64 with AVX2")
+    return host()
+
+
+def is_exported(context: Any) -> bool:
+    """`jax.export` refuses a target that is not JAX's own."""
+    return context.module_context.lowering_parameters.for_export
+
+
+def is_local(context: Any) -> bool:
+    """Whether the program that is being lowered will run in this process, on one device."""
+    return not is_exported(context) and getattr(context.module_context.axis_context, "num_devices", None) == 1
+
+
+def call(closed: Any, operands: Leaves) -> Leaves:
+    return _launch(build(closed, native_target()), operands, out_avals(closed), 1)
+
+
+def call_workers(closed: Any, operands: Leaves, rows: Sequence[Any], lanes: int, most: int) -> Leaves:
+    """Run a worker on at `most` so many threads. It fills the outputs, whose types are `rows`."""
+    kernel = build(closed, native_target(), lanes, rows)
+    if kernel.calls:
+        raise Unsupported("a batch on several threads cannot call Python")
+    return _launch(kernel, operands, rows, min(most, os.cpu_count() or 1))
+
+
+def _launch(kernel: Kernel, operands: Leaves, avals: Sequence[Any], workers: int) -> Leaves:
+    compiled(kernel.text)
+    scratch = jax.core.ShapedArray((workers * kernel.scratch,), np.uint8)
+    values = [*operands, *kernel.constants]
+    return _kernel_p.bind(*(values[i] for i in kernel.taken), kernel=kernel, avals=(*avals, scratch), workers=workers)[
+        :-1
+    ]
+
+
+def _lower(context: Any, *operands: Any, kernel: Kernel, avals: Any, workers: int) -> Any:
+    if calls := Calls(kernel.calls) if kernel.calls else None:
+        context.module_context.add_host_callback(calls)
+    return jax.ffi.ffi_lowering(TARGET)(context, *operands, code=attribute(kernel.text, workers, calls))
+
+
+_kernel_p = Primitive(TARGET)
+_kernel_p.multiple_results = True
+_kernel_p.def_abstract_eval(lambda *_, avals, **__: avals)
+mlir.register_lowering(_kernel_p, _lower, cacheable=False)

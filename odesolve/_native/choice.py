@@ -1,0 +1,41 @@
+"""Which back end compiles a solve on CPU."""
+
+import contextlib
+import os
+from typing import Literal
+
+import jax
+
+from .._core.errors import InputError
+
+Backend = Literal["auto", "native", "xla"]
+_NAMES = ("auto", "native", "xla")
+# It is part of the key of every cache of `jax.jit`.
+_chosen = jax.make_user_context(None)
+
+
+def _checked(name: str, source: str) -> Backend:
+    if not isinstance(name, str) or (known := name.strip().lower()) not in _NAMES:
+        raise InputError(f'{source} must be "auto", "native" or "xla", but it is {name!r}.')
+    return known  # type: ignore[return-value]
+
+
+def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
+    """Choose what compiles the solves that are called within a `with` block, in this thread.
+
+    `"auto"` takes odesolve's own compiler on CPU where it is the faster, and XLA elsewhere. `"xla"` always takes XLA.
+    `"native"` raises where the own compiler cannot be used, with the reason. The environment variable
+    `ODESOLVE_BACKEND` sets the default.
+
+    Example:
+        >>> with odesolve.backend("xla"):
+        ...     result = odesolve.solve_ivp(lambda t, y: -y, (0, 1), [1.0])
+        >>> print(result.y[0, -1].round(3))
+        0.368
+    """
+    return _chosen(_checked(name, "The name of a back end"))
+
+
+def chosen_backend() -> Backend:
+    default = "xla" if os.environ.get("ODESOLVE_CPU_KERNEL") == "0" else "auto"
+    return _chosen.value or _checked(os.environ.get("ODESOLVE_BACKEND") or default, "`ODESOLVE_BACKEND`")

@@ -1,0 +1,257 @@
+"""Elementary functions. LLVM would call libm once for each element of a vector, so vectors get their own.
+
+They come from Taylor series after the usual reductions of range: Cody and Waite, Software Manual for the Elementary
+Functions (1980). Each is within 4 ulps, and `pow` within 4 + |y log x| / 32.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from .flow import any_lane, branch
+from .values import F32, F64, Element, Value, bitcast, call, cast, compare, equal, inserted, intrinsic, select, widened
+
+_LOG_2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800")
+_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874723")
+
+
+def _pieces(exact: Fraction, dtype: np.dtype, count: int) -> list[float]:
+    """Floats whose sum is nearly `exact`."""
+    first = float(dtype.type(exact))
+    return [first, *_pieces(exact - Fraction(first), dtype, count - 1)] if count else []
+
+
+def libm(name: str, *arguments: Value) -> Value:
+    dtype, width = arguments[0].dtype, max(x.width for x in arguments)
+    if width == 1:
+        return call(name + "f" * (dtype == F32), dtype, 1, *arguments)
+    result = Value(arguments[0].code, "poison", dtype, width)
+    for i in range(width):
+        result = inserted(result, libm(name, *(x if x.width == 1 else Element(x, i) for x in arguments)), i)
+    return result
+
+
+def _for_vectors(fn: Callable[..., Value]) -> Callable[..., Value]:
+    """Scalars go to the function of this name in libm, which is as fast and compiles sooner."""
+
+    @functools.wraps(fn)
+    def chosen(*arguments: Value) -> Value:
+        return fn(*arguments) if any(x.width > 1 for x in arguments) else libm(fn.__name__, *arguments)
+
+    return chosen
+
+
+def fma(a: Value, b: Any, c: Any) -> Value:
+    return intrinsic("fma", a, b, c)
+
+
+def absolute(x: Value) -> Value:
+    return intrinsic("fabs", x)
+
+
+def polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+    """By Estrin's scheme, whose chain of operations is short."""
+    while len(coefficients) > 1:
+        pairs = [fma(x, b, a) for a, b in zip(coefficients[::2], coefficients[1::2], strict=False)]
+        coefficients, x = [*pairs, *coefficients[2 * len(pairs) :]], x * x
+    return coefficients[0]
+
+
+def _integers(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _rounded(x: Value, factor: float) -> tuple[Value, Value]:
+    """`x * factor` to the nearest whole number: as a float, and in the low bits of an integer."""
+    shift = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+    shifted = fma(x, factor, shift)
+    return shifted - shift, bitcast(shifted, _integers(x.dtype))
+
+
+def _power_of_two(n: Value, dtype: np.dtype) -> Value:
+    """Only the low bits of `n` count."""
+    return bitcast((n + (np.finfo(dtype).maxexp - 1)) << np.finfo(dtype).nmant, dtype)
+
+
+def _within(x: Value, low: float, high: float) -> Value:
+    """NaN passes."""
+    x = select(x < low, low, x)
+    return select(x > high, high, x)
+
+
+def _exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
+    """n and p, such that exp(x + tail) = 2ⁿ (1 + p)."""
+    (whole, n), (high, low) = _rounded(x, 1 / math.log(2)), _pieces(_LOG_2, x.dtype, 2)
+    r = fma(whole, -low, fma(whole, -high, x))
+    r = r if tail is None else r + tail
+    series = [1 / math.factorial(k) for k in range(2, 14 if x.dtype == F64 else 8)]
+    return n, fma(r * r, polynomial(r, series), r)
+
+
+def _exp(x: Value, tail: Value | None = None) -> Value:
+    reach = math.log(np.finfo(x.dtype).max) + 8
+    n, p = _exponential(_within(x, -reach, reach), tail)
+    half = n >> 1  # 2ⁿ itself may overflow where the result does not.
+    return (1 + p) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+
+
+@_for_vectors
+def exp(x: Value) -> Value:
+    return _exp(x)
+
+
+def _moderate_expm1(x: Value) -> Value:
+    n, p = _exponential(_within(x, -45, 45))
+    scale = _power_of_two(n, x.dtype)
+    return fma(scale, p, scale - 1)
+
+
+@_for_vectors
+def expm1(x: Value) -> Value:
+    return select(x > 44, _exp(x), select(equal(x, 0), x, _moderate_expm1(x)))
+
+
+@_for_vectors
+def tanh(x: Value) -> Value:
+    grown = _moderate_expm1(2 * absolute(x))
+    return intrinsic("copysign", grown / (grown + 2), x)
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """e and f, such that x = 2ᵉ (1 + f) and √½ ≤ 1 + f < √2."""
+    integers, places = _integers(x.dtype), np.finfo(x.dtype).nmant
+    bits = bitcast(x, integers)
+    exponent = (bits - int(x.dtype.type(math.sqrt(0.5)).view(integers))) >> places
+    shift = x.dtype.type(1.5 * 2.0**places)  # AVX2 cannot convert 64-bit integers.
+    return bitcast(exponent + int(shift.view(integers)), x.dtype) - shift, bitcast(
+        bits - (exponent << places), x.dtype
+    ) - 1
+
+
+def _atanh_rest(s: Value) -> Value:
+    """(2 atanh s − 2 s) / s."""
+    return s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(11 if s.dtype == F64 else 5)])
+
+
+def _at_ends_of_log(x: Value, regular: Value) -> Value:
+    irregular = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), regular, irregular)
+
+
+@_for_vectors
+def log(x: Value) -> Value:
+    (e, f), (high, low) = _split(x), _pieces(_LOG_2, x.dtype, 2)
+    s = f / (2 + f)
+    return _at_ends_of_log(x, fma(e, high, f + fma(s, _atanh_rest(s) - f, e * low)))
+
+
+@_for_vectors
+def log1p(x: Value) -> Value:
+    u = 1 + x
+    lost = select((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
+    return select(equal(x, 0), x, log(u) + lost)
+
+
+def _precise_log(x: Value) -> tuple[Value, Value]:
+    """As the sum of two doubles."""
+    (e, f), high = _split(x), round(_LOG_2 * 2**40) / 2**40  # Its product with e is exact.
+    inverse = 1 / (2 + f)
+    s = f * inverse
+    rest = fma(2 * inverse, fma(-s, f, f - 2 * s), fma(s, _atanh_rest(s), e * float(_LOG_2 - Fraction(high))))
+    rest = fma(2 * inverse * (s * s), fma(-s, f, f - 2 * s), rest)
+    head = fma(e, high, 2 * s)
+    rest = rest + (2 * s - fma(e, -high, head))
+    total = head + rest
+    return _at_ends_of_log(x, total), rest - (total - head)
+
+
+def _power_of_positive(x: Value, y: Value) -> Value:
+    if x.dtype == F32:
+        return cast("fptrunc", _exp(cast("fpext", y, F64) * log(cast("fpext", x, F64))), F32)
+    head, rest = _precise_log(x)
+    product = fma(y, head, 0)
+    return _exp(product, select(absolute(product) < 800, fma(y, rest, fma(y, head, -product)), 0))
+
+
+@_for_vectors
+def pow(x: Value, y: Value) -> Value:
+    x = widened(x, max(x.width, y.width))
+    size, is_whole = absolute(x), equal(intrinsic("trunc", y), y)
+    is_odd = is_whole & compare("ne", intrinsic("trunc", 0.5 * y), 0.5 * y)
+    result = select(equal(size, 1) & equal(y, y), 1, _power_of_positive(size, y))
+    result = select(is_odd, intrinsic("copysign", result, x), result)
+    result = select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return select(equal(y, 0) | equal(x, 1), 1, result)
+
+
+def _circular(name: str, x: Value, combine: Callable[[Value, Value, Value], Value]) -> Value:
+    """`combine` takes the sine and cosine of the reduced angle, and the quadrant. libm reduces huge angles."""
+    whole, quadrant = _rounded(x, 2 / math.pi)
+    r = functools.reduce(lambda r, piece: fma(whole, -piece, r), _pieces(_HALF_PI, x.dtype, 3), x)
+    terms, square = range(1, 9 if x.dtype == F64 else 6), r * r
+    sine = fma(r * square, polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r)
+    cosine = fma(square, polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1)
+    result = combine(select(equal(x, 0), x, sine), cosine, quadrant)
+    is_huge = (absolute(x) > (1e9 if x.dtype == F64 else 1e5)) & (absolute(x) < math.inf)
+    return branch(any_lane(is_huge), lambda: [select(is_huge, _out_of_line(name, x), result)], lambda: [result])[0]
+
+
+def _out_of_line(name: str, x: Value) -> Value:
+    """`libm` in a loop of its own, which is compiled once."""
+    scalar, full = Element(x, 0).type, name + "f" * (x.dtype == F32)
+    x.code.declare(f"declare {scalar} @{full}({scalar}) memory(none) nounwind willreturn")
+    x.code.declare(f"""define internal {x.type} @{full}.{x.width}({x.type} %x) cold noinline #0 {{
+start: br label %each
+each: %i = phi i32 [0, %start], [%next, %each]
+%old = phi {x.type} [%x, %start], [%new, %each]
+%argument = extractelement {x.type} %old, i32 %i
+%result = call {scalar} @{full}({scalar} %argument)
+%new = insertelement {x.type} %old, {scalar} %result, i32 %i
+%next = add i32 %i, 1
+%more = icmp slt i32 %next, {x.width}
+br i1 %more, label %each, label %done
+done: ret {x.type} %new
+}}""")
+    return Value(x.code, x.code.define(f"call {x.type} @{full}.{x.width}({x.typed})"), x.dtype, x.width)
+
+
+def _sine(sine: Value, cosine: Value, quadrant: Value) -> Value:
+    size = select(equal(quadrant & 1, 0), sine, cosine)
+    return select(equal(quadrant & 2, 0), size, -size)
+
+
+@_for_vectors
+def sin(x: Value) -> Value:
+    return _circular("sin", x, _sine)
+
+
+@_for_vectors
+def cos(x: Value) -> Value:
+    return _circular("cos", x, lambda sine, cosine, quadrant: _sine(sine, cosine, quadrant + 1))
+
+
+@_for_vectors
+def tan(x: Value) -> Value:
+    return _circular("tan", x, lambda sine, cosine, n: _sine(sine, cosine, n) / _sine(sine, cosine, n + 1))
+
+
+def _fitted(fn: Callable[[np.ndarray], np.ndarray], degree: int, low: float, high: float) -> list[float]:
+    fit = np.polynomial.Chebyshev.interpolate(fn, degree, (low, high))
+    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+_LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+_EXP2 = [1, *_fitted(lambda r: (2**r - 1) / r, 5, -0.5, 0.5)]
+
+
+def single_power(x: Value, y: Value) -> Value:
+    """Of `x` ≥ 0, to about 1e-6. It lies on the path from each step to the next, so it has no division and no call."""
+    e, f = _split(x)
+    logarithm = _at_ends_of_log(x, fma(f, polynomial(f, _LOG2_OVER_F), e))
+    exponent = _within(y * logarithm, -127, 128)
+    whole, n = _rounded(exponent, 1)
+    return select(equal(y, 0), 1, polynomial(exponent - whole, _EXP2) * _power_of_two(n, x.dtype))

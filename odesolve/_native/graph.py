@@ -1,0 +1,132 @@
+"""A jaxpr without its calls, in few operations on arrays of real numbers."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .tiles import Shape
+
+
+class Unsupported(Exception):
+    """It holds the reason, as the end of a sentence."""
+
+
+def require_no_effects(closed: Any) -> None:
+    for effect in closed.effects:
+        raise Unsupported(f"it cannot have the effect {type(effect).__name__}, as a print or a collective has")
+
+
+@dataclass(eq=False, slots=True)
+class Var:
+    shape: Shape
+    dtype: np.dtype
+    depth: int = 0  # Of the branches and loops in which it is defined.
+    is_static: bool = False  # Whether it follows from constants alone.
+    is_varying: bool = False  # Whether it may differ between lanes.
+    is_indexed: bool = False  # Whether it is read or written at many places that are not static.
+    uses: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """The blocks of a `cond` are its branches. Those of a `while` are its test and its body, which see the carry as
+    the node's own outputs. A block may read any variable that is defined before it.
+    """
+
+    name: str
+    inputs: Sequence[Var]
+    outputs: Sequence[Var]
+    params: dict[str, Any]
+    blocks: Sequence["Block"] = ()
+    equation: Any = None  # The one that it came from.
+    live: frozenset[Var] = frozenset()  # The arrays that are read after it begins, if it may write in place.
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    nodes: list[Node] = field(default_factory=list)
+    results: Sequence[Var] = ()
+
+
+# Each call of these has its own effect or result.
+IMPURE = frozenset({"odesolve_claim", "odesolve_count_lanes", "odesolve_host", "odesolve_put", "unsupported"})
+
+
+def all_nodes(block: Block) -> Iterator[Node]:
+    for node in block.nodes:
+        yield node
+        for inner in node.blocks:
+            yield from all_nodes(inner)
+
+
+class Builder:
+    """It drops a node that repeats an earlier one, and moves one out of all loops if it reads nothing from them."""
+
+    def __init__(self) -> None:
+        self.blocks = [Block()]
+        self.equation: Any = None
+        self._outermost: dict[Hashable, Sequence[Var]] = {}
+        self._inner: dict[Hashable, Sequence[Var]] = {}
+
+    def variable(self, shape: Shape, dtype: np.dtype) -> Var:
+        return Var(tuple(shape), dtype, len(self.blocks) - 1)
+
+    def append(
+        self, name: str, inputs: Sequence[Var], outputs: Sequence[Var], blocks: Sequence[Block] = (), **params: Any
+    ) -> None:
+        for x in outputs:
+            x.depth = len(self.blocks) - 1
+        self.blocks[-1].nodes.append(Node(name, inputs, outputs, params, blocks, self.equation))
+
+    def add(self, name: str, inputs: Sequence[Var], shape: Shape, dtype: np.dtype, /, **params: Any) -> Var:
+        if not math.prod(shape):
+            name, inputs, params = "nothing", (), {}
+        depth = (len(self.blocks) - 1) * any(x.depth for x in inputs)
+        seen, key = self._inner if depth else self._outermost, (name, shape, dtype, *inputs, *params.items())
+        if (outputs := seen.get(key)) is None:
+            outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
+            self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equation))
+        return outputs[0]
+
+    def constant(self, numbers: np.ndarray) -> Var:
+        return self.add("constant", (), numbers.shape, numbers.dtype, data=numbers.tobytes())
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        size = len(self._inner)
+        yield
+        while len(self._inner) > size:
+            self._inner.popitem()
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[Block]:
+        self.blocks.append(Block())
+        yield self.blocks[-1]
+        self.blocks.pop()
+
+    def reshaped(self, x: Var, shape: Shape) -> Var:
+        return x if x.shape == shape else self.add("reshape", [x], shape, x.dtype)
+
+    def broadcast(self, x: Var, shape: Shape, axes: Sequence[int] = ()) -> Var:
+        return x if x.shape == shape else self.add("broadcast", [x], shape, x.dtype, axes=tuple(axes))
+
+    def part(self, x: Var, axis: int, start: int, size: int) -> Var:
+        shape, ndim = (*x.shape[:axis], size, *x.shape[axis + 1 :]), len(x.shape)
+        starts = tuple(start * (i == axis) for i in range(ndim))
+        return self.add("slice", [x], shape, x.dtype, starts=starts, steps=(1,) * ndim)
+
+    def row(self, x: Var, axis: int, position: int) -> Var:
+        return self.reshaped(self.part(x, axis, position, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+    def stacked(self, rows: Sequence[Var], axis: int) -> Var:
+        before, after = rows[0].shape[:axis], rows[0].shape[axis:]
+        rows = [self.reshaped(x, (*before, 1, *after)) for x in rows]
+        return self.add("concatenate", rows, (*before, len(rows), *after), rows[0].dtype, axis=axis)

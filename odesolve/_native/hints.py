@@ -1,0 +1,41 @@
+"""Arrays about which the compiler is told more than their values."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+# Beyond this size, a row of seeds is not held in registers.
+MOST_SEEDED = 128
+
+
+def seeds(colours: np.ndarray, dtype: Any) -> Array:
+    """A row for each colour, with 1 in its columns. The rest are structural zeros, whose products fold away."""
+    return _seeds_p.bind(colours=tuple(colours.tolist()), dtype=np.dtype(dtype))
+
+
+def _plain_seeds(*, colours: tuple[int, ...], dtype: np.dtype) -> Array:
+    return (lax.iota(np.int32, max(colours) + 1)[:, None] == np.array(colours, np.int32)[None]).astype(dtype)
+
+
+_seeds_p = Primitive("odesolve_seeds")
+_seeds_p.def_impl(_plain_seeds)
+_seeds_p.def_abstract_eval(
+    lambda *, colours, dtype: jax.core.ShapedArray((max(colours) + 1, len(colours)), dtype)
+)
+mlir.register_lowering(_seeds_p, mlir.lower_fun(_plain_seeds, multiple_results=False))
+
+
+def unset(zeros: Array) -> Array:
+    """A buffer of which no part is read before it is written, so that a kernel need not clear it."""
+    return zeros if jax.config.jax_debug_nans or jax.config.jax_debug_infs else _unset_p.bind(zeros)  # type: ignore[attr-defined]
+
+
+_unset_p = Primitive("odesolve_unset")
+_unset_p.def_impl(lambda x: x)
+_unset_p.def_abstract_eval(lambda aval: aval)
+batching.defvectorized(_unset_p)
+mlir.register_lowering(_unset_p, lambda _, x: [x])

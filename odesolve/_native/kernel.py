@@ -1,0 +1,153 @@
+"""From a jaxpr to the text of an LLVM module, whose function `kernel` reads XLA's call frame."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend import source_info_util
+
+from .._core.jaxprs import opened
+from . import analysis, arrays
+from .code import Code
+from .emitter import Emitter
+from .graph import Block, Node, Unsupported, all_nodes, require_no_effects
+from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
+from .memory import Storage, place_in_scratch
+from .target import Target
+from .translate import INLINED, Translator, part_dtypes
+from .values import F64, TYPES
+from .workers import emit_claim, emit_count, emit_put
+
+INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
+# The most elements of an array in registers: without lanes, and with them.
+_LIMITS = 128, 32
+# Where `xla/ffi/api/c_api.h` puts the lists of arguments and results in a call frame, and the data in a buffer.
+_ARGUMENTS, _RESULTS, _DATA = 72, 112, 24
+_ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    text: str
+    scratch: int  # The bytes for each worker in its last result.
+    constants: Sequence[Any]
+    taken: Sequence[int]  # Its arguments, among the jaxpr's operands and then the constants.
+    calls: Sequence[HostCall]
+
+
+def _refusal(node: Node) -> str | None:
+    if node.name == "unsupported":
+        return f"it has no rule for this use of `{node.equation[0].primitive.name}`"
+    return next((f"it has no arithmetic in {x.dtype}" for x in node.outputs if x.dtype not in TYPES), None)
+
+
+def _place_of(equations: Any) -> str:
+    """The user's line, from the innermost equation that has one."""
+    while equations is not None:
+        if place := source_info_util.summarize(equations[0].source_info):
+            return f", at {place}"
+        equations = equations[1]
+    return ""
+
+
+def checked_graph(closed: Any, width: int) -> tuple[Block, list[Any]]:
+    """With the constants that it takes as operands."""
+    require_no_effects(closed)
+    translator = Translator(len(opened(closed)[0].invars), width)
+    analysis.prune(graph := translator.graph(closed))
+    for node in all_nodes(graph):
+        if (refusal := _refusal(node)) is not None:
+            raise Unsupported(refusal + _place_of(node.equation))
+    return graph, translator.passed
+
+
+def _buffer(code: Code, side: str, place: int, name: str | None = None) -> str:
+    name = name or f"%{code.name()}"
+    code.prelude += [
+        f"{name}.entry = getelementptr ptr, ptr %{side}, i64 {place}",
+        f"{name}.buffer = load ptr, ptr {name}.entry",
+        f"{name}.data = getelementptr i8, ptr {name}.buffer, i64 {_DATA}",
+        f"{name} = load ptr, ptr {name}.data",
+    ]
+    return name
+
+
+def _input(code: Code, taken: dict[int, int], node: Node) -> list[arrays.Array]:
+    (x,), params = node.outputs, node.params
+    pointer = _buffer(code, "arguments", taken.setdefault(params["place"], len(taken)))
+    storage = Storage(pointer, x.dtype, x.size * params["parts"], is_constant=True)
+    return [arrays.Stored(storage, x.shape, None, params["parts"], params["part"])]
+
+
+def _outputs(code: Code, avals: Sequence[Any]) -> tuple[list[arrays.Stored], list[int]]:
+    """Each part of each, and the result that it belongs to."""
+    outputs, places = [], []
+    for place, aval in enumerate(avals):
+        dtypes = part_dtypes(aval)
+        storage = Storage(_buffer(code, "results", place), dtypes[0], aval.size * len(dtypes))
+        outputs += [arrays.Stored(storage, aval.shape, None, len(dtypes), i) for i in range(len(dtypes))]
+        places += [place] * len(dtypes)
+    return outputs, places
+
+
+def _deliver(
+    code: Code, outputs: Sequence[arrays.Stored], places: Sequence[int], values: Sequence[arrays.Array]
+) -> None:
+    """An array that was built in scratch is built in its output instead."""
+    for output, place, x in zip(outputs, places, values, strict=True):
+        if isinstance(x, arrays.Stored) and x.storage in code.storages and output.stride == 1:
+            code.storages.remove(x.storage)
+            _buffer(code, "results", place, x.storage.pointer)
+        else:
+            arrays.write(code, output, x)
+
+
+def out_avals(closed: Any) -> list[Any]:
+    return [x.aval for x in opened(closed)[0].outvars]
+
+
+def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | None = None) -> Kernel:
+    """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
+    width = target.vector_bytes // 8 if lanes == 1 else 1
+    graph, constants = checked_graph(closed, width)
+    if lanes == 1 and not any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs):
+        width *= 2
+    if lanes > 1:
+        analysis.mark_varying(graph)
+    analysis.mark_indexed(graph)
+    analysis.mark_live(graph, set())
+    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1]), list[HostCall](), dict[int, int]()
+    outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
+    special = {
+        "input": functools.partial(_input, code, taken),
+        "odesolve_claim": functools.partial(emit_claim, code),
+        "odesolve_count_lanes": functools.partial(emit_count, code),
+        "odesolve_host": functools.partial(emit_host_call, code, calls),
+        "odesolve_put": functools.partial(emit_put, code, outputs),
+    }
+    with np.errstate(all="ignore"):
+        results = Emitter(code, special).run(graph)
+        if rows is None:
+            _deliver(code, outputs, places, results)
+    return Kernel(*_module(code, len(avals)), constants, list(taken), calls)
+
+
+def _module(code: Code, outputs: int) -> tuple[str, int]:
+    pointers, code.prelude = code.prelude, []
+    size = place_in_scratch(code, code.storages)
+    places, code.prelude = code.prelude, []
+    lines = [
+        *code.declarations,
+        f"attributes #0 = {{ {_ATTRIBUTES} }}",
+        "define ptr @kernel(ptr %frame, ptr %host, ptr %counter, i64 %worker) #0 {",
+        "start:",
+        f"%arguments.at = getelementptr i8, ptr %frame, i64 {_ARGUMENTS}",
+        "%arguments = load ptr, ptr %arguments.at",
+        f"%results.at = getelementptr i8, ptr %frame, i64 {_RESULTS}",
+        "%results = load ptr, ptr %results.at",
+    ]
+    _buffer(code, "results", outputs, "%scratches")
+    own = f"%scratch = getelementptr [{size} x i8], ptr %scratches, i64 %worker"
+    return "\n".join([*lines, *pointers, *code.prelude, own, *places, *code.lines, "ret ptr null", "}"]), size

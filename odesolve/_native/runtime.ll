@@ -1,0 +1,227 @@
+; The FFI handler behind every kernel. The offsets are those of `xla/ffi/api/c_api.h`, version 0.3.
+
+%Instance = type { ptr, ptr, i64, i64 }  ; kernel, host, workers, whether XLA has released it
+%Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
+
+@type_id = global i64 0
+@load = global ptr null
+
+declare ptr @calloc(i64, i64)
+declare void @free(ptr)
+declare i32 @usleep(i32)
+
+define internal ptr @field(ptr %base, i64 %offset) {
+  %at = getelementptr i8, ptr %base, i64 %offset
+  %value = load ptr, ptr %at
+  ret ptr %value
+}
+
+; Call the API's function at `offset`, with arguments that begin with their size, no extension and the context.
+define internal ptr @api(ptr %frame, i64 %offset, ptr %arguments, i64 %size) {
+  %context = call ptr @field(ptr %frame, i64 24)
+  store i64 %size, ptr %arguments
+  %extension.at = getelementptr i8, ptr %arguments, i64 8
+  store ptr null, ptr %extension.at
+  %context.at = getelementptr i8, ptr %arguments, i64 16
+  store ptr %context, ptr %context.at
+  %api = call ptr @field(ptr %frame, i64 16)
+  %function = call ptr @field(ptr %api, i64 %offset)
+  %error = call ptr %function(ptr %arguments)
+  ret ptr %error
+}
+
+; XLA first calls a handler to ask for its version.
+define internal i1 @answered(ptr %frame) {
+  %extension = call ptr @field(ptr %frame, i64 8)
+  %extended = icmp ne ptr %extension, null
+  br i1 %extended, label %look, label %no
+look:
+  %kind.at = getelementptr i8, ptr %extension, i64 8
+  %kind = load i32, ptr %kind.at
+  %asked = icmp eq i32 %kind, 1
+  br i1 %asked, label %answer, label %no
+answer:
+  %metadata = call ptr @field(ptr %extension, i64 24)
+  %version.at = getelementptr i8, ptr %metadata, i64 24
+  store <3 x i32> <i32 0, i32 3, i32 0>, ptr %version.at, align 4
+  %id = load i64, ptr @type_id
+  %id.at = getelementptr i8, ptr %metadata, i64 40
+  store i64 %id, ptr %id.at
+  ret i1 true
+no:
+  ret i1 false
+}
+
+; Set or get the state that XLA keeps for this call in its executable.
+define internal ptr @state(ptr %frame, i64 %offset, ptr %slot) {
+  %arguments = alloca [6 x i64]
+  %stage.at = getelementptr i8, ptr %arguments, i64 24
+  store i64 0, ptr %stage.at
+  %id.at = getelementptr i8, ptr %arguments, i64 32
+  store ptr @type_id, ptr %id.at
+  %state.at = getelementptr i8, ptr %arguments, i64 40
+  %old = load ptr, ptr %slot
+  store ptr %old, ptr %state.at
+  %error = call ptr @api(ptr %frame, i64 %offset, ptr %arguments, i64 48)
+  %new = load ptr, ptr %state.at
+  store ptr %new, ptr %slot
+  ret ptr %error
+}
+
+define ptr @instantiate(ptr %frame) {
+  %slot = alloca ptr
+  %answered = call i1 @answered(ptr %frame)
+  br i1 %answered, label %done, label %load
+load:
+  store ptr null, ptr %slot
+  %loader = load ptr, ptr @load
+  %error = call ptr %loader(ptr %frame, ptr %slot)
+  %failed = icmp ne ptr %error, null
+  br i1 %failed, label %fail, label %keep
+keep:
+  %refused = call ptr @state(ptr %frame, i64 104, ptr %slot)
+  ret ptr %refused
+fail:
+  ret ptr %error
+done:
+  ret ptr null
+}
+
+define void @release(ptr %instance) {
+  %released = getelementptr %Instance, ptr %instance, i64 0, i32 3
+  store atomic i64 1, ptr %released release, align 8
+  ret void
+}
+
+define internal ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 %worker) {
+  %kernel = call ptr @field(ptr %instance, i64 0)
+  %host = call ptr @field(ptr %instance, i64 8)
+  %error = call ptr %kernel(ptr %frame, ptr %host, ptr %counter, i64 %worker)
+  ret ptr %error
+}
+
+define internal void @leave(ptr %job) {
+  %references = getelementptr %Job, ptr %job, i64 0, i32 3
+  %before = atomicrmw sub ptr %references, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %free, label %done
+free:
+  call void @free(ptr %job)
+  br label %done
+done:
+  ret void
+}
+
+; The gate is twice the number of tasks inside, plus 1 once it is shut. A task that comes later does nothing.
+define internal void @task(ptr %job) {
+  %gate = getelementptr %Job, ptr %job, i64 0, i32 1
+  %before = atomicrmw add ptr %gate, i64 2 acq_rel
+  %shut = trunc i64 %before to i1
+  br i1 %shut, label %done, label %work
+work:
+  %begun = getelementptr %Job, ptr %job, i64 0, i32 2
+  %others = atomicrmw add ptr %begun, i64 1 monotonic
+  %worker = add i64 %others, 1
+  %frame = call ptr @field(ptr %job, i64 32)
+  %instance = call ptr @field(ptr %job, i64 40)
+  call ptr @run(ptr %frame, ptr %instance, ptr %job, i64 %worker)
+  br label %done
+done:
+  atomicrmw sub ptr %gate, i64 2 acq_rel
+  call void @leave(ptr %job)
+  ret void
+}
+
+; The caller works too, and waits only for tasks that have begun: the pool may run them late, or inline.
+define internal void @share(ptr %frame, ptr %instance, ptr %job, i64 %workers) {
+start:
+  %arguments = alloca [5 x i64]
+  %references = getelementptr %Job, ptr %job, i64 0, i32 3
+  store i64 %workers, ptr %references
+  %frame.at = getelementptr %Job, ptr %job, i64 0, i32 4
+  store ptr %frame, ptr %frame.at
+  %instance.at = getelementptr %Job, ptr %job, i64 0, i32 5
+  store ptr %instance, ptr %instance.at
+  %task.at = getelementptr i8, ptr %arguments, i64 24
+  store ptr @task, ptr %task.at
+  %job.at = getelementptr i8, ptr %arguments, i64 32
+  store ptr %job, ptr %job.at
+  br label %schedule
+schedule:
+  %i = phi i64 [1, %start], [%next, %schedule]
+  call ptr @api(ptr %frame, i64 136, ptr %arguments, i64 40)
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %workers
+  br i1 %more, label %schedule, label %work
+work:
+  call ptr @run(ptr %frame, ptr %instance, ptr %job, i64 0)
+  %gate = getelementptr %Job, ptr %job, i64 0, i32 1
+  atomicrmw or ptr %gate, i64 1 acq_rel
+  br label %wait
+wait:
+  %spins = phi i64 [0, %work], [%spun, %spin], [%spun, %sleep]
+  %inside = load atomic i64, ptr %gate acquire, align 8
+  %empty = icmp eq i64 %inside, 1
+  br i1 %empty, label %done, label %spin
+spin:
+  %spun = add i64 %spins, 1
+  %patient = icmp slt i64 %spun, 500000
+  br i1 %patient, label %wait, label %sleep
+sleep:
+  call i32 @usleep(i32 50)
+  br label %wait
+done:
+  call void @leave(ptr %job)
+  ret void
+}
+
+; The threads of XLA's pool, or 1 if it has none.
+define internal i64 @threads(ptr %frame) {
+  %arguments = alloca [4 x i64]
+  %count = alloca i64
+  store i64 1, ptr %count
+  %count.at = getelementptr i8, ptr %arguments, i64 24
+  store ptr %count, ptr %count.at
+  call ptr @api(ptr %frame, i64 144, ptr %arguments, i64 32)
+  %threads = load i64, ptr %count
+  ret i64 %threads
+}
+
+define ptr @execute(ptr %frame) {
+  %slot = alloca ptr
+  %counter = alloca i64
+  %answered = call i1 @answered(ptr %frame)
+  br i1 %answered, label %done, label %find
+find:
+  store ptr null, ptr %slot
+  %missing = call ptr @state(ptr %frame, i64 112, ptr %slot)
+  %failed = icmp ne ptr %missing, null
+  br i1 %failed, label %fail, label %found
+found:
+  %instance = load ptr, ptr %slot
+  %most.at = getelementptr %Instance, ptr %instance, i64 0, i32 2
+  %most = load i64, ptr %most.at
+  %divisible = icmp sgt i64 %most, 1
+  br i1 %divisible, label %count, label %alone
+count:
+  %threads = call i64 @threads(ptr %frame)
+  %fewer = icmp slt i64 %threads, %most
+  %workers = select i1 %fewer, i64 %threads, i64 %most
+  %several = icmp sgt i64 %workers, 1
+  br i1 %several, label %allocate, label %alone
+allocate:
+  %job = call ptr @calloc(i64 1, i64 64)
+  %allocated = icmp ne ptr %job, null
+  br i1 %allocated, label %together, label %alone
+together:
+  call void @share(ptr %frame, ptr %instance, ptr %job, i64 %workers)
+  br label %done
+alone:
+  store i64 0, ptr %counter
+  %error = call ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 0)
+  ret ptr %error
+fail:
+  ret ptr %missing
+done:
+  ret ptr null
+}
