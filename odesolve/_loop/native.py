@@ -29,7 +29,7 @@ from .reporting import reporting_loop
 from .survey import is_wanted, lanes_for, runs_apart
 
 # A meter sees a batch in so many slabs, of at least so many members.
-_SLABS, _SMALLEST_SLAB = 50, 64
+_SLABS, _SMALLEST_SLAB = 50, 32
 
 
 def in_lockstep(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
@@ -138,6 +138,6 @@ def with_its_loops(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         outputs, shape = fused(
             lambda x: split_arrays(fn(*skeleton.fill(x)), is_traced), arrays, only_if=_has_only_wanted_loops
         )
-        return shape.fill(outputs)
+        return shape.fill([x if is_traced(x) else jnp.asarray(x) for x in outputs])
 
     return whole

@@ -19,6 +19,8 @@ from .program import Program
 _LARGEST_OPERATION, _LARGEST_PRODUCT = 2**14, 2**16
 # Lanes hold every element in a register of its own, so a longer step takes too long to compile.
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
+# A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
+_FEWEST_COUNTED = 16
 
 
 class Sizes(NamedTuple):
@@ -72,7 +74,8 @@ def runs_apart(program: Program, levels: Sequence[Level]) -> bool:
 
     It stays true under a further `vmap`, so a sweep can tell whether its run may have left no tape.
     """
-    return members_apart(program, levels) > 1 and is_wanted(program) and _suits_workers(program)
+    fewest = 2 if program.meter is None else _FEWEST_COUNTED
+    return members_apart(program, levels) >= fewest and is_wanted(program) and _suits_workers(program)
 
 
 def lanes_for(program: Program, members: int, directions: int) -> int:

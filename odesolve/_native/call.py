@@ -56,6 +56,7 @@ def _launch(kernel: Kernel, operands: Leaves, avals: Sequence[Any], workers: int
 
 def _lower(context: Any, *operands: Any, kernel: Kernel, avals: Any, workers: int) -> Any:
     if calls := Calls(kernel.calls) if kernel.calls else None:
+        # A program with a host callback runs, and so raises, before its call returns.
         context.module_context.add_host_callback(calls)
     return jax.ffi.ffi_lowering(TARGET)(context, *operands, code=attribute(kernel.text, workers, calls))
 

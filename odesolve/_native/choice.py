@@ -28,6 +28,7 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     `ODESOLVE_BACKEND` sets the default.
 
     Example:
+        >>> import odesolve
         >>> with odesolve.backend("xla"):
         ...     result = odesolve.solve_ivp(lambda t, y: -y, (0, 1), [1.0])
         >>> print(result.y[0, -1].round(3))

@@ -6,6 +6,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+# LLVM's time to select and schedule instructions grows as the square of a block's length.
+_LONGEST_BLOCK = 500
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
@@ -36,18 +39,22 @@ class Code:
         self.lines: list[str] = []
         self.prelude: list[str] = []
         self.declarations: dict[str, None] = {}
+        self.functions: dict[str, str] = {}
+        self.inlined = 0  # Elementary functions.
         self.constants: dict[Hashable, Any] = {}
         self.known: dict[Hashable, Any] = {}
         self.storages: list[Any] = []
         self.loops: list[Extent] = []
         self.mask: Mask | None = None
-        self.block = "start"
+        self.block, self._began = "start", 0
         self._numbers = itertools.count()
 
     def name(self) -> str:
         return f"v{next(self._numbers)}"
 
     def define(self, instruction: str) -> str:
+        if len(self.lines) - self._began > _LONGEST_BLOCK:
+            self._split()
         name = f"%v{next(self._numbers)}"
         self.lines.append(f"{name} = {instruction}")
         return name
@@ -63,7 +70,21 @@ class Code:
 
     def begin(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.block = label
+        self.block, self._began = label, len(self.lines)
+
+    def _split(self) -> None:
+        """By a branch that is never taken, which LLVM cannot know."""
+        name, never, onward = f"%{self.name()}", self.name(), self.name()
+        self.declare("@zero = internal constant i1 false")
+        self.lines += [f"{name} = load volatile i1, ptr @zero", f"br i1 {name}, label %{never}, label %{onward}, !prof !0"]
+        self.lines += [f"{never}:", "call void @llvm.trap()", "unreachable"]
+        self.declare('declare void @llvm.trap()\n!0 = !{!"branch_weights", i32 0, i32 1}')
+        self.begin(onward)
+
+    def phi(self, text: str) -> str:
+        """These must stand together at the start of a block."""
+        self._began = len(self.lines)
+        return self.define(f"phi {text}")
 
     def declare(self, text: str) -> None:
         self.declarations[text] = None

@@ -12,9 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from .code import Code
 from .flow import any_lane, branch
+from .values import put, suffix, type_of
 from .values import F32, F64, Element, Value, bitcast, call, cast, compare, equal, inserted, intrinsic, select, widened
 
+# A call spills every register, but more copies than these take too long to compile.
+_MOST_INLINED = 32
 _LOG_2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874723")
 
@@ -25,14 +29,29 @@ def _pieces(exact: Fraction, dtype: np.dtype, count: int) -> list[float]:
     return [first, *_pieces(exact - Fraction(first), dtype, count - 1)] if count else []
 
 
+def outlined(name: str, fn: Callable[..., Value], *arguments: Value) -> Value:
+    """`fn` on vectors, as a function of its own that is compiled once."""
+    code, dtype, width = arguments[0].code, arguments[0].dtype, max(x.width for x in arguments)
+    name, kind = f"{name}.{suffix(dtype, width)}", type_of(dtype, width)
+    if name not in code.functions:
+        inner = Code(code.lanes, code.width, code.limit)
+        inner.declarations, inner.functions = code.declarations, code.functions
+        parameters = [Value(inner, f"%x{i}", dtype, width) for i in range(len(arguments))]
+        result, head = fn(*parameters), f"define internal {kind} @{name}({', '.join(x.typed for x in parameters)})"
+        code.functions[name] = "\n".join([f"{head} memory(none) willreturn #0 {{", "start:", *inner.lines, f"ret {result.typed} }}"])
+    return put(code, f"call {kind} @{name}({', '.join(widened(x, width).typed for x in arguments)})", dtype, width)
+
+
 def libm(name: str, *arguments: Value) -> Value:
-    dtype, width = arguments[0].dtype, max(x.width for x in arguments)
-    if width == 1:
-        return call(name + "f" * (dtype == F32), dtype, 1, *arguments)
-    result = Value(arguments[0].code, "poison", dtype, width)
-    for i in range(width):
-        result = inserted(result, libm(name, *(x if x.width == 1 else Element(x, i) for x in arguments)), i)
-    return result
+    def one_by_one(*vectors: Value) -> Value:
+        result = Value(vectors[0].code, "poison", vectors[0].dtype, vectors[0].width)
+        for i in range(result.width):
+            result = inserted(result, libm(name, *(Element(x, i) for x in vectors)), i)
+        return result
+
+    if any(x.width > 1 for x in arguments):
+        return outlined(f"libm.{name}", one_by_one, *arguments)
+    return call(name + "f" * (arguments[0].dtype == F32), arguments[0].dtype, 1, *arguments)
 
 
 def _for_vectors(fn: Callable[..., Value]) -> Callable[..., Value]:
@@ -40,7 +59,11 @@ def _for_vectors(fn: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(fn)
     def chosen(*arguments: Value) -> Value:
-        return fn(*arguments) if any(x.width > 1 for x in arguments) else libm(fn.__name__, *arguments)
+        code = arguments[0].code
+        if all(x.width == 1 for x in arguments):
+            return libm(fn.__name__, *arguments)
+        code.inlined += 1
+        return fn(*arguments) if code.inlined <= _MOST_INLINED else outlined(fn.__name__, fn, *arguments)
 
     return chosen
 
@@ -197,26 +220,7 @@ def _circular(name: str, x: Value, combine: Callable[[Value, Value, Value], Valu
     cosine = fma(square, polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1)
     result = combine(select(equal(x, 0), x, sine), cosine, quadrant)
     is_huge = (absolute(x) > (1e9 if x.dtype == F64 else 1e5)) & (absolute(x) < math.inf)
-    return branch(any_lane(is_huge), lambda: [select(is_huge, _out_of_line(name, x), result)], lambda: [result])[0]
-
-
-def _out_of_line(name: str, x: Value) -> Value:
-    """`libm` in a loop of its own, which is compiled once."""
-    scalar, full = Element(x, 0).type, name + "f" * (x.dtype == F32)
-    x.code.declare(f"declare {scalar} @{full}({scalar}) memory(none) nounwind willreturn")
-    x.code.declare(f"""define internal {x.type} @{full}.{x.width}({x.type} %x) cold noinline #0 {{
-start: br label %each
-each: %i = phi i32 [0, %start], [%next, %each]
-%old = phi {x.type} [%x, %start], [%new, %each]
-%argument = extractelement {x.type} %old, i32 %i
-%result = call {scalar} @{full}({scalar} %argument)
-%new = insertelement {x.type} %old, {scalar} %result, i32 %i
-%next = add i32 %i, 1
-%more = icmp slt i32 %next, {x.width}
-br i1 %more, label %each, label %done
-done: ret {x.type} %new
-}}""")
-    return Value(x.code, x.code.define(f"call {x.type} @{full}.{x.width}({x.typed})"), x.dtype, x.width)
+    return branch(any_lane(is_huge), lambda: [select(is_huge, libm(name, x), result)], lambda: [result])[0]
 
 
 def _sine(sine: Value, cosine: Value, quadrant: Value) -> Value:

@@ -81,7 +81,7 @@ def _digamma(x: Array) -> Array:
     z, series = y + 10, (0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
     value = jnp.log(z) - 0.5 / z - horner(series, 1 / (z * z)) - sum(1 / (y + k) for k in range(10))
     reflected = jnp.where(x == jnp.round(x), np.nan, value - math.pi / jnp.tan(math.pi * (x - jnp.round(x))))
-    return jnp.where(x < 0.5, reflected, value)
+    return jnp.where(x == 0, -1 / x, jnp.where(x < 0.5, reflected, value))
 
 
 def _for_each_key(fn: Callable[..., Array], keys: Array) -> Array:

@@ -9,9 +9,9 @@ Values = list[Value]
 
 
 def _leave(code: Code, values: Values, label: str) -> list[str]:
-    incoming = [f"[{x.text}, %{code.block}]" for x in values]
+    texts = [x.text for x in values]
     code.do(f"br label %{label}")
-    return incoming
+    return [f"[{text}, %{code.block}]" for text in texts]
 
 
 def branch(flag: Value, on_true: Callable[[], Values], on_false: Callable[[], Values]) -> Values:
@@ -28,7 +28,7 @@ def branch(flag: Value, on_true: Callable[[], Values], on_false: Callable[[], Va
             incoming.append(_leave(code, values, done))
     code.begin(done)
     phis = zip(values, *incoming, strict=True)
-    return [Value(code, code.define(f"phi {x.type} {a}, {b}"), x.dtype, x.width) for x, a, b in phis]
+    return [Value(code, code.phi(f"{x.type} {a}, {b}"), x.dtype, x.width) for x, a, b in phis]
 
 
 def loop(code: Code, init: Values, test: Callable[[Values], Value], body: Callable[[Values], Values]) -> Values:
@@ -38,7 +38,7 @@ def loop(code: Code, init: Values, test: Callable[[Values], Value], body: Callab
     with code.repeated():
         code.begin(head)
         first = len(code.lines)
-        values = [Value(code, code.define(f"phi {x.type}"), x.dtype, x.width) for x in init]
+        values = [Value(code, code.phi(x.type), x.dtype, x.width) for x in init]
         going = test(values)
         code.do(f"br {going.typed}, label %{inside}, label %{done}")
         with code.scope():

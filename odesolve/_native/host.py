@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,14 +28,16 @@ class HostCall(NamedTuple):
     fn: Callable[..., Any]
     types: Sequence[tuple[tuple[int, ...], np.dtype]]
 
-    def __call__(self, pointers: Any) -> None:
-        *operands, result = (_viewed(pointers[i], *kind) for i, kind in enumerate(self.types))
-        result[...] = self.fn(*(x.copy() for x in operands))
+    def __call__(self, pointers: int) -> None:
+        *addresses, target = (ctypes.c_void_p * len(self.types)).from_address(pointers)
+        *operands, (shape, dtype) = self.types
+        result = np.asarray(self.fn(*map(_read, addresses, operands)), dtype).reshape(shape)
+        ctypes.memmove(target, result.tobytes(), result.nbytes)
 
 
-def _viewed(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = int(np.prod(shape, dtype=int)) * dtype.itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address) if size else bytearray(), dtype).reshape(shape)
+def _read(address: int, kind: tuple[tuple[int, ...], np.dtype]) -> np.ndarray:
+    shape, dtype = kind
+    return np.ndarray(shape, dtype, ctypes.string_at(address, math.prod(shape) * dtype.itemsize))
 
 
 _host_p = Primitive("odesolve_host")
@@ -100,7 +103,7 @@ def _invoke(code: Code, number: int, buffers: Sequence[arrays.Stored]) -> None:
     for i, buffer in enumerate(buffers):
         code.do(f"store ptr {buffer.storage.pointer}, ptr {code.define(f'getelementptr ptr, ptr {pointers}, i64 {i}')}")
         touch(code, buffer.storage)
-    error = code.define(f"call ptr %host(ptr %frame, i64 {number}, ptr {pointers}) cold")
+    error = code.define(f"call ptr %python(ptr %calls, ptr %frame, i64 {number}, ptr {pointers}) cold")
     code.do(f"br i1 {code.define(f'icmp ne ptr {error}, null')}, label %{failed}, label %{done}")
     code.begin(failed)
     code.do(f"ret ptr {error}")

@@ -1,14 +1,26 @@
 ; The FFI handler behind every kernel. The offsets are those of `xla/ffi/api/c_api.h`, version 0.3.
 
-%Instance = type { ptr, ptr, i64, i64 }  ; kernel, host, workers, whether XLA has released it
+%Instance = type { ptr, ptr, i64, i64 }  ; kernel, Python function, workers, whether XLA has released it
 %Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
 
 @type_id = global i64 0
 @load = global ptr null
+@describe = global ptr null
+@three_numbers = private constant [4 x i8] c"KKK\00"
+@one_object = private constant [4 x i8] c"(O)\00"
+@interrupted = private constant [19 x i8] c"\0AKeyboardInterrupt\00"
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @usleep(i32)
+declare ptr @PyBytes_AsString(ptr)
+declare void @PyErr_Clear()
+declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare void @PyErr_NormalizeException(ptr, ptr, ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare void @Py_DecRef(ptr)
 
 define internal ptr @field(ptr %base, i64 %offset) {
   %at = getelementptr i8, ptr %base, i64 %offset
@@ -27,6 +39,58 @@ define internal ptr @api(ptr %frame, i64 %offset, ptr %arguments, i64 %size) {
   %api = call ptr @field(ptr %frame, i64 16)
   %function = call ptr @field(ptr %api, i64 %offset)
   %error = call ptr %function(ptr %arguments)
+  ret ptr %error
+}
+
+; Python's present exception, as an error of XLA's. Only a second Ctrl-C can keep it from being described.
+define internal ptr @exception(ptr %frame) {
+start:
+  %arguments = alloca [4 x i64]
+  %type.at = alloca ptr
+  %value.at = alloca ptr
+  %trace.at = alloca ptr
+  call void @PyErr_Fetch(ptr %type.at, ptr %value.at, ptr %trace.at)
+  call void @PyErr_NormalizeException(ptr %type.at, ptr %value.at, ptr %trace.at)
+  %type = load ptr, ptr %type.at
+  %value = load ptr, ptr %value.at
+  %trace = load ptr, ptr %trace.at
+  %describe = load ptr, ptr @describe
+  %bytes = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %describe, ptr @one_object, ptr %value)
+  %described = icmp ne ptr %bytes, null
+  br i1 %described, label %read, label %create
+read:
+  %text = call ptr @PyBytes_AsString(ptr %bytes)
+  br label %create
+create:
+  %message = phi ptr [@interrupted, %start], [%text, %read]
+  store <4 x i64> <i64 32, i64 0, i64 0, i64 13>, ptr %arguments, align 8
+  %message.at = getelementptr i8, ptr %arguments, i64 16
+  store ptr %message, ptr %message.at
+  %api = call ptr @field(ptr %frame, i64 16)
+  %function = call ptr @field(ptr %api, i64 48)
+  %error = call ptr %function(ptr %arguments)
+  call void @PyErr_Clear()
+  call void @Py_DecRef(ptr %bytes)
+  call void @Py_DecRef(ptr %type)
+  call void @Py_DecRef(ptr %value)
+  call void @Py_DecRef(ptr %trace)
+  ret ptr %error
+}
+
+; A callback of ctypes would swallow a Ctrl-C that struck before its first line.
+define internal ptr @python(ptr %function, ptr %frame, i64 %number, ptr %pointers) {
+start:
+  %lock = call i32 @PyGILState_Ensure()
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %function, ptr @three_numbers, ptr %frame, i64 %number, ptr %pointers)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %fail, label %done
+fail:
+  %exception = call ptr @exception(ptr %frame)
+  br label %done
+done:
+  %error = phi ptr [null, %start], [%exception, %fail]
+  call void @Py_DecRef(ptr %result)
+  call void @PyGILState_Release(i32 %lock)
   ret ptr %error
 }
 
@@ -75,7 +139,7 @@ define ptr @instantiate(ptr %frame) {
 load:
   store ptr null, ptr %slot
   %loader = load ptr, ptr @load
-  %error = call ptr %loader(ptr %frame, ptr %slot)
+  %error = call ptr @python(ptr %loader, ptr %frame, i64 0, ptr %slot)
   %failed = icmp ne ptr %error, null
   br i1 %failed, label %fail, label %keep
 keep:
@@ -95,8 +159,8 @@ define void @release(ptr %instance) {
 
 define internal ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 %worker) {
   %kernel = call ptr @field(ptr %instance, i64 0)
-  %host = call ptr @field(ptr %instance, i64 8)
-  %error = call ptr %kernel(ptr %frame, ptr %host, ptr %counter, i64 %worker)
+  %calls = call ptr @field(ptr %instance, i64 8)
+  %error = call ptr %kernel(ptr %frame, ptr @python, ptr %calls, ptr %counter, i64 %worker)
   ret ptr %error
 }
 

@@ -9,6 +9,7 @@ from jax import grad, vmap
 import odesolve as ode
 from odesolve._core.jaxprs import walk
 from odesolve._loop import kernel
+from odesolve._native import blocks
 from tests.common import close, decay, solve
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The loops are seen as they become kernels.")
@@ -21,15 +22,33 @@ EULER = {"solver": ode.Euler(), "dt0": 1.0, "controller": ode.ConstantStepSize()
 WEIGHTS = np.r_[(1 - 1 / N) ** np.arange(N - 1)[::-1], 0]
 
 
-@pytest.fixture(autouse=True)
-def _no_loop_goes_through_a_long_array(monkeypatch):
+def _watch_xla(monkeypatch):
     loops, fits = [], kernel.fits_one_kernel
     monkeypatch.setenv("ODESOLVE_CPU_KERNEL", "1")
-    monkeypatch.setattr(kernel, "fits_one_kernel", lambda loop, *lanes: loops.append(loop) or fits(loop, *lanes))
+    monkeypatch.setattr(kernel, "fits_one_kernel", lambda loop: loops.append(loop) or fits(loop))
     yield
     in_place = {"cond", "dynamic_update_slice", "jit", "scan", "scatter", "scatter-add", "while"}
     whole = {x.primitive.name for x in walk(loops) if any({N, N + 1} & set(v.aval.shape) for v in x.outvars)}
     assert loops and whole <= in_place
+
+
+def _watch_native(monkeypatch):
+    passes, fold = [], blocks.fold_blocks
+
+    def watched(code, shape, *rest):
+        is_worker = any("atomicrmw" in line for line in code.lines)  # Its outermost loop is over members.
+        passes.append(len(code.loops) > is_worker and bool({N, N + 1} & set(shape)))
+        return fold(code, shape, *rest)
+
+    monkeypatch.setattr(blocks, "fold_blocks", watched)
+    yield
+    assert not any(passes)
+
+
+@pytest.fixture(autouse=True, params=["auto", pytest.param("xla", marks=slow)])
+def _no_loop_goes_through_a_long_array(request, monkeypatch):
+    with ode.backend(request.param):
+        yield from (_watch_xla if request.param == "xla" else _watch_native)(monkeypatch)
 
 
 READS = {

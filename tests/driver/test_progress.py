@@ -57,7 +57,8 @@ def test_tqdm(capsys):
 
 def test_no_meter_means_no_callback():
     def lowered(meter):
-        return jax.jit(lambda rate: final(rate, meter, throw=False)).lower(1.0).as_text()
+        with ode.backend("xla"):
+            return jax.jit(lambda rate: final(rate, meter, throw=False)).lower(1.0).as_text()
 
     assert "callback" in lowered(TEXT) and "callback" not in lowered(ode.NoProgressMeter())
 

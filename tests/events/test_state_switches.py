@@ -159,7 +159,7 @@ def test_a_continuous_field_has_the_trace_that_it_has_with_no_search():
         return jax.nn.relu(y) + jax.nn.leaky_relu(y * t)
 
     located, plain = (
-        jax.jit(lambda y, flag=flag: end(field, 0, 1, y, locate_switches=flag)).lower(np.ones(3)).as_text()
+        jax.jit(lambda y, flag=flag: end(field, 0, 1, y, locate_switches=flag, throw=False)).lower(np.ones(3)).as_text()
         for flag in (True, False)
     )
     assert located == plain
