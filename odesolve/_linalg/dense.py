@@ -11,6 +11,7 @@ from .._core.flow import count
 from .._core.materialise import materialise
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
+from .._native.hints import with_native_form
 
 # Up to this size, elimination in plain array operations beats LAPACK, whose call keeps a loop from being one kernel.
 LARGEST_SMALL = 40
@@ -74,12 +75,43 @@ def invert(matrix: Array) -> Array:
     return jnp.linalg.solve(scales[:, None] * matrix, jnp.diag(scales))
 
 
+def _on_the_diagonal(matrix: Array) -> tuple[Array, Array]:
+    """The inverse with no search for pivots, and whether it is sound.
+
+    A pivot that is too small makes a later one far larger than its own entry, however rows and columns are scaled.
+    """
+    index, most = np.arange(len(matrix), dtype=np.int32), float(jnp.finfo(matrix.dtype).eps) ** -0.2
+
+    def eliminate(carry: tuple[Array, Array], k: Scalar) -> tuple[tuple[Array, Array], None]:
+        (work, is_sound), row = carry, read_row(carry[0], k)
+        column = lax.dynamic_index_in_dim(work, k, 1, allow_negative_indices=False)
+        pivot, entry = (lax.dynamic_slice(x, (k, k), (1, 1), allow_negative_indices=False)[0, 0] for x in (work, matrix))
+        row = jnp.where(index == k, 1, row) * (1 / pivot)
+        work = write_row(jnp.where(index[None] == k, 0, work) - column * row[None], k, row)
+        return (work, is_sound & (magnitude(pivot) > 0) & (magnitude(pivot) <= most * magnitude(entry))), None
+
+    return lax.scan(eliminate, (matrix, jnp.array(True)), index)[0]
+
+
+def _transposed_inverse(matrix: Array) -> Array:
+    return invert(matrix).T
+
+
+def _optimistic_inverse(matrix: Array) -> Array:
+    """In registers the search takes longer than the elimination, and most matrices of a stiff solve need none."""
+    inverse, is_sound = _on_the_diagonal(matrix.T)
+    return lax.cond(is_sound, lambda: inverse, lambda: _transposed_inverse(matrix))
+
+
+_small_inverse = with_native_form("odesolve_inverse", _transposed_inverse, _optimistic_inverse)
+
+
 @dataclass(frozen=True)
 class Inverse(DirectSolver):
     """For small matrices: each solve is then one product."""
 
     def factor(self, entries: Array) -> Array:
-        return invert(entries).T
+        return _small_inverse(entries) if len(entries) > 1 else 1 / entries
 
     def solve(self, factors: Array, b: Array, transposed: bool) -> Array:
         return product(factors, b) if transposed else product(b, factors)

@@ -36,7 +36,7 @@ ELEMENTWISE = frozenset(
 )
 _COMPUTING = ELEMENTWISE | frozenset(
     """
-    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_power odesolve_seeds pad reduce_and reduce_max
+    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_inverse odesolve_power odesolve_seeds pad reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze stack tile transpose unstack
     """.split()  # noqa: SIM905
 )

@@ -13,7 +13,7 @@ from .blocks import for_blocks, grid, indices
 from .code import Code
 from .memory import FIRST, Index, Storage, allocate, load, store, table
 from .tiles import Shape, Tile, apply, each, tile_of
-from .values import equal, select
+from .values import Value, equal, select
 
 Place = Sequence[Index]
 # Among so few positions, choosing in registers is quicker than going through memory.
@@ -47,6 +47,7 @@ class Formula:
     moves: frozenset[Storage] = frozenset()  # Those that it reads elsewhere than at the place that is asked for.
     depth: int = 0  # Of its arithmetic. At 0 it is only a view.
     minor: int = -1  # The axis along which it is quickest to read.
+    scalar: Value | None = None  # What it is filled with, if anything.
     is_unset: bool = False  # Whether its values do not matter.
 
 
@@ -85,7 +86,9 @@ def at(code: Code, x: Array, place: Place) -> Tile:
         return found if isinstance(found, np.ndarray) else tile_of([found], ())
     if isinstance(x, Stored):
         return load(code, x.storage, x.address(place))
-    if math.prod(x.shape[axis] for axis in moving) > MOST_CHOICES:
+    choices, count = math.prod(x.shape[axis] for axis in moving), math.prod(index.static.size for index in place)
+    count *= max(place[axis].dynamic.size for axis in moving)  # type: ignore[union-attr]
+    if choices > MOST_CHOICES or choices * count > 4 * MOST_CHOICES * code.width:
         return at(code, addressable(code, x), place)
     return _chosen(code, x, place, moving[0])
 
@@ -127,7 +130,14 @@ def empty(code: Code, shape: Shape, dtype: np.dtype, is_varying: bool) -> Stored
 
 def filled(shape: Shape, scalar: Tile, is_unset: bool = False) -> Formula:
     value = scalar.flat[0]
-    return Formula(shape, value.dtype, value.width > 1, lambda _: tile_of([value], ()), is_unset=is_unset)
+    return Formula(shape, value.dtype, value.width > 1, lambda _: tile_of([value], ()), scalar=value, is_unset=is_unset)
+
+
+def scalar_of(x: Array) -> Value | None:
+    """The value of every element, if that is plain."""
+    if isinstance(x, np.ndarray):
+        return x.item() if x.size == 1 else None
+    return x.scalar if isinstance(x, Formula) else None
 
 
 def in_memory(code: Code, x: Array) -> Stored:

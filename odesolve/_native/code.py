@@ -25,6 +25,11 @@ class Extent:
     end: int = 0
 
 
+def table_text(name: str, data: bytes) -> str:
+    escaped = "\\" + data.hex("\\")
+    return f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
+
+
 class Code:
     """SIMD registers hold either `lanes` members of a batch, or `width` elements of an array. The other number is 1.
 

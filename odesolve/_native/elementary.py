@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .code import Code
+from .code import Code, table_text
 from .flow import any_lane, branch
 from .values import put, suffix, type_of
 from .values import F32, F64, Element, Value, bitcast, call, cast, compare, equal, inserted, intrinsic, select, widened
@@ -252,10 +252,30 @@ _LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math
 _EXP2 = [1, *_fitted(lambda r: (2**r - 1) / r, 5, -0.5, 0.5)]
 
 
+@functools.lru_cache(64)
+def _power_tables(y: float, dtype: np.dtype) -> tuple[np.ndarray, list[float]]:
+    """The power of 2ᵉ for each exponent that a float can have, and a polynomial in its significand less 1.5."""
+    most = np.finfo(dtype).maxexp
+    binades = np.r_[0, 2.0 ** np.arange(2 - most, most), np.inf]
+    return (binades**y).astype(dtype), _fitted(lambda f: (1.5 + f) ** y, 7, -0.5, 0.5)
+
+
+def _known_power(x: Value, y: float) -> Value:
+    (powers, series), limits = _power_tables(y, x.dtype), np.finfo(x.dtype)
+    bits, one = bitcast(x, f"u{x.dtype.itemsize}"), (limits.maxexp - 1) << limits.nmant
+    significand = bitcast(bits & ((1 << limits.nmant) - 1) | one, x.dtype)
+    name = f"@powers.{x.dtype}.{np.float64(y).tobytes().hex()}"
+    x.code.declare(table_text(name, powers.tobytes()))
+    place = x.code.shared(f"getelementptr {x.type}, ptr {name}, {((bits << 1) >> (limits.nmant + 1)).typed}")
+    scale = put(x.code, f"load {x.type}, ptr {place}", x.dtype, 1)
+    return select(equal(x, x), scale, x) * polynomial(significand - 1.5, series)
+
+
 def single_power(x: Value, y: Value) -> Value:
     """Of `x` ≥ 0, to about 1e-6. It lies on the path from each step to the next, so it has no division and no call."""
-    e, f = _split(x)
-    logarithm = _at_ends_of_log(x, fma(f, polynomial(f, _LOG2_OVER_F), e))
-    exponent = _within(y * logarithm, -127, 128)
+    if x.width == 1 and y.known is not None and 0 < abs(y.known) <= 1:
+        return _known_power(x, y.known)
+    (e, f), most = _split(x), np.finfo(x.dtype).maxexp
+    exponent = _within(y * _at_ends_of_log(x, fma(f, polynomial(f, _LOG2_OVER_F), e)), 1 - most, most)
     whole, n = _rounded(exponent, 1)
     return select(equal(y, 0), 1, polynomial(exponent - whole, _EXP2) * _power_of_two(n, x.dtype))

@@ -112,7 +112,7 @@ def _counters(*, shape: tuple[int, ...], **_: Any) -> list[Array]:
     return [jnp.zeros(shape, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)]
 
 
-_DEFINITIONS: dict[str, Callable[..., Any]] = {
+DEFINITIONS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_position_of_extreme, jnp.max),
     "argmin": functools.partial(_position_of_extreme, jnp.min),
     "call_hi_primitive": lambda *x, _prim: jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, x))),
@@ -145,7 +145,7 @@ def _definition(equation: JaxprEqn) -> Callable[..., Any] | None:
             return COMPLEX[name]
         if name == "bitcast_convert_type" and dtypes[0].itemsize != dtypes[1].itemsize:
             return _bitcast
-    return _DEFINITIONS.get(name)
+    return DEFINITIONS.get(name)
 
 
 def _types(atoms: Sequence[Any]) -> tuple[tuple[Any, Any], ...]:

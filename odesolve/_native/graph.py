@@ -29,6 +29,7 @@ class Var:
     is_varying: bool = False  # Whether it may differ between lanes.
     is_indexed: bool = False  # Whether it is read or written at many places that are not static.
     uses: int = 0
+    root_of: "Var | None" = None  # That of which it is the square root.
 
     @property
     def size(self) -> int:
@@ -93,6 +94,7 @@ class Builder:
         seen, key = self._inner if depth else self._outermost, (name, shape, dtype, *inputs, *params.items())
         if (outputs := seen.get(key)) is None:
             outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
+            outputs[0].root_of = inputs[0] if name == "sqrt" else None
             self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equation))
         return outputs[0]
 

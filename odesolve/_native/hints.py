@@ -1,15 +1,29 @@
-"""Arrays about which the compiler is told more than their values."""
+"""What the compiler can be told beyond the values that a program computes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
+
+from .expansions import DEFINITIONS
 
 # Beyond this size, a row of seeds is not held in registers.
 MOST_SEEDED = 128
+
+
+def with_native_form(name: str, plain: Callable[[Array], Array], native: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`plain`, for which a kernel takes `native`. Its result has the type of its argument."""
+    primitive, DEFINITIONS[name] = Primitive(name), native
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(lambda aval: aval)
+    ad.primitive_jvps[primitive] = lambda x, dx: jax.jvp(plain, tuple(x), tuple(map(ad.instantiate_zeros, dx)))
+    batching.primitive_batchers[primitive] = lambda x, dims: (jax.vmap(plain, dims[0])(*x), 0)
+    mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
+    return primitive.bind
 
 
 def seeds(colours: np.ndarray, dtype: Any) -> Array:

@@ -21,8 +21,8 @@ from .values import F64, TYPES
 from .workers import emit_claim, emit_count, emit_put
 
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
-# The most vectors of an array in registers: without lanes, and with them.
-_LIMITS = 16, 32
+# The most elements of an array in registers: without lanes, and with them.
+_LIMITS = 128, 32
 # Where `xla/ffi/api/c_api.h` puts the lists of arguments and results in a call frame, and the data in a buffer.
 _ARGUMENTS, _RESULTS, _DATA = 72, 112, 24
 _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -118,7 +118,7 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
         analysis.mark_varying(graph)
     analysis.mark_indexed(graph)
     analysis.mark_live(graph, set())
-    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1] * width), list[HostCall](), dict[int, int]()
+    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1]), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
         "input": functools.partial(_input, code, taken),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .code import Code, Extent, Mask
+from .code import Code, Extent, Mask, table_text
 from .elementwise import convert
 from .tiles import FEWEST_PACKED, Tile, apply, constants, each, elements_of, groups, packed, tile_of, vector_width
 from .values import BOOL, I8, I64, Element, Value, constant, put, select, suffix, type_of, vector_of, widened
@@ -75,10 +75,8 @@ def allocate(code: Code, dtype: np.dtype, size: int, is_varying: bool) -> Storag
 
 
 def table(code: Code, numbers: np.ndarray) -> Storage:
-    name, data = f"@{code.name()}", numbers.tobytes()
-    escaped = "\\" + data.hex("\\")
-    declaration = f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {_CACHE_LINE}'
-    return Storage(name, numbers.dtype, numbers.size, is_constant=True, declaration=declaration)
+    name = f"@{code.name()}"
+    return Storage(name, numbers.dtype, numbers.size, is_constant=True, declaration=table_text(name, numbers.tobytes()))
 
 
 def touch(code: Code, storage: Storage) -> None:

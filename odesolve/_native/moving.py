@@ -23,6 +23,7 @@ from .arrays import (
     minor_axis,
     moves,
     reads,
+    scalar_of,
     spread,
     whole,
     write,
@@ -68,6 +69,8 @@ class Site(NamedTuple):
 def elementwise(name: str, site: Site, *operands: Array, **params: Any) -> Array:
     """Each operand has the result's shape, or is a scalar."""
     code, fn, adds = site.code, functools.partial(ELEMENTWISE[name], **params), name in ("add", "add_any", "sub")
+    if name == "select_n" and (which := scalar_of(operands[0])) is not None and which.known is not None:
+        return operands[1 + min(max(int(which.known), 0), len(operands) - 2)]
     if site.is_small:
         return apply(code, fn, *(whole(code, x) for x in operands), adds=adds)
 
@@ -105,6 +108,8 @@ def _broadcast(site: Site, x: Array, axes: Sequence[int]) -> Array:
     def placed(place: Place) -> Place:
         return [place[axis] if size > 1 else FIRST for axis, size in zip(axes, x.shape, strict=True)]
 
+    if not site.is_small and (value := scalar_of(x)) is not None:
+        return filled(site.out.shape, tile_of([value], ()))
     if site.out.size == np.prod(x.shape):
         return _reshape(site, x)
     return site.view(computed(site.code, x), placed)

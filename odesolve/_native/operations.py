@@ -65,6 +65,12 @@ class Operation:
             return self.converted(operands[0])
         return self.node(self.name, *(self.full(x) if x.shape else x for x in operands), **params)
 
+    def odesolve_power(self, x: Var, y: Var) -> Var:
+        """The power of a norm need not wait for its square root."""
+        if x.root_of is not None:
+            x, y = x.root_of, self.node("mul", y, self.builder.constant(np.array(0.5, y.dtype)))
+        return self.node(self.name, x, y)
+
     def broadcast_in_dim(self, x: Var) -> Var:
         return self.builder.broadcast(x, self.shape, self.params["broadcast_dimensions"])
 
@@ -206,8 +212,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(Operation, name)
         for name in """
-        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota odesolve_seeds
-        odesolve_unset pad reduce_precision reshape rev slice split squeeze stack tile transpose unstack
+        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota odesolve_power
+        odesolve_seeds odesolve_unset pad reduce_precision reshape rev slice split squeeze stack tile transpose unstack
         """.split()  # noqa: SIM905
     },
     **_PAIRING,

@@ -99,7 +99,7 @@ def _gathered(elements: Sequence[Value], width: int) -> Value:
     return vector
 
 
-def _pays_to_pack(columns: list[list[Value]], adds: bool) -> bool:
+def _pays_to_pack(columns: list[list[Value]], size: int, adds: bool) -> bool:
     """Not if most of the work folds away, or if a few scalars would have to be gathered."""
     count = len(columns[0])
     if all(x.known is not None for column in columns for x in column):
@@ -108,8 +108,8 @@ def _pays_to_pack(columns: list[list[Value]], adds: bool) -> bool:
         zeros = sum(x.known == 0 for x in column) if adds else sum(isinstance(x, Zero) for x in column)
         if count <= 2 * zeros < 2 * count:
             return False
-    if count >= FEWEST_PACKED:
-        return True
+    if size >= FEWEST_PACKED:
+        return count > 1
     scalars = ({x for x in column if x.known is None and not isinstance(x, Element)} for column in columns)
     return count > 1 and all(len(x) <= 1 for x in scalars) and any(isinstance(x[-1], Element) for x in columns)
 
@@ -122,7 +122,7 @@ def apply(code: Code, fn: Callable[..., Value], *tiles: Tile, adds: bool = False
     results: list[Value] = []
     for group in groups(shape, code.width):
         parts = [column[group] for column in columns]
-        if _pays_to_pack(parts, adds):
+        if _pays_to_pack(parts, len(columns[0]), adds):
             results += elements_of(fn(*map(packed, parts)), len(parts[0]))
         else:
             results += map(fn, *parts)
