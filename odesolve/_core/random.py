@@ -4,6 +4,7 @@
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,13 +30,13 @@ _NUMERATOR = (1.25331415, 0.433732816, 0.0843282398, 0.0109897807, 0.00091109226
 _DENOMINATOR = (1.0, 0.0842697191, 0.0321886827, 0.0018811048, 0.000179240527, 1.28508737e-06)
 
 
-def threefry(k0: Array, k1: Array, x0: Array, x1: Array, *, rounds: int, word: int) -> Array:
-    """Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", SC11."""
+def threefry(k0: Any, k1: Any, x0: Any, x1: Any, *, rounds: int, word: int) -> Any:
+    """Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", SC11. On arrays or registers."""
     schedule = k0, k1, k0 ^ k1 ^ _PARITY
     x0, x1 = x0 + k0, x1 + k1
     for i in range(rounds):
         x0, turn = x0 + x1, _ROTATIONS[i % 8]
-        x1 = x0 ^ (lax.shift_left(x1, np.uint32(turn)) | lax.shift_right_logical(x1, np.uint32(32 - turn)))
+        x1 = x0 ^ ((x1 << np.uint32(turn)) | (x1 >> np.uint32(32 - turn)))
         if i % 4 == 3:
             n = i // 4 + 1
             x0, x1 = x0 + schedule[n % 3], x1 + schedule[(n + 1) % 3] + np.uint32(n)
@@ -53,9 +54,9 @@ def derive(key: Words, counter: Words) -> Words:
     return _hashed(key, counter, _KEY_ROUNDS, 0), _hashed(key, counter, _KEY_ROUNDS, 1)
 
 
-def quantile(u: Array) -> Array:
+def quantile(u: Any, log: Callable[[Any], Any] = jnp.log) -> Any:
     """√2 erf⁻¹(u) for `float32`, in half the time of `lax.erf_inv`."""
-    w = -jnp.log((1 - u) * (1 + u))
+    w = -log((1 - u) * (1 + u))
     return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
 
 
@@ -73,7 +74,7 @@ def _batch(operands: Any, dims: Any, **params: int) -> tuple[Array, int]:
     return _threefry_p.bind(*fronted, **params), 0
 
 
-# As single operations they are traced quickly, and lanes do not store their intermediate values.
+# As single operations they are traced quickly, and a kernel keeps their intermediate values in registers.
 _threefry_p = Primitive("odesolve_threefry")
 _threefry_p.def_impl(lambda *operands, **params: functools.partial(threefry, **params)(*map(jnp.asarray, operands)))
 _threefry_p.def_abstract_eval(lambda *avals, **_: avals[0])

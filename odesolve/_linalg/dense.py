@@ -85,7 +85,9 @@ def _on_the_diagonal(matrix: Array) -> tuple[Array, Array]:
     def eliminate(carry: tuple[Array, Array], k: Scalar) -> tuple[tuple[Array, Array], None]:
         (work, is_sound), row = carry, read_row(carry[0], k)
         column = lax.dynamic_index_in_dim(work, k, 1, allow_negative_indices=False)
-        pivot, entry = (lax.dynamic_slice(x, (k, k), (1, 1), allow_negative_indices=False)[0, 0] for x in (work, matrix))
+        pivot, entry = (
+            lax.dynamic_slice(x, (k, k), (1, 1), allow_negative_indices=False)[0, 0] for x in (work, matrix)
+        )
         row = jnp.where(index == k, 1, row) * (1 / pivot)
         work = write_row(jnp.where(index[None] == k, 0, work) - column * row[None], k, row)
         return (work, is_sound & (magnitude(pivot) > 0) & (magnitude(pivot) <= most * magnitude(entry))), None

@@ -39,8 +39,8 @@ class Code:
         mask: `None` while all lanes take part.
     """
 
-    def __init__(self, lanes: int, width: int, limit: int) -> None:
-        self.lanes, self.width, self.limit = lanes, width, limit
+    def __init__(self, lanes: int, width: int, limit: int, has_doubles: bool = True) -> None:
+        self.lanes, self.width, self.limit, self.has_doubles = lanes, width, limit, has_doubles
         self.lines: list[str] = []
         self.prelude: list[str] = []
         self.declarations: dict[str, None] = {}
@@ -53,6 +53,9 @@ class Code:
         self.mask: Mask | None = None
         self.block, self._began = "start", 0
         self._numbers = itertools.count()
+
+    def width_of(self, dtype: Any) -> int:
+        return self.width * 2 if self.width > 1 and self.has_doubles and dtype.itemsize == 4 else self.width
 
     def name(self) -> str:
         return f"v{next(self._numbers)}"
@@ -81,7 +84,10 @@ class Code:
         """By a branch that is never taken, which LLVM cannot know."""
         name, never, onward = f"%{self.name()}", self.name(), self.name()
         self.declare("@zero = internal constant i1 false")
-        self.lines += [f"{name} = load volatile i1, ptr @zero", f"br i1 {name}, label %{never}, label %{onward}, !prof !0"]
+        self.lines += [
+            f"{name} = load volatile i1, ptr @zero",
+            f"br i1 {name}, label %{never}, label %{onward}, !prof !0",
+        ]
         self.lines += [f"{never}:", "call void @llvm.trap()", "unreachable"]
         self.declare('declare void @llvm.trap()\n!0 = !{!"branch_weights", i32 0, i32 1}')
         self.begin(onward)

@@ -14,8 +14,24 @@ import numpy as np
 
 from .code import Code, table_text
 from .flow import any_lane, branch
-from .values import put, suffix, type_of
-from .values import F32, F64, Element, Value, bitcast, call, cast, compare, equal, inserted, intrinsic, select, widened
+from .values import (
+    F32,
+    F64,
+    Element,
+    Value,
+    bitcast,
+    call,
+    cast,
+    compare,
+    equal,
+    inserted,
+    intrinsic,
+    put,
+    select,
+    suffix,
+    type_of,
+    widened,
+)
 
 # A call spills every register, but more copies than these take too long to compile.
 _MOST_INLINED = 32
@@ -38,7 +54,9 @@ def outlined(name: str, fn: Callable[..., Value], *arguments: Value) -> Value:
         inner.declarations, inner.functions = code.declarations, code.functions
         parameters = [Value(inner, f"%x{i}", dtype, width) for i in range(len(arguments))]
         result, head = fn(*parameters), f"define internal {kind} @{name}({', '.join(x.typed for x in parameters)})"
-        code.functions[name] = "\n".join([f"{head} memory(none) willreturn #0 {{", "start:", *inner.lines, f"ret {result.typed} }}"])
+        code.functions[name] = "\n".join(
+            [f"{head} memory(none) willreturn #0 {{", "start:", *inner.lines, f"ret {result.typed} }}"]
+        )
     return put(code, f"call {kind} @{name}({', '.join(widened(x, width).typed for x in arguments)})", dtype, width)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from .._core.random import quantile, threefry
 from . import elementary
 from .elementary import absolute, libm
 from .values import (
@@ -181,6 +182,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "nextafter": _next_after,
     "not": operator.invert,
     "odesolve_power": elementary.single_power,
+    "odesolve_quantile": functools.partial(quantile, log=elementary.log),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "population_count": functools.partial(intrinsic, "ctpop"),
     "pow": _power,
@@ -197,5 +199,6 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {name: _plain(fn) for name, fn in
     "bitcast_convert_type": lambda x, new_dtype: bitcast(x, new_dtype),
     "convert_element_type": convert,
     "integer_pow": _integer_power,
+    "odesolve_threefry": threefry,
     "round": _round,
 }

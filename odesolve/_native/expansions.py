@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl as _fry
 
-from .._core.random import quantile, threefry
+from .._core.random import derive
 from .._core.trees import horner
 from .complexes import COMPLEX
 from .factors import FACTORS
@@ -123,8 +123,6 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "digamma": _digamma,
     "erf_inv": _inverse_erf,
     "iota_2x32_shape": _counters,
-    "odesolve_quantile": quantile,
-    "odesolve_threefry": threefry,
     "polynomial": lambda x, *coefficients, **_: horner(jnp.broadcast_arrays(x, *coefficients)[1:], x),
     "random_bits": _random_bits,
     "random_clone": lambda keys: keys,
@@ -132,7 +130,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "random_seed": lambda seeds, **_: _as_keys(jnp.vectorize(_fry.seed, signature="()->(2)")(seeds)),
     "random_split": lambda keys, *, shape, **_: _as_keys(_for_each_key(lambda key: _fry.split(key, shape), keys)),
     "sort": _sort,
-    "threefry2x32": lambda *x: [threefry(*jnp.broadcast_arrays(*x), rounds=20, word=i) for i in range(2)],
+    "threefry2x32": lambda *x: list(derive(x[:2], x[2:])),
     **FACTORS,
 }
 

@@ -15,7 +15,9 @@ from .expansions import DEFINITIONS
 MOST_SEEDED = 128
 
 
-def with_native_form(name: str, plain: Callable[[Array], Array], native: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def with_native_form(
+    name: str, plain: Callable[[Array], Array], native: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
     """`plain`, for which a kernel takes `native`. Its result has the type of its argument."""
     primitive, DEFINITIONS[name] = Primitive(name), native
     primitive.def_impl(plain)
@@ -37,9 +39,7 @@ def _plain_seeds(*, colours: tuple[int, ...], dtype: np.dtype) -> Array:
 
 _seeds_p = Primitive("odesolve_seeds")
 _seeds_p.def_impl(_plain_seeds)
-_seeds_p.def_abstract_eval(
-    lambda *, colours, dtype: jax.core.ShapedArray((max(colours) + 1, len(colours)), dtype)
-)
+_seeds_p.def_abstract_eval(lambda *, colours, dtype: jax.core.ShapedArray((max(colours) + 1, len(colours)), dtype))
 mlir.register_lowering(_seeds_p, mlir.lower_fun(_plain_seeds, multiple_results=False))
 
 

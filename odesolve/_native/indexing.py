@@ -17,6 +17,7 @@ from .arrays import (
     at,
     computed,
     in_memory,
+    moves,
     reads,
     visit_parts,
     whole,
@@ -69,11 +70,13 @@ def is_spare(code: Code, x: Array, is_varying: bool, busy: frozenset[Storage] | 
 
 
 def _writable(site: Site, x: Array, *others: Array) -> Stored:
-    if is_spare(site.code, x, site.out.is_varying, site.busy() | reads(*others)):
-        assert isinstance(x, Stored)
-        return Stored(x.storage, x.shape)
-    write(site.code, copy := site.empty(), x)
-    return copy
+    """`x` in memory that may be written over. A formula takes that of an array whose elements it replaces."""
+    code, busy, out = site.code, site.busy() | reads(*others) | moves(x), site.out
+    candidates = (Stored(y, x.shape) for y in sorted(reads(x), key=lambda y: y.pointer) if y.dtype == out.dtype)
+    target = next((y for y in candidates if is_spare(code, y, out.is_varying, busy)), None) or site.empty()
+    if not (isinstance(x, Stored) and x.storage is target.storage):
+        write(code, target, x)
+    return target
 
 
 def _put(code: Code, target: Tile | Stored, place: Place, values: Tile) -> None:

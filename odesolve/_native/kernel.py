@@ -112,13 +112,13 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
     width = target.vector_bytes // 8 if lanes == 1 else 1
     graph, constants = checked_graph(closed, width)
-    if lanes == 1 and not any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs):
-        width *= 2
+    has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
+    width *= 2 if lanes == 1 and not has_doubles else 1
     if lanes > 1:
         analysis.mark_varying(graph)
     analysis.mark_indexed(graph)
     analysis.mark_live(graph, set())
-    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1]), list[HostCall](), dict[int, int]()
+    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
         "input": functools.partial(_input, code, taken),

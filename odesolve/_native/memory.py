@@ -185,7 +185,7 @@ def _are_adjacent(places: list[tuple[int, Value | None]]) -> bool:
 def load(code: Code, storage: Storage, address: Index) -> Tile:
     shape, places = _places(address)
     found: dict[tuple[int, Value | None], Value] = {}
-    for group in groups(shape, code.width) if len(places) >= FEWEST_PACKED else ():
+    for group in groups(shape, code.width_of(storage.dtype)) if len(places) >= FEWEST_PACKED else ():
         if _are_adjacent(run := places[group]):
             found.update(zip(run, elements_of(_load(code, storage, *run[0], len(run)), len(run)), strict=True))
     for place in places:
@@ -198,7 +198,7 @@ def load(code: Code, storage: Storage, address: Index) -> Tile:
 def store(code: Code, storage: Storage, address: Index, tile: Tile) -> None:
     shape, places = _places(address, tile.shape)
     elements = np.broadcast_to(tile, shape).ravel().tolist()
-    for group in groups(shape, code.width):
+    for group in groups(shape, code.width_of(storage.dtype)):
         run, values = places[group], elements[group]
         if _are_adjacent(run) and (len(places) >= FEWEST_PACKED or isinstance(values[0], Element)):
             _store(code, storage, *run[0], packed(values), len(run))

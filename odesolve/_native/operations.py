@@ -17,7 +17,7 @@ _REDUCTIONS = {f"reduce_{x}": x for x in ("and", "max", "min", "or", "xor")} | {
     "reduce_prod": "mul",
 }
 _SCATTERS = {"scatter": ""} | {f"scatter-{x}": x for x in ("add", "max", "min", "mul", "sub")}
-_KEPT_PARAMS = ("new_dtype", "rounding_method", "y")
+_KEPT_PARAMS = ("new_dtype", "rounding_method", "rounds", "word", "y")
 # These treat the two parts of a complex number or a key alike and apart.
 PARTWISE = frozenset(
     """

@@ -120,7 +120,7 @@ def apply(code: Code, fn: Callable[..., Value], *tiles: Tile, adds: bool = False
     if code.width == 1 or len(columns[0]) <= 1:
         return tile_of(list(map(fn, *columns)), shape)
     results: list[Value] = []
-    for group in groups(shape, code.width):
+    for group in groups(shape, code.width_of(columns[-1][0].dtype)):
         parts = [column[group] for column in columns]
         if _pays_to_pack(parts, len(columns[0]), adds):
             results += elements_of(fn(*map(packed, parts)), len(parts[0]))
@@ -138,22 +138,25 @@ def reduced(code: Code, combine: Callable[[Value, Value], Value], tile: Tile) ->
     return tile[..., 0]
 
 
-def _carried_groups(code: Code, shape: Shape) -> Sequence[slice]:
+def _carried_groups(code: Code, shape: Shape, dtype: np.dtype) -> Sequence[slice]:
     size = math.prod(shape)
-    return groups(shape, code.width) if size >= FEWEST_PACKED else [slice(i, i + 1) for i in range(size)]
+    return groups(shape, code.width_of(dtype)) if size >= FEWEST_PACKED else [slice(i, i + 1) for i in range(size)]
 
 
 def to_registers(code: Code, tile: Tile, is_varying: bool) -> list[Value]:
     """The form in which a tile passes from one block to another. It `is_varying` if it differs between lanes."""
     elements = tile.ravel().tolist()
-    if code.width == 1:
+    if code.width == 1 or not elements:
         return [widened(x, code.lanes if is_varying else 1) for x in elements]
-    return [widened(packed(elements[x]), vector_width(x.stop - x.start)) for x in _carried_groups(code, tile.shape)]
+    return [
+        widened(packed(elements[x]), vector_width(x.stop - x.start))
+        for x in _carried_groups(code, tile.shape, elements[0].dtype)
+    ]
 
 
 def from_registers(code: Code, registers: list[Value], shape: Shape) -> Tile:
     """It takes its own from the front of the list."""
-    if code.width == 1:
+    if code.width == 1 or 0 in shape:
         return tile_of([registers.pop(0) for _ in range(math.prod(shape))], shape)
-    counts = [group.stop - group.start for group in _carried_groups(code, shape)]
+    counts = [group.stop - group.start for group in _carried_groups(code, shape, registers[0].dtype)]
     return tile_of([x for count in counts for x in elements_of(registers.pop(0), count)], shape)

@@ -6,7 +6,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-SHAPES = [(), (), (2,), (3,), (6,), (9,), (37,), (150,), (2, 3), (5, 7), (7, 5), (12, 12), (40, 4), (3, 2, 5), (4, 9, 6)]
+SHAPES = [
+    (),
+    (),
+    (2,),
+    (3,),
+    (6,),
+    (9,),
+    (37,),
+    (150,),
+    (2, 3),
+    (5, 7),
+    (7, 5),
+    (12, 12),
+    (40, 4),
+    (3, 2, 5),
+    (4, 9, 6),
+]
 
 
 class Program:
@@ -16,7 +32,16 @@ class Program:
         self.random, self.values, self.depth = random.Random(seed), list(values), depth
 
     def extended(self, count):
-        simple = [self.arithmetic, self.arithmetic, self.view, self.join, self.read, self.write, self.write, self.reduce]
+        simple = [
+            self.arithmetic,
+            self.arithmetic,
+            self.view,
+            self.join,
+            self.read,
+            self.write,
+            self.write,
+            self.reduce,
+        ]
         simple += [self.product, self.gather, self.scatter]
         for _ in range(count):
             self.values += self.random.choice(simple + [self.branch, self.loop, self.scan] * (self.depth > 0))()
@@ -43,7 +68,11 @@ class Program:
         y = self.shaped(self.random.choice([x.shape, x.shape, x.shape[1:], ()]))
         floats = lambda x, y: (jnp.float64(x % 64) * jnp.float64(y % 64) / 4).astype(int)  # noqa: E731
         choose = lambda x, y: jnp.where(x % 3 == 0, y, x + 1)  # noqa: E731
-        return [self.random.choice([jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.bitwise_xor, floats, choose])(x, y)]
+        return [
+            self.random.choice([jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.bitwise_xor, floats, choose])(
+                x, y
+            )
+        ]
 
     def view(self):
         x = self.any(1)
@@ -53,10 +82,14 @@ class Program:
         x = self.any(1)
         if x.size > 400:
             return [jnp.roll(x, 1, -1)]
-        return [jnp.concatenate([self.shaped(x.shape[1:])[None], x]), jnp.pad(x, (0, 1))][self.random.randrange(2) :][:1]
+        return [jnp.concatenate([self.shaped(x.shape[1:])[None], x]), jnp.pad(x, (0, 1))][self.random.randrange(2) :][
+            :1
+        ]
 
     def _window(self, x):
-        return [self.random.choice([1, 1, size, size, (size + 1) // 2]) for size in x.shape], list(map(self.index, x.shape))
+        return [self.random.choice([1, 1, size, size, (size + 1) // 2]) for size in x.shape], list(
+            map(self.index, x.shape)
+        )
 
     def read(self):
         sizes, starts = self._window(x := self.any(1))

@@ -33,7 +33,12 @@ def keys(a, x, i):
 
 
 def triangular(a, x, i):
-    flags = [(True, True, False, False), (True, False, True, True), (False, True, True, False), (False, False, False, True)]
+    flags = [
+        (True, True, False, False),
+        (True, False, True, True),
+        (False, True, True, False),
+        (False, False, False, True),
+    ]
     names = "left_side", "lower", "transpose_a", "unit_diagonal"
     matrix = a / len(a) + jnp.eye(len(a))
     return [lax.linalg.triangular_solve(matrix, a, conjugate_a=f[2], **dict(zip(names, f, strict=True))) for f in flags]
@@ -41,21 +46,51 @@ def triangular(a, x, i):
 
 # Each takes a square matrix, a vector and an index that may be out of range.
 OPERATIONS = {
-    "views": lambda a, x, i: [a.T[::-1, 1::2] * 2, a.reshape(-1)[1:] + 1, jnp.tile(x, (2, 2)), (a + x[:, None]).T.ravel()],
-    "joins": lambda a, x, i: [jnp.vstack([a, x, a[:0]]), jnp.stack([x, -x], 1), jnp.roll(a, 1, 1), *jnp.split(a, [1, 1])],
+    "views": lambda a, x, i: [
+        a.T[::-1, 1::2] * 2,
+        a.reshape(-1)[1:] + 1,
+        jnp.tile(x, (2, 2)),
+        (a + x[:, None]).T.ravel(),
+    ],
+    "joins": lambda a, x, i: [
+        jnp.vstack([a, x, a[:0]]),
+        jnp.stack([x, -x], 1),
+        jnp.roll(a, 1, 1),
+        *jnp.split(a, [1, 1]),
+    ],
     "pads": lambda a, x, i: [lax.pad(a, x[0], [(1, 2, 1), (-1, 1, 0)]), lax.pad(x, x[1], [(-3, -1, 2)])],
     "slices": lambda a, x, i: [a[i], a[:, i], lax.dynamic_slice(a, (i, -i), (2, 2)), lax.dynamic_slice(x, (i,), (2,))],
-    "updates": lambda a, x, i: [lax.dynamic_update_slice(a, a[1:, :2], (i, i)), lax.dynamic_update_index_in_dim(a, x, i, 1), a],
-    "static": lambda a, x, i: [x[ORDER], a[ORDER, ORDER], x.at[ORDER].add(x[0]), a.at[0].set(x).at[1:, 1].subtract(x[1:])],
+    "updates": lambda a, x, i: [
+        lax.dynamic_update_slice(a, a[1:, :2], (i, i)),
+        lax.dynamic_update_index_in_dim(a, x, i, 1),
+        a,
+    ],
+    "static": lambda a, x, i: [
+        x[ORDER],
+        a[ORDER, ORDER],
+        x.at[ORDER].add(x[0]),
+        a.at[0].set(x).at[1:, 1].subtract(x[1:]),
+    ],
     "fill": everywhere("fill"),
     "clip": everywhere("clip"),
     "batched indices": lambda a, x, i: [jax.vmap(lambda row, j: row.at[j].add(row[-j]))(a, i + jnp.arange(len(a)))],
     "sums": lambda a, x, i: [a.sum(), a.sum(0), (a * a).sum(1), a[:, :0].sum(1), jnp.stack([a, -2 * a]).sum((0, 2))],
-    "products": lambda a, x, i: [a @ x, x @ a, a @ a, a.T @ a[:, :2], x @ x, jnp.einsum("ij,ij->j", a, a), jnp.outer(x, x)],
+    "products": lambda a, x, i: [
+        a @ x,
+        x @ a,
+        a @ a,
+        a.T @ a[:, :2],
+        x @ x,
+        jnp.einsum("ij,ij->j", a, a),
+        jnp.outer(x, x),
+    ],
     "cumulative": lambda a, x, i: [jnp.cumsum(a, 1), lax.cumprod(x, reverse=True), jnp.polyval(x[:3], a)],
     "solves": lambda a, x, i: [jnp.linalg.solve(dominant(a), x), *lax.linalg.lu(dominant(a)[:, 1:])],
     "triangular": triangular,
-    "cholesky": lambda a, x, i: [jnp.linalg.cholesky(a @ a.conj().T + jnp.eye(len(a))), jnp.linalg.cholesky(-a @ a.conj().T).real],
+    "cholesky": lambda a, x, i: [
+        jnp.linalg.cholesky(a @ a.conj().T + jnp.eye(len(a))),
+        jnp.linalg.cholesky(-a @ a.conj().T).real,
+    ],
 }
 REAL_OPERATIONS = {
     "extremes": lambda a, x, i: [a.max(), a.min(0), a.argmax(1), a.argmin(), (a > 0).all(1), (a > 0.9).any(), x.prod()],
@@ -63,13 +98,19 @@ REAL_OPERATIONS = {
     "ordered": lambda a, x, i: [jnp.argsort(jnp.round(2 * x)), lax.cummax(a), x.at[ORDER].max(x[1]), a.at[i].min(x)],
     "tables": lambda a, x, i: [jnp.interp(a, jnp.sort(x), x), jnp.searchsorted(jnp.sort(x), a[0])],
     "random": keys,
-    "derivatives": lambda a, x, i: [jax.jacfwd(lambda x: jnp.arcsin(x / 2) * x[i])(x), jax.grad(lambda a: jnp.tanh(a @ x).max())(a)],
+    "derivatives": lambda a, x, i: [
+        jax.jacfwd(lambda x: jnp.arcsin(x / 2) * x[i])(x),
+        jax.grad(lambda a: jnp.tanh(a @ x).max())(a),
+    ],
 }
 
 
 def check(operation, size, dtype):
     random = np.random.default_rng(size)
-    a, x = (random.uniform(-1, 1, (*shape, 2)) @ [1, 1j if dtype is complex else 0] for shape in ((7, size, size), (7, size)))
+    a, x = (
+        random.uniform(-1, 1, (*shape, 2)) @ [1, 1j if dtype is complex else 0]
+        for shape in ((7, size, size), (7, size))
+    )
     operands = a, x, np.array([1, 0, size - 1, size, -size - 1, 2**31 - 1, -(2**31)], np.int32)
     members = list(zip(*operands, strict=True))
     reference, single = jax.jit(operation), alone(operation)
@@ -81,7 +122,9 @@ def check(operation, size, dtype):
                 np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-12)
 
 
-@pytest.mark.parametrize("size", [3, pytest.param(7, marks=pytest.mark.slow), 21, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "size", [3, pytest.param(7, marks=pytest.mark.slow), 21, pytest.param(150, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", OPERATIONS | REAL_OPERATIONS)
 def test_real(name, size):
     check((OPERATIONS | REAL_OPERATIONS)[name], size, float)

@@ -25,7 +25,9 @@ def awkward(dtype):
         return np.array([False, True])
     if dtype in INTEGERS:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        return np.array([x for x in (0, 1, -1, 2, -2, 7, -7, 8, 31, 32, 63, 64, 100, low, low + 1, high) if x >= low], dtype)
+        return np.array(
+            [x for x in (0, 1, -1, 2, -2, 7, -7, 8, 31, 32, 63, 64, 100, low, low + 1, high) if x >= low], dtype
+        )
     sizes = [0, 1e-20, 1e-3, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 20, 100, 750, 3e9, 1e19, 2e19, np.finfo(dtype).max, np.inf]
     return np.array([np.nan, *sizes, *(-np.array(sizes))], dtype)
 
@@ -45,21 +47,36 @@ def unary(functions):
 
 
 def conversions():
-    return unary({new: functools.partial(lax.convert_element_type, new_dtype=new) for new in (*INTEGERS, "bool", "float32", "float64")})
+    return unary(
+        {
+            new: functools.partial(lax.convert_element_type, new_dtype=new)
+            for new in (*INTEGERS, "bool", "float32", "float64")
+        }
+    )
 
 
 COMPARISONS = named("eq ne lt le gt ge max min") | {"select": lambda x, y: lax.select(x < y, x, y)}
 EXACT = COMPARISONS | conversions() | named("add sub mul div rem") | unary(named("neg sign square"))
-EXACT |= {"clamp": lambda x, y: lax.clamp(y, x, lax.full_like(x, 2))} | with_constant(lax.max, 0, 1) | with_constant(lax.min, 0, 1)
+EXACT |= (
+    {"clamp": lambda x, y: lax.clamp(y, x, lax.full_like(x, 2))}
+    | with_constant(lax.max, 0, 1)
+    | with_constant(lax.min, 0, 1)
+)
 EXACT |= with_constant(lax.mul, 0, 1, -1) | with_constant(lax.div, 0, 1, 2)
 FLOATS = EXACT | unary(named("abs floor ceil round is_finite sqrt")) | named("nextafter")
 FLOATS |= unary({"even": jnp.round, "bits": lambda x: lax.bitcast_convert_type(jnp.where(x == x, x, 0), np.uint16)})
 FLOATS |= {"total order": lambda x, y: jnp.searchsorted(jnp.array([-1.0, 0, 2], x.dtype), x, method="scan_unrolled")}
 BITS = named("bitwise_and bitwise_or bitwise_xor") | unary(named("bitwise_not"))
 WHOLE = EXACT | BITS | named("shift_left shift_right_logical shift_right_arithmetic") | unary(named("population_count"))
-WHOLE |= {"cube": lambda x, _: x**3, "abs": lambda x, _: abs(x), "cases": lambda x, y: lax.select_n(jnp.int32(x % 3), x, y, x + y)}
+WHOLE |= {
+    "cube": lambda x, _: x**3,
+    "abs": lambda x, _: abs(x),
+    "cases": lambda x, y: lax.select_n(jnp.int32(x % 3), x, y, x + y),
+}
 ROUNDED = named("pow atan2") | with_constant(lax.pow, -1.5, -1, -0.5, 0, 0.5, 1.5, 2, 2.5, 3)
-ROUNDED |= unary(named("acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p logistic rsqrt"))
+ROUNDED |= unary(
+    named("acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p logistic rsqrt")
+)
 ROUNDED |= unary(named("sin sinh tan tanh") | {f"**{n}": functools.partial(lax.integer_pow, y=n) for n in (-3, 0, 5)})
 
 
@@ -82,7 +99,9 @@ def test_exact_operations_on_floats(dtype, form):
 
 
 @forms
-@pytest.mark.parametrize("dtype", [pytest.param(x, marks=() if x in ("int32", "uint64") else pytest.mark.slow) for x in INTEGERS])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(x, marks=() if x in ("int32", "uint64") else pytest.mark.slow) for x in INTEGERS]
+)
 def test_integers(dtype, form):
     agree(WHOLE, form, pairs(awkward(dtype)))
 
@@ -110,12 +129,23 @@ def test_special_functions(dtype, form):
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_complex_numbers(dtype, form):
     values = np.array([1, -2, 1j, -0.3j, 0.3 + 0.4j, -3 + 2j, -1.5 - 0.7j, 0.05 + 0.02j, 9 - 4j], dtype)
-    functions = named("add sub mul div pow eq ne") | {"**": lambda x, _: x**-3, "narrow": lambda x, _: x.astype("complex64") * 1}
-    functions |= unary(named("abs conj cos cosh exp expm1 log log1p neg real imag rsqrt sign sin sinh sqrt square tan tanh"))
+    functions = named("add sub mul div pow eq ne") | {
+        "**": lambda x, _: x**-3,
+        "narrow": lambda x, _: x.astype("complex64") * 1,
+    }
+    functions |= unary(
+        named("abs conj cos cosh exp expm1 log log1p neg real imag rsqrt sign sin sinh sqrt square tan tanh")
+    )
     assert set(COMPLEX) - set(functions) == {"convert_element_type", "dot_general", "integer_pow"}
     agree(functions, form, pairs(values), ulps=200, signed_zeros=False)
     ends = np.array([0, 1e30 + 1e30j, 1e-30j, np.nan], dtype)
-    agree(unary(named("abs sqrt sign")) | {"div": lambda x, y: (1 + 2j) / (x + y)}, form, [ends, 1 + ends], ulps=8, signed_zeros=False)
+    agree(
+        unary(named("abs sqrt sign")) | {"div": lambda x, y: (1 + 2j) / (x + y)},
+        form,
+        [ends, 1 + ends],
+        ulps=8,
+        signed_zeros=False,
+    )
 
 
 def test_no_primitive_is_left_out():
@@ -124,7 +154,18 @@ def test_no_primitive_is_left_out():
         for name, fn in functions.items():
             if name != "polygamma":
                 tested |= set(str(jax.make_jaxpr(fn)(*np.ones(2, dtype))).replace("[", " ").split())
-    elsewhere = {"add_any", "eq_to", "fma", "fmuladd", "le_to", "lgamma", "log2", "lt_to", "odesolve_power", "one_minus_square"}
+    elsewhere = {
+        "add_any",
+        "eq_to",
+        "fma",
+        "fmuladd",
+        "le_to",
+        "lgamma",
+        "log2",
+        "lt_to",
+        "odesolve_power",
+        "one_minus_square",
+    }
     assert set(ELEMENTWISE) - tested <= elsewhere
 
 
