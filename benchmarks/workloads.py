@@ -204,6 +204,26 @@ def _stiff(method: str, problem: Problem) -> Workload:
     return Workload(run, jnp.asarray(problem.args), lambda _: problem.reference)
 
 
+def reactions(count: int = 200, species: int = 50) -> Workload:
+    """Mass-action kinetics that are written line by line, as a modelling tool exports them."""
+    random = np.random.default_rng(0)
+    partners = [random.choice(species, 4, replace=False).tolist() for _ in range(count)]
+
+    def field(t: Any, y: Array, rates: Array) -> Array:
+        change = jnp.zeros(species)
+        for i, (a, b, c, d) in enumerate(partners):
+            flux = rates[i] * y[a] * y[b]
+            change = change.at[a].add(-flux).at[b].add(-flux).at[c].add(flux).at[d].add(flux)
+        return change
+
+    def run(lib: Any, rates: Array) -> Array:
+        solver, controller = getattr(lib, "Rodas5P", lib.Kvaerno5)(), lib.PIDController(1e-6, 1e-9)
+        return lib.diffeqsolve(lib.ODETerm(field), solver, 0, 10, None, y0, rates, stepsize_controller=controller).ys[0]
+
+    y0 = np.ones(species)
+    return Workload(run, jnp.asarray(10 ** random.uniform(-2, 2, count)), lambda x: accurate(field, [0, 10], y0, x)[1])
+
+
 FIRST_CALLS = {
     "Lorenz": lorenz,
     "Lotka–Volterra": lotka_volterra,

@@ -10,6 +10,7 @@ from .._core.flow import repeat
 from .._core.times import Times, beside, eps
 from .._core.trees import cast, read_row, stop_gradient, with_tangent_of
 from .._core.types import Scalar
+from .._native.hints import rarely
 from .._solvers.method import Interval
 from .clip import ClipStepSizeController
 
@@ -51,14 +52,14 @@ class Breakpoints:
         """`t1`, if a step from `t` to `end` would leave only a few rounding errors of the solve."""
         t1 = self.times.t1
         is_near = t1 - end <= jnp.minimum(100 * eps(t1) * abs(t1), 0.01 * (end - t))
-        return jnp.where(may & is_near, t1, end) if self._stretches else end
+        return jnp.where(rarely(may & is_near), t1, end) if self._stretches else end
 
     def clip(self, step: Interval, cursors: Cursors, knot: Array | None) -> Interval:
         """`step`, ending at the first breakpoint in it, or at the float before a jump. A `knot` is one more jump."""
         (t, end), ahead, t1 = step[:2], self._next(cursors), self.times.t1
         if "step" in ahead:
             end = jnp.minimum(end, self.stretched(t, ahead["step"]))
-        end, is_empty = jnp.minimum(end, t1), self.times.empty | step.is_empty
+        end, is_empty = jnp.where(rarely(end > t1), t1, end), self.times.empty | step.is_empty
         if "impulse" in ahead:
             end = jnp.minimum(end, jnp.maximum(ahead["impulse"], t))
             is_empty |= ahead["impulse"] <= t

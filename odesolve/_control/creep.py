@@ -13,6 +13,7 @@ from .._core.flow import when
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, beside, eps
 from .._core.trees import select, stop_gradient
+from .._native.hints import rarely
 from .._solvers.method import Interval
 from .controller import Verdict
 
@@ -56,7 +57,7 @@ class Creeping(WholeFloats):
         return jnp.where((t_end == t0) & (t0 < self._times.t1), beside(t0, 1), t_end)
 
     def lagging(self, step: Interval, creep: Creep) -> Interval:
-        lag = jnp.where(step.t1 == step.t0, -creep.length, creep.spent)
+        lag = jnp.where(rarely(step.t1 == step.t0), -creep.length, creep.spent)
         return step._replace(lag=select(step.is_empty, jnp.zeros_like(lag), lag))
 
     def revised(self, verdict: Verdict, step: Interval, creep: Creep) -> tuple[Verdict, Creep]:

@@ -3,6 +3,7 @@
 import abc
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,10 +12,13 @@ from .._core.flow import count
 from .._core.materialise import materialise
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
+from .._native.choice import chosen_backend
 from .._native.hints import with_native_form
 
 # Up to this size, elimination in plain array operations beats LAPACK, whose call keeps a loop from being one kernel.
 LARGEST_SMALL = 40
+# The same, for the native back end.
+_LARGEST_NATIVE = 64
 
 
 class DirectSolver(abc.ABC):
@@ -102,7 +106,7 @@ def _transposed_inverse(matrix: Array) -> Array:
 def _optimistic_inverse(matrix: Array) -> Array:
     """In registers the search takes longer than the elimination, and most matrices of a stiff solve need none."""
     inverse, is_sound = _on_the_diagonal(matrix.T)
-    return lax.cond(is_sound, lambda: inverse, lambda: _transposed_inverse(matrix))
+    return lax.cond(is_sound, lambda: inverse, lambda: _gauss_jordan(matrix).T)
 
 
 _small_inverse = with_native_form("odesolve_inverse", _transposed_inverse, _optimistic_inverse)
@@ -148,4 +152,5 @@ class LU(DirectSolver):
 
 
 def dense_solver(size: int) -> DirectSolver:
-    return Inverse() if size <= LARGEST_SMALL else LU()
+    is_native = chosen_backend() != "xla" and jax.default_backend() == "cpu"
+    return Inverse() if size <= (_LARGEST_NATIVE if is_native else LARGEST_SMALL) else LU()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .._core.avals import zeros_of
-from .._core.trees import read_row, select, write_row
+from .._core.trees import cast, read_row, select, write_row
 from .._core.types import PyTree, Scalar
 from .batch import Batch
 from .program import Operands, Outputs, Program, Span, Step, Stream
@@ -102,6 +102,11 @@ def _run(
 
 def run(program: Program, members: Batch, operands: Operands) -> Outputs:
     return _run(program, members, operands, lambda *_: None, None)[0]
+
+
+def run_and_count(program: Program, members: Batch, operands: Operands) -> tuple[Outputs, Scalar]:
+    """Also the member's steps that moved."""
+    return _run(program, members, operands, lambda n, _, step: n + cast(step.decision.moved, int), cast(0, int))
 
 
 def record_again(program: Program, plan: Plan, members: Batch, operands: Operands) -> Tape:

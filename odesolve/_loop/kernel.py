@@ -44,7 +44,7 @@ _COMPUTING = ELEMENTWISE | frozenset(
 _FREE = frozenset(
     """
     closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call dynamic_slice dynamic_update_slice gather jit
-    name odesolve_materialise odesolve_unset optimization_barrier pvary remat2 scan stop_gradient while
+    name odesolve_materialise odesolve_rarely odesolve_unset optimization_barrier pvary remat2 scan stop_gradient while
     """.split()  # noqa: SIM905
 )
 # From 4,096 elements XLA hands reductions to a library, which a kernel cannot call.

@@ -103,7 +103,15 @@ def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask) 
         *(_one_of(jax.typeof(x), sum(f)) for x, f in zip(fronted, members.flags, strict=True))
     )
     run = functools.partial(call_members, closed, fronted, members, lanes, not op.keeps_tape)
-    rows = run() if program.meter is None else _in_slabs(program, run, closed.out_avals, total)
+    if program.meter is not None:
+        rows = _in_slabs(program, run, closed.out_avals, total)
+    elif 1 < together.lanes < total and (efforts := fronted[op.num_loop_operands]).shape == batch.shape:
+        # Lanes wait for the slowest among them, so members of like effort go together.
+        order = jnp.argsort(-efforts.ravel()).astype(np.int32)
+        places = jnp.zeros_like(order).at[order].set(lax.iota(np.int32, total))
+        rows = [x[places] for x in run(order)]
+    else:
+        rows = run()
     return [batch.collected(i, x) for i, x in zip(np.flatnonzero(keep).tolist(), rows, strict=True)]
 
 

@@ -56,6 +56,7 @@ class Op(abc.ABC):
 
     @property
     def keeps_tape(self) -> bool:
+        """If so, its operands go on with the `effort` of a tape."""
         return False
 
     def primal(self) -> "Op | None":

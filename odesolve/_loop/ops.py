@@ -22,7 +22,7 @@ from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
 from .batch import Batch, Out
 from .derived import follow_log, only_if, tangent_program, with_tangents
-from .forward import record, record_again, run
+from .forward import record, record_again, run, run_and_count
 from .heeding import heedful
 from .op import Op
 from .program import Operands, Outputs, Program
@@ -78,6 +78,19 @@ class Run(Op):
         outputs = fused(*jax.tree.leaves(operands), *tangents)
         out_tangents = outputs[len(fused.primal().out_avals) :]
         return outputs[:count], _pad(spread(_output_mask(fused.activity), out_tangents), count)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Count(Run):
+    """What is left of a `Record` whose members run apart: `Outputs`, and the `effort` with which a tape begins."""
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        counter = self.program.decision_avals.moved.update(dtype=jnp.result_type(int))
+        return jax.tree.leaves((self.program.out_avals, counter))
+
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
+        return jax.tree.leaves(run_and_count(self.program, members, _unflatten(self.program.avals, operands)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -176,14 +189,14 @@ class Record(Op):
         tape = tape_avals(self.program, self.plan)
         size, fitted_size = nbytes(tape), nbytes(tape_avals(self.program, make_plan(self.program, members)))
         too_large = members * (size - fitted_size) > 4 * TAPE_BYTES and not self.program.limits.rows_follow_steps
-        outputs = _all_mapped(self.program.out_avals)
+        outputs = _all_mapped((self.program.out_avals, tape.effort))
         if self.dropped or too_large:
-            return dataclasses.replace(self, dropped=True), (*outputs, Out.MAPPED, *_all_mapped(tape[1:], Out.SHARED))
-        return self, (*outputs, Out.SHARED, Out.SHARED, *_all_mapped(tape[2:]))
+            return dataclasses.replace(self, dropped=True), (*outputs, Out.MAPPED, *_all_mapped(tape[2:], Out.SHARED))
+        return self, (*outputs, Out.SHARED, Out.SHARED, *_all_mapped(tape[3:]))
 
     def apart(self) -> Op | None:
         """The sweep then records each group's tape anew, which needs rows that mean the same whatever the steps."""
-        return None if self.program.limits.rows_follow_steps else self.primal()
+        return None if self.program.limits.rows_follow_steps else Count(self.program)
 
     def primal(self) -> Op:
         return Run(self.program)
@@ -292,7 +305,7 @@ class Derivative(Op):
         return op, [*range(first), *itertools.chain(*sources)], pick(list(self._places[hole]), open_leaves)
 
     def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
-        count_is_mapped = mapped[self.num_loop_operands]
+        count_is_mapped = mapped[self.num_loop_operands + 1]
         return dataclasses.replace(self, stale=self.stale or count_is_mapped), _all_mapped(self.out_avals)
 
     def apart(self) -> Op | None:

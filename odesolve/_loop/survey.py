@@ -16,7 +16,7 @@ from .batch import Level, steps_apart
 from .program import Program
 
 # XLA divides larger operations among threads, and hands larger products to a library.
-_LARGEST_OPERATION, _LARGEST_PRODUCT = 2**14, 2**16
+_LARGEST_OPERATION, _LARGEST_PRODUCT = 2**14, 2**13
 # Lanes hold every element in a register of its own, so a longer step takes too long to compile.
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
 # A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
@@ -30,6 +30,8 @@ class Sizes(NamedTuple):
 
 
 def _multiplications(equation: JaxprEqn) -> int:
+    if equation.primitive.name != "dot_general":
+        return equation.invars[0].aval.size * equation.invars[0].aval.shape[-1] // 8  # type: ignore[attr-defined]
     left, output = (x.aval for x in (equation.invars[0], equation.outvars[0]))
     return output.size * math.prod(left.shape[i] for i in equation.params["dimension_numbers"][0][0])  # type: ignore[attr-defined]
 
@@ -38,7 +40,7 @@ def sizes_of(program: Program) -> Sizes:
     if Sizes not in program.memo:
         equations = [x for jaxpr in program.jaxprs for x in walk(jaxpr.eqns) if computes(x)]
         avals: list[list[Any]] = [[x.aval for x in (*e.invars, *e.outvars)] for e in equations]
-        products = [_multiplications(x) for x in equations if x.primitive.name == "dot_general"]
+        products = [_multiplications(x) for x in equations if x.primitive.name in ("cholesky", "dot_general", "lu")]
         program.memo[Sizes] = Sizes(
             np.array([1, *(max(x.size for x in group) for group in avals)]),
             max(products, default=0),

@@ -74,6 +74,7 @@ def make_plan(program: Program, members: int = 1) -> Plan:
 class Tape(NamedTuple):
     """Each buffer holds `_packed` rows."""
 
+    effort: Scalar  # This member's own steps, or 0. A sweep in lanes puts like members together by it.
     count: Scalar  # Steps that moved any member.
     stride: Scalar
     states: Packed
@@ -122,13 +123,13 @@ def tape_avals(program: Program, plan: Plan) -> Tape:
             _buffers(program.decision_avals, plan.log or rows),
         )
         controls = _buffers(program.avals.control, rows) if plan.log is None else None
-        program.memo[plan] = Tape(counter, counter, states, controls, decisions)
+        program.memo[plan] = Tape(counter, counter, counter, states, controls, decisions)
     return program.memo[plan]
 
 
 def empty_tape(program: Program, plan: Plan) -> Tape:
-    count, stride, *buffers = zeros_of(tape_avals(program, plan))
-    return Tape(count, stride + 1, *jax.tree.map(unset, buffers))
+    effort, count, stride, *buffers = zeros_of(tape_avals(program, plan))
+    return Tape(effort, count, stride + 1, *jax.tree.map(unset, buffers))
 
 
 def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:

@@ -8,6 +8,7 @@ from typing import Any
 
 # LLVM's time to select and schedule instructions grows as the square of a block's length.
 _LONGEST_BLOCK = 500
+UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,10 +87,10 @@ class Code:
         self.declare("@zero = internal constant i1 false")
         self.lines += [
             f"{name} = load volatile i1, ptr @zero",
-            f"br i1 {name}, label %{never}, label %{onward}, !prof !0",
+            f"br i1 {name}, label %{never}, label %{onward}, {UNLIKELY}",
         ]
         self.lines += [f"{never}:", "call void @llvm.trap()", "unreachable"]
-        self.declare('declare void @llvm.trap()\n!0 = !{!"branch_weights", i32 0, i32 1}')
+        self.declare("declare void @llvm.trap()")
         self.begin(onward)
 
     def phi(self, text: str) -> str:

@@ -17,6 +17,7 @@ from . import elementary
 from .elementary import absolute, libm
 from .values import (
     BOOL,
+    Rare,
     Value,
     Zero,
     bitcast,
@@ -183,6 +184,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "odesolve_power": elementary.single_power,
     "odesolve_quantile": functools.partial(quantile, log=elementary.log),
+    "odesolve_rarely": lambda x: Rare(x.code, x.text, BOOL, 1, x.known) if x.width == 1 else x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "population_count": functools.partial(intrinsic, "ctpop"),
     "pow": _power,

@@ -44,7 +44,7 @@ class Emitter:
         """In the form that suits its readers."""
         if isinstance(value, Formula) and value.depth:
             return in_memory(self.code, value) if x.uses > 1 or value.depth > _DEEPEST_FORMULA else value
-        if x.size > self.code.limit:
+        if not x.fits_registers(self.code):
             return value
         return in_memory(self.code, value) if x.is_indexed else whole(self.code, value)
 
@@ -52,7 +52,7 @@ class Emitter:
         return reads(*(self._values[x] for x in node.live if x in self._values))
 
     def _lives_in_memory(self, x: Var) -> bool:
-        return x.is_indexed or x.size > self.code.limit
+        return x.is_indexed or not x.fits_registers(self.code)
 
     def _adopt(self, homes: Homes, node: Node, values: Sequence[Array | None]) -> None:
         """Give outputs that have no home the memory of their `values`, where nothing else needs it."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .code import Code
 from .tiles import Shape
 
 
@@ -26,6 +27,7 @@ class Var:
     dtype: np.dtype
     depth: int = 0  # Of the branches and loops in which it is defined.
     is_static: bool = False  # Whether it follows from constants alone.
+    is_sparse: bool = False  # Whether it may hold structural zeros.
     is_varying: bool = False  # Whether it may differ between lanes.
     is_indexed: bool = False  # Whether it is read or written at many places that are not static.
     uses: int = 0
@@ -34,6 +36,12 @@ class Var:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def fits_registers(self, code: Code) -> bool:
+        """A loop over long rows is as fast, and far shorter. But it cannot skip zeros."""
+        return self.size <= code.limit and (
+            code.lanes > 1 or self.is_sparse or max(self.shape, default=0) <= 8 * code.width or not self.size
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -94,6 +102,7 @@ class Builder:
         seen, key = self._inner if depth else self._outermost, (name, shape, dtype, *inputs, *params.items())
         if (outputs := seen.get(key)) is None:
             outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
+            outputs[0].is_sparse = name == "odesolve_seeds" or any(x.is_sparse for x in inputs)
             outputs[0].root_of = inputs[0] if name == "sqrt" else None
             self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equation))
         return outputs[0]

@@ -43,13 +43,23 @@ _seeds_p.def_abstract_eval(lambda *, colours, dtype: jax.core.ShapedArray((max(c
 mlir.register_lowering(_seeds_p, mlir.lower_fun(_plain_seeds, multiple_results=False))
 
 
+def rarely(flag: Array) -> Array:
+    """A choice by this flag is a branch, so that the processor can go on before it knows the flag."""
+    return _rarely_p.bind(flag)
+
+
 def unset(zeros: Array) -> Array:
     """A buffer of which no part is read before it is written, so that a kernel need not clear it."""
     return zeros if jax.config.jax_debug_nans or jax.config.jax_debug_infs else _unset_p.bind(zeros)  # type: ignore[attr-defined]
 
 
-_unset_p = Primitive("odesolve_unset")
-_unset_p.def_impl(lambda x: x)
-_unset_p.def_abstract_eval(lambda aval: aval)
-batching.defvectorized(_unset_p)
-mlir.register_lowering(_unset_p, lambda _, x: [x])
+def _identity(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda aval: aval)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, lambda _, x: [x])
+    return primitive
+
+
+_rarely_p, _unset_p = _identity("odesolve_rarely"), _identity("odesolve_unset")

@@ -31,8 +31,8 @@ from .moving import Site, shifted
 from .tiles import Tile, apply, each, tile_of
 from .values import BOOL, I64, Value, constant, equal, like, select
 
-# A scatter at more places than these is a loop: static ones, and others.
-_MOST_UNROLLED = 1024, 4
+# A scatter at more computed places than these is a loop.
+_MOST_UNROLLED = 4
 
 
 def _clamped(code: Code, raw: Tile, most: int) -> tuple[Index, Tile]:
@@ -98,8 +98,10 @@ def _put(code: Code, target: Tile | Stored, place: Place, values: Tile) -> None:
 
 
 def _fits_registers(site: Site, window: Sequence[int], moving: Sequence[int]) -> bool:
-    is_tiny = site.out.size <= MOST_REWRITTEN and all(window[axis] == 1 for axis in moving)
-    return site.is_small and (is_tiny or not moving)
+    """A Jacobian that is filled entry by entry stays mostly zeros, which in registers are free."""
+    if moving:
+        return site.out.size <= MOST_REWRITTEN and all(window[axis] == 1 for axis in moving)
+    return site.out.size <= site.code.limit ** (1 + site.out.is_sparse)
 
 
 def _dynamic_update_slice(site: Site, x: Array, update: Array, *starts: Array) -> Array:
@@ -143,17 +145,41 @@ def _gather(site: Site, x: Array, indices: Array, *fill: Array, numbers: Any, sl
     return _detached(code, site.formula(evaluate, computed(code, x), computed(code, indices), cost=1))
 
 
+def _static_scatter(
+    code: Code, target: Tile, windows: Tile, indices: Tile, numbers: Any, combine: str, clips: bool
+) -> Tile:
+    """The `windows` have the leading axes of the `indices`, and then those of the `target`."""
+    _, _, indexed, batched, batch_axes = numbers
+    for position in np.ndindex(indices.shape[:-1]):
+        new, starts = windows[position], [0] * target.ndim
+        for axis, start in (
+            *zip(indexed, (x.known for x in indices[position]), strict=True),
+            *zip(batched, (position[i] for i in batch_axes), strict=True),
+        ):
+            starts[axis] = start
+        inside = [min(max(x, 0), size - taken) for x, size, taken in zip(starts, target.shape, new.shape, strict=True)]
+        if clips or inside == starts:
+            where = tuple(slice(x, x + taken) for x, taken in zip(inside, new.shape, strict=True))
+            target[where] = (
+                apply(code, ELEMENTWISE[combine], target[where], new, adds=combine == "add") if combine else new
+            )
+    return target
+
+
 def _scatter(site: Site, x: Array, updates: Array, indices: Array, *, numbers: Any, combine: str, clips: bool) -> Array:
     """One window after another, as in XLA."""
     code, axes, ndim = site.code, _window_axes(numbers, len(x.shape)), len(x.shape)
     window, batch = tuple(updates.shape[axes[i]] if i in axes else 1 for i in range(ndim)), indices.shape[:-1]
-    is_static = isinstance(indices, np.ndarray) and all(value.known is not None for value in indices.flat)
-    is_unrolled = math.prod(batch) <= _MOST_UNROLLED[not is_static]
-    in_registers = is_unrolled and _fits_registers(site, window, () if is_static else numbers[2])
+    known = indices.tile if isinstance(indices, Stored) else indices
+    is_static = isinstance(known, np.ndarray) and all(value.known is not None for value in known.flat)
+    if ndim and is_static and _fits_registers(site, window, ()):
+        windows = np.moveaxis(whole(code, updates), numbers[0], range(-len(numbers[0]), 0)).reshape(*batch, *window)
+        return _static_scatter(code, whole(code, x).copy(), windows, whole(code, indices), numbers, combine, clips)
+    is_unrolled = math.prod(batch) <= _MOST_UNROLLED
+    in_registers = is_unrolled and _fits_registers(site, window, numbers[2])
     target = whole(code, x).copy() if in_registers else _writable(site, x, updates, indices)
-    updates, indices = (
-        y if is_unrolled and math.prod(window) <= code.limit else addressable(code, y) for y in (updates, indices)
-    )
+    if not is_unrolled or math.prod(window) > code.limit:
+        updates, indices = addressable(code, updates), addressable(code, indices)
 
     def update(position: Place) -> None:
         starts, inside = _window(code, indices, position, numbers, x.shape, window)

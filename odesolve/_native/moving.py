@@ -46,7 +46,7 @@ class Site(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return self.out.size <= self.code.limit
+        return self.out.fits_registers(self.code)
 
     def empty(self) -> Stored:
         return empty(self.code, self.out.shape, self.out.dtype, self.out.is_varying)

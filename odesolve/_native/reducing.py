@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, Place, addressable, at, computed, minor_axis, spread, whole
+from .arrays import Array, Place, addressable, at, computed, depth, minor_axis, spread, whole
 from .blocks import Span, block_shape, fold_blocks, for_blocks
 from .code import Code
 from .elementwise import ELEMENTWISE
@@ -113,7 +113,7 @@ def _contract(site: Site, name: str, sizes: Shape, operands: Sequence[Array], la
     shape = (*out.shape, *sizes)
     if not math.prod(sizes):
         return site.formula(lambda _: tile_of([constant(code, out.dtype, _identity(name, out.dtype))], ()))
-    is_unrolled = site.is_small and math.prod(shape) <= _UNROLLED * code.limit
+    is_unrolled = site.is_small and math.prod(shape) <= (1 if any(map(depth, operands)) else _UNROLLED) * code.limit
     along = max(range(len(shape)), key=lambda axis: _speed(code, shape, axis, axis < len(out.shape), operands, labels))
     if not is_unrolled:
         operands = [addressable(code, x) for x in operands]

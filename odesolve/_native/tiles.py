@@ -72,7 +72,7 @@ def elements_of(vector: Value, count: int) -> list[Value]:
 def packed(elements: Sequence[Value]) -> Value:
     """A vector that begins with them, or the one value that they all are."""
     first, key = elements[0], tuple(elements)
-    if all(x is first for x in elements):
+    if elements.count(first) == len(elements):
         return first
     if (vector := first.code.known.get(key)) is None:
         vector = first.code.known[key] = _gathered(elements, vector_width(len(elements)))
@@ -99,15 +99,17 @@ def _gathered(elements: Sequence[Value], width: int) -> Value:
     return vector
 
 
+def _is_sparse(elements: list[Value]) -> bool:
+    return 2 * list(map(type, elements)).count(Zero) > len(elements)
+
+
 def _pays_to_pack(columns: list[list[Value]], size: int, adds: bool) -> bool:
     """Not if most of the work folds away, or if a few scalars would have to be gathered."""
     count = len(columns[0])
-    if all(x.known is not None for column in columns for x in column):
+    if None not in (x.known for column in columns for x in column):
         return False
-    for column in columns:
-        zeros = sum(x.known == 0 for x in column) if adds else sum(isinstance(x, Zero) for x in column)
-        if count <= 2 * zeros < 2 * count:
-            return False
+    if adds and any(count <= 2 * [x.known for x in column].count(0) < 2 * count for column in columns):
+        return False
     if size >= FEWEST_PACKED:
         return count > 1
     scalars = ({x for x in column if x.known is None and not isinstance(x, Element)} for column in columns)
@@ -117,7 +119,7 @@ def _pays_to_pack(columns: list[list[Value]], size: int, adds: bool) -> bool:
 def apply(code: Code, fn: Callable[..., Value], *tiles: Tile, adds: bool = False) -> Tile:
     """`fn` on all elements, in vectors where that pays. It `adds` if zeros among the operands fold away."""
     shape, columns = _columns(tiles)
-    if code.width == 1 or len(columns[0]) <= 1:
+    if code.width == 1 or len(columns[0]) <= 1 or _is_sparse(columns[0]) or _is_sparse(columns[-1]):
         return tile_of(list(map(fn, *columns)), shape)
     results: list[Value] = []
     for group in groups(shape, code.width_of(columns[-1][0].dtype)):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .code import Code
+from .code import UNLIKELY, Code
 
 BOOL, I8, I32, I64, F32, F64 = map(np.dtype, ("bool", "int8", "int32", "int64", "float32", "float64"))
 TYPES = {BOOL: "i1", F32: "float", F64: "double"}
@@ -67,6 +67,12 @@ class Value:
 
 class Zero(Value):
     """A derivative that is zero by its structure. Unlike the number, it stays zero when it multiplies NaN."""
+
+    __slots__ = ()
+
+
+class Rare(Value):
+    """A flag that is seldom set."""
 
     __slots__ = ()
 
@@ -238,7 +244,8 @@ def select(flag: Value, on_true: Any, on_false: Any) -> Value:
     if flag.known is not None or a is b:
         return a if flag.known else b
     width = max(flag.width, a.width, b.width)
-    return put(a.code, f"select {flag.typed}, {widened(a, width).typed}, {widened(b, width).typed}", a.dtype, width)
+    text = f"select {flag.typed}, {widened(a, width).typed}, {widened(b, width).typed}"
+    return put(a.code, text + f", {UNLIKELY}" * isinstance(flag, Rare), a.dtype, width)
 
 
 def cast(name: str, x: Value, dtype: np.dtype) -> Value:

@@ -1,4 +1,4 @@
-"""Whatever a body does, the loop compiles: as one CPU kernel if that is safe, and otherwise without."""
+"""Whatever a body does, XLA compiles the loop: as one CPU kernel if that is safe, and otherwise without."""
 
 import jax
 import jax.numpy as jnp
@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 from jax import lax
 
-from odesolve import SaveAt, while_loop
-from odesolve._loop.lanes.interpreter import Chunk
+from odesolve import SaveAt, backend, while_loop
 from tests.common import close, solve
 
 pytestmark = [pytest.mark.optimised, pytest.mark.skipif(jax.default_backend() != "cpu", reason="Kernels are for CPU.")]
 ORDER = np.array([2, 0, 0, 3])
+
+
+@pytest.fixture(autouse=True)
+def _under_xla():
+    with backend("xla"):
+        yield
 
 
 def matrix(x, rows):
@@ -53,7 +58,10 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("name", BODIES)
+QUICK = ("elementwise", "cond", "long sum", "matrix-vector", "matrix-matrix", "ignores its state")
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in BODIES])
 def test_body(name):
     body, size, fits = BODIES[name]
 
@@ -83,7 +91,7 @@ def in_kernels(fn, *arguments, count):
 
 def test_rows_of_large_buffers_in_a_kernel():
     """Each member has a table, saved states and checkpoints, of which a step touches a few rows."""
-    rates, ts = np.linspace(0.1, 3, 70), np.linspace(0, 1, 200)
+    rates, ts = np.linspace(0.1, 3, 12), np.linspace(0, 1, 400)
 
     def total(scale, table):
         def field(t, y, _):
@@ -92,7 +100,7 @@ def test_rows_of_large_buffers_in_a_kernel():
         return solve(field, 0, 1, 1.0, saveat=SaveAt(ts=ts)).ys.sum()
 
     batch = jax.vmap(jax.value_and_grad(total), (None, 0))
-    found = in_kernels(batch, 1.0, np.tile(rates[:, None], 129), count=3)
+    found = in_kernels(batch, 1.0, np.tile(rates[:, None], 129), count=2)
     exact = np.exp(-rates[:, None] * ts)
     close(found, (exact.sum(axis=1), -rates * (exact @ ts)))
 
@@ -117,14 +125,3 @@ def test_switch(setting, monkeypatch):
     run = jax.jit(lambda x: while_loop(lambda x: x < 9, lambda x: 2 * x, x))
     assert ("xla_cpu_small_call" in run.lower(1.0).as_text()) == (setting == "1")
     assert run(1.0) == 16
-
-
-@pytest.mark.parametrize(("width", "in_lanes"), [(4, True), (24, False)])
-def test_a_batch_of_networks_is_left_to_the_matrix_library(width, in_lanes, monkeypatch):
-    def final(y0):
-        return solve(lambda t, y, matrix: jnp.tanh(matrix @ y), 0, 1, y0, np.eye(width)).ys
-
-    runs, run = [], Chunk.run
-    monkeypatch.setattr(Chunk, "run", lambda *arguments: runs.append(None) or run(*arguments))
-    jax.jit(jax.vmap(final)).trace(np.ones((32, width))).lower(lowering_platforms=("cpu",))
-    assert bool(runs) == in_lanes

@@ -150,10 +150,9 @@ def test_complex_numbers(dtype, form):
 
 def test_no_primitive_is_left_out():
     tested = set()
-    for dtype, functions in (("float64", FLOATS | ROUNDED | named("polygamma")), ("int32", WHOLE)):
-        for name, fn in functions.items():
-            if name != "polygamma":
-                tested |= set(str(jax.make_jaxpr(fn)(*np.ones(2, dtype))).replace("[", " ").split())
+    for dtype, functions in (("float64", FLOATS | ROUNDED), ("int32", WHOLE)):
+        for fn in functions.values():
+            tested |= set(str(jax.make_jaxpr(fn)(*np.ones(2, dtype))).replace("[", " ").split())
     elsewhere = {
         "add_any",
         "eq_to",
@@ -164,6 +163,9 @@ def test_no_primitive_is_left_out():
         "log2",
         "lt_to",
         "odesolve_power",
+        "odesolve_quantile",
+        "odesolve_rarely",
+        "odesolve_threefry",
         "one_minus_square",
     }
     assert set(ELEMENTWISE) - tested <= elsewhere
@@ -200,6 +202,10 @@ def test_our_own_functions_are_within_four_ulps(dtype):
 def test_the_power_for_step_sizes(lanes):
     x = np.r_[0, 1, np.inf, np.nan, np.geomspace(1e-12, 1e12, 300)]
     for exponent in (-0.2, 0.5, 0):
-        with np.errstate(divide="ignore"):
-            (got,) = batched(lambda x, y: [single_power(x, y)], lanes)(x, np.full_like(x, exponent))
-            np.testing.assert_allclose(got, x**exponent, rtol=2e-6)
+
+        def powers(x, y, known=exponent):
+            return [single_power(x, y), single_power(x, known), single_power(jnp.sqrt(x * x), known)]
+
+        for got in batched(powers, lanes)(x, np.full_like(x, exponent)):
+            with np.errstate(divide="ignore"):
+                np.testing.assert_allclose(got, x**exponent, rtol=2e-6)

@@ -1,4 +1,4 @@
-"""Batches large enough to run in lanes. The reference is each member solved alone, or a closed form."""
+"""Batches that run on native workers. The reference is each member solved alone, or a closed form."""
 
 import jax
 import jax.numpy as jnp
@@ -7,20 +7,24 @@ import pytest
 from jax import lax
 
 import odesolve as ode
-from odesolve._loop.lanes import chunks
+from odesolve._loop import native
 from tests.common import FAMILIES, close, decay, each, solve
+from tests.native.harness import needs_native
 
+pytestmark = needs_native
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 3, 131)
 TS = np.array([0, 0.3, 1])
 
 
 @pytest.fixture(autouse=True)
-def _lanes_are_used(monkeypatch):
-    runs, run = [], chunks.Chunk.run
-    monkeypatch.setattr(chunks.Chunk, "run", lambda *arguments: runs.append(None) or run(*arguments))
-    yield
-    assert bool(runs) == (jax.default_backend() == "cpu")
+def runs(monkeypatch):
+    """The arguments of each batch that workers take."""
+    runs, run = [], native.call_members
+    monkeypatch.setattr(native, "call_members", lambda *arguments: runs.append(arguments) or run(*arguments))
+    with ode.backend("native"):
+        yield runs
+    assert runs
 
 
 def forced(t, y, k):
@@ -46,7 +50,7 @@ def test_values_and_gradients_in_every_family(solver):
         close(got, expected, 1e-6)
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(64, marks=slow), pytest.param(65, marks=slow)])
+@pytest.mark.parametrize("count", [2, 17, pytest.param(64, marks=slow)])
 def test_a_member_takes_the_steps_that_it_would_alone(count):
     def run(k):
         sol = solve(forced, 0, k, np.ones(2), k, saveat=ode.SaveAt(steps=True, dense=True), max_steps=400)
@@ -90,13 +94,7 @@ def forward(fn, has_aux):
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, pytest.param(forward, marks=slow)])
-def test_stragglers_are_run_again(derivative, monkeypatch):
-    queued, until_empty = [], chunks._until_empty
-
-    def watched(*arguments):
-        jax.debug.callback(queued.append, (last := until_empty(*arguments))[0].stop)
-        return last
-
+def test_stragglers_among_quick_members(derivative, runs):
     def final(w):
         ys = solve(
             lambda t, y, w: w * jnp.stack([y[1], -y[0]]), 0, 1, np.array([0.0, 1]), w, saveat=ode.SaveAt(ts=TS)
@@ -105,11 +103,10 @@ def test_stragglers_are_run_again(derivative, monkeypatch):
 
     # More than a chunk of stragglers, and the last member among them.
     w = np.where(np.arange(960) % 10 == 9, 50, 1) * np.linspace(1, 1.2, 960)
-    monkeypatch.setattr(chunks, "_until_empty", watched)
     gradients, rows = jax.jit(jax.vmap(derivative(final, has_aux=True)))(w)
     close(gradients, np.cos(w), 1e-6)
     close(rows, np.sin(np.outer(w, TS)), 1e-6)
-    assert jax.default_backend() != "cpu" or max(queued) == 960 + 96
+    assert all(lanes > 1 and (refills or order) for _, _, _, lanes, refills, *order in runs)
 
 
 def test_a_failed_member_spoils_no_other():
@@ -156,7 +153,7 @@ OPERATIONS = {
     "reductions": lambda x: x.prod() + x.min() * jnp.linalg.norm(x) + jax.nn.softmax(x) * jnp.any(x > 1),
     "branches": lambda x: lax.switch((2 * x[0]).astype(int), [jnp.sin, jnp.cos, jnp.ones_like], x),
     "loops": lambda x: _scanned(x) + _looped(lax.stop_gradient(x)),
-    "complex": lambda x: jnp.fft.fft(x).real + abs(x + 1j),
+    "complex": lambda x: jnp.exp(1j * x).real + abs(x + 1j),
     "random": lambda x: jax.random.normal(jax.random.fold_in(jax.random.key(0), (3 * x[0]).astype(int)), (3,)),
 }
 
