@@ -9,6 +9,7 @@ import jax
 
 from . import (
     accelerator,
+    backends,
     batches,
     curves,
     driven,
@@ -21,12 +22,15 @@ from . import (
     stiff,
     switches,
     tables,
+    taylor,
 )
 
 _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "single": lambda: itertools.chain(single.speed(), tables.against_diffrax()),
     "stiff": stiff.stiff,
     "curves": curves.curves,
+    "taylor": taylor.against_heyoka,
+    "backends": backends.backends,
     "batches": batches.batches,
     "ensemble": batches.ensemble,
     "events": lambda: itertools.chain(events.events(), events.backsolve()),

@@ -1,4 +1,4 @@
-"""Batches under plain `vmap`, and `ensemble`."""
+"""Batches under plain `vmap`, on one core unless a row says otherwise, and `ensemble`."""
 
 import functools
 import subprocess
@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.integrate
 
+import odesolve
+
 from . import workloads as work
 from .bare_loop import bare_lanes, lorenz_in_c
 from .compare import LIBRARIES, compiled
 from .published import ROBER
 from .stiff import matched
-from .timing import Row, growth, race, versus
+from .timing import Row, growth, one_core, race, versus
 from .workloads import Workload
 
 _CHECKED = 32
@@ -41,7 +43,8 @@ def checked_race(batch: Workload, **others: Callable[[], Any]) -> list[float]:
     medians = {name: np.median(x) for name, x in errors.items()}
     if not (np.max(list(errors.values())) < 1e-3 and medians["odesolve"] <= 10**0.5 * min(medians.values())):
         raise SystemExit(f"The answers are wrong, or not equally accurate. Median relative errors: {medians}")
-    return list(race(calls, burst=2).values())
+    with one_core():
+        return list(race(calls, burst=2).values())
 
 
 def _lorenz() -> Iterator[Row]:
@@ -49,7 +52,9 @@ def _lorenz() -> Iterator[Row]:
     lanes = functools.partial(jax.jit(lambda y0s: bare_lanes(work.lorenz_field, 10, y0s, 1e-8)), starts)
     in_c = lorenz_in_c(10, np.asarray(starts), 1e-8)
     ours, theirs, bare, c = checked_race(batch_of(work.lorenz(10), starts), bare=lanes, c=in_c)
-    yield versus("4,096 Lorenz to t = 10", ours, theirs, 10)
+    yield versus("4,096 Lorenz to t = 10", ours, theirs, 35)
+    both_cores = race({"": compiled(batch_of(work.lorenz(10), starts), odesolve)})[""]
+    yield versus("4,096 Lorenz on 2 cores, against 1", both_cores, ours, 1.7)._replace(speedup=None)
     yield versus("4,096 Lorenz, against the bare loop in 32 lanes", ours, bare, 1)
     yield versus("4,096 Lorenz, against a scalar loop in C", ours, c)
     yield versus("4,096 Lorenz with 100 save times", *checked_race(batch_of(work.saved_lorenz(100), starts)), 7)
@@ -85,7 +90,9 @@ def rober(members: int, target: float | None = None) -> Row:
         solve = jax.jit(jax.vmap(functools.partial(work.published_solve, lib, method, ROBER, ROBER.y0), (0, None)))
         tolerance = matched(functools.partial(solve, rates[:8]), score, 6, True).args[-1]  # type: ignore[attr-defined]
         calls[name] = functools.partial(solve, rates, tolerance)
-    return versus(f"{members:,} `rober` at 6 digits, Rodas5P against Kvaerno5", *race(calls, burst=2).values(), target)
+    with one_core():
+        ours, theirs = race(calls, burst=2).values()
+    return versus(f"{members:,} `rober` at 6 digits, Rodas5P against Kvaerno5", ours, theirs, target)
 
 
 def batches() -> Iterator[Row]:
@@ -93,7 +100,7 @@ def batches() -> Iterator[Row]:
     for saves in (20, 1000):
         member = work.gradient(work.lotka_volterra(saves=saves))
         both = checked_race(batch_of(member, varied(member.x, 512, 0.2)))
-        yield versus(f"512 Lotka–Volterra gradients, {saves:,} save times", *both, 5)
+        yield versus(f"512 Lotka–Volterra gradients, {saves:,} save times", *both, 10 if saves == 20 else 5)
     yield rober(1024, 30)
     yield _stragglers()
 

@@ -5,6 +5,7 @@ They need SUNDIALS 6 (Debian's libsundials-dev), a C compiler, and the `peers` d
 
 import ctypes
 import functools
+import importlib.util
 import math
 import re
 import subprocess
@@ -114,6 +115,35 @@ def lsoda(problem: Problem, method: str = "lsoda") -> Solve:
     return run
 
 
+def taylor_system(problem: Problem) -> list[tuple[Any, Any]]:
+    import heyoka
+
+    y, field = _symbolic(problem, "y{:02}", "p{:02}")
+    numbers = {sympy.Symbol(f"p{i:02}"): float(x) for i, x in enumerate(problem.args)}
+    return [(heyoka.from_sympy(a), heyoka.from_sympy(b.subs(numbers))) for a, b in zip(y, field, strict=True)]
+
+
+def taylor(problem: Problem) -> Solve:
+    """heyoka compiles a Taylor method of its own order for each tolerance. Long fields need its compact mode."""
+    import heyoka
+
+    system = taylor_system(problem)
+
+    @functools.cache
+    def integrator(rtol: float) -> Any:
+        return heyoka.taylor_adaptive(system, problem.y0, tol=rtol, compact_mode=len(system) > 10, fast_math=True)
+
+    def run(rtol: float) -> np.ndarray:
+        own = integrator(rtol)
+        own.time, own.state[:] = problem.t0, problem.y0
+        own.propagate_until(problem.t1)
+        return own.state
+
+    return run
+
+
+# It has no wheel for Python 3.11.
+HAS_HEYOKA = importlib.util.find_spec("heyoka") is not None
 PEERS: dict[str, Callable[[Problem], Solve]] = {
     "CVODE": cvode,
     "diffsol BDF": functools.partial(diffsol, "bdf"),
@@ -123,4 +153,4 @@ PEERS: dict[str, Callable[[Problem], Solve]] = {
 NONSTIFF_PEERS: dict[str, Callable[[Problem], Solve]] = {
     "diffsol Tsit45": functools.partial(diffsol, "tsit45"),
     "numbalsoda DOP853": functools.partial(lsoda, method="dop853"),
-}
+} | ({"heyoka": taylor} if HAS_HEYOKA else {})

@@ -15,6 +15,7 @@ _COLOURS = {
     "CVODE": "#333333",
     "diffsol": "#CC79A7",
     "numbalsoda": "#E69F00",
+    "heyoka": "#56B4E9",
 }
 _STYLES = ("-o", "--s", ":^", "-.D")
 _FIGURES = {
@@ -24,7 +25,7 @@ _FIGURES = {
 }
 # In the README, a library is drawn with one method on each problem.
 _HEADLINE = {
-    "arenstorf": ("odesolve DOP853", "Diffrax Dopri8", "SciPy DOP853", "diffsol Tsit45", "numbalsoda DOP853"),
+    "arenstorf": ("odesolve DOP853", "Diffrax Dopri8", "SciPy DOP853", "diffsol Tsit45", "numbalsoda DOP853", "heyoka"),
     "hires": ("odesolve Rodas5P", "Diffrax Kvaerno5", "SciPy LSODA", "CVODE", "diffsol BDF", "numbalsoda LSODA"),
 }
 _TITLES = {"arenstorf": "Arenstorf's orbit (not stiff)", "hires": "HIRES (stiff)"}

@@ -13,8 +13,10 @@ from typing import Any
 
 import jax
 
+from odesolve._native.target import host
+
 _FOLDER = Path(__file__).with_name("results")
-_PACKAGES = ("diffrax", "equinox", "scipy", "pydiffsol", "numbalsoda")
+_PACKAGES = ("diffrax", "equinox", "scipy", "pydiffsol", "numbalsoda", "heyoka", "llvmlite")
 Run = dict[str, Any]
 
 
@@ -23,7 +25,8 @@ def _hardware() -> str:
         return jax.devices()[0].device_kind
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}"
+    simd = f"{host().cpu}, {8 * host().vector_bytes}-bit SIMD"
+    return f"{os.cpu_count()} cores of {model[1] if model else platform.processor()} ({simd})"
 
 
 def _setting() -> Run:

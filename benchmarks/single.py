@@ -24,16 +24,16 @@ def _lorenz() -> Iterator[Row]:
 
     check(calls(10), work.lorenz(10).reference(jnp.ones(3)))  # By t = 100, chaos has erased every digit.
     times = race(calls(100))
-    yield versus("Lorenz to t = 100", times["odesolve"], times["diffrax"], 2.4)
+    yield versus("Lorenz to t = 100", times["odesolve"], times["diffrax"], 3.5)
     yield versus("Lorenz, against a bare loop with no features", times["odesolve"], times["bare"], 0.8)
 
 
 def speed() -> Iterator[Row]:
     yield from _lorenz()
     for name, workload, target in [
-        ("Lotka–Volterra, dict state, 1,000 save times", work.lotka_volterra(), 2),
-        ("Lotka–Volterra gradient", gradient(work.lotka_volterra()), 4),
-        ("Pleiades at 1e-10", work.pleiades(), 1.7),
+        ("Lotka–Volterra, dict state, 1,000 save times", work.lotka_volterra(), 3),
+        ("Lotka–Volterra gradient", gradient(work.lotka_volterra()), 7),
+        ("Pleiades at 1e-10", work.pleiades(), 1.8),
         ("Neural ODE gradient, width 32", gradient(work.neural_ode(32)), 1.8),
         ("Neural ODE gradient, width 64, `vmap` of 64", gradient(work.neural_ode(64, 64)), 1.1),
         ("Neural ODE gradient, width 64, 64 in one state", gradient(work.neural_ode(64, 64, one_solve=True)), 1.1),
@@ -44,7 +44,7 @@ def speed() -> Iterator[Row]:
 
 def first() -> Iterator[Row]:
     for name in work.FIRST_CALLS:
-        yield versus(f"First call: {name}", *first_calls([(lib, name) for lib in LIBRARIES]), 2)
+        yield versus(f"First call: {name}", *first_calls([(lib, name) for lib in LIBRARIES]), 2.5)
 
 
 def _decay(t: Any, y: Any, args: None) -> Any:

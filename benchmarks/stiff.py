@@ -14,7 +14,7 @@ import odesolve
 
 from . import diffusion
 from .published import HIRES, POLLU, ROBER, VDPOL, Problem, correct_digits
-from .timing import Row, costing, first_calls, growth, race, times, versus
+from .timing import Row, costing, duration, first_calls, growth, race, times, versus
 from .workloads import STIFF_METHODS, published_solve
 
 Solve = Callable[[Any], Any]
@@ -28,17 +28,19 @@ def jitted(lib: Any, method: str, problem: Problem) -> Solve:
     return functools.partial(run, jnp.asarray(problem.y0), jnp.asarray(problem.args))
 
 
-def matched(solve: Solve, score: Callable[[Any], float], digits: int, on_device: bool) -> Call | None:
-    """The call at the loosest tolerance that gives the digits, as do the next four: luck does not count."""
+def matched(
+    solve: Solve, score: Callable[[Any], float], digits: int, on_device: bool, tried: Any = _TOLERANCES, more: int = 4
+) -> Call | None:
+    """The call at the loosest tolerance that gives the digits, as do so many `more`: luck does not count."""
     scores: list[float] = []
-    tolerances = [jnp.asarray(x) if on_device else float(x) for x in _TOLERANCES]
+    tolerances = [jnp.asarray(x) if on_device else float(x) for x in tried]
     for i, tolerance in enumerate(tolerances):
         try:
             scores.append(score(solve(tolerance)))
         except jax.errors.JaxRuntimeError:
             scores.append(-np.inf)
-        if i >= 4 and min(scores[-5:]) >= digits:
-            return functools.partial(solve, tolerances[i - 4])
+        if i >= more and min(scores[i - more :]) >= digits:
+            return functools.partial(solve, tolerances[i - more])
     return None
 
 
@@ -73,7 +75,7 @@ def stiff() -> Iterator[Row]:
     for name, x in found.items():
         yield versus(f"`{name}`: Rodas5P against the fastest compiled peer", x["Rodas5P"], fastest[name])
     ratios = [fastest[name] / x["Rodas5P"] for name, x in found.items()]
-    yield _geometric_mean("Geometric mean against the fastest compiled peer", ratios, 1)
+    yield _geometric_mean("Geometric mean against the fastest compiled peer", ratios, 3)
     yield _pollu_gradient()
     yield from _brusselator()
 
@@ -140,4 +142,6 @@ def stiff_first() -> Iterator[Row]:
         runs = [("odesolve", f"{name}_{method}") for method in STIFF_METHODS]
         theirs, *ours = first_calls([("diffrax", f"{name}_Kvaerno5"), *runs])
         for method, time in zip(STIFF_METHODS, ours, strict=True):
-            yield versus(f"First call: `{name}` with {method}", time, theirs, 1)
+            yield versus(f"First call: `{name}` with {method}", time, theirs, 2.5)
+    (time,) = first_calls([("odesolve", "reactions")])
+    yield Row("First call: 200 reactions of 50 species, written line by line, with Rodas5P", duration(time))

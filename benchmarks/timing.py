@@ -1,10 +1,12 @@
 """Timing that survives a noisy machine, and rows of the tables that report it."""
 
+import contextlib
 import math
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,21 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0, burst: in
                 jax.block_until_ready(call())
                 best[name] = min(best[name], time.perf_counter() - start)
     return best
+
+
+@contextlib.contextmanager
+def one_core() -> Iterator[None]:
+    """All threads of this process share one core. It needs Linux."""
+
+    def allow(cores: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+
+    cores = os.sched_getaffinity(0)
+    allow({min(cores)})
+    yield
+    allow(cores)
 
 
 def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call") -> list[float]:

@@ -241,4 +241,4 @@ STIFF_FIRST_CALLS = {
     f"{problem.name}_{method}": functools.partial(_stiff, method, problem)
     for problem in (HIRES, POLLU)
     for method in STIFF_METHODS
-}
+} | {"reactions": reactions}

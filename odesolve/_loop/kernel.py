@@ -36,8 +36,9 @@ ELEMENTWISE = frozenset(
 )
 _COMPUTING = ELEMENTWISE | frozenset(
     """
-    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_inverse odesolve_power odesolve_seeds pad reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze stack tile transpose unstack
+    argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_inverse odesolve_power
+    odesolve_seeds pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze
+    stack tile transpose unstack
     """.split()  # noqa: SIM905
 )
 # These cost nothing themselves, or touch one row of a buffer of any size.

@@ -38,20 +38,15 @@ def in_lockstep(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -
     return pick(outputs, keep)
 
 
-def _traced(avals: Sequence[Any], *, op: Op, levels: tuple[Level, ...], keep: Mask) -> Any:
-    if not is_wanted(op.program, Batch(levels).size):
-        raise Unsupported("XLA is faster for an inner solve")
-    if runs_apart(op.program, levels) and (apart := op.apart()) is not None and len(apart.out_avals) == len(keep):
-        op = apart
-    return jax.make_jaxpr(functools.partial(in_lockstep, op=op, levels=levels, keep=keep))(*avals)
-
-
 def in_one_kernel(operands: Leaves, **params: Any) -> Leaves:
-    return call(_traced(avals_of(operands), **params), operands)
+    return call(jax.make_jaxpr(functools.partial(in_lockstep, **params))(*avals_of(operands)), operands)
 
 
 def _inlined(equation: JaxprEqn) -> Any:
-    return _traced([x.aval for x in equation.invars], **equation.params)
+    program, levels = equation.params["op"].program, equation.params["levels"]
+    if runs_apart(program, levels) or not is_wanted(program, Batch(levels).size):
+        raise Unsupported("it has a batch of solves inside it, or one that is left to XLA")
+    return jax.make_jaxpr(functools.partial(in_lockstep, **equation.params))(*(x.aval for x in equation.invars))
 
 
 INLINED[loop_p.name] = _inlined

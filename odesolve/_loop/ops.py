@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from .._core.avals import zeros_of
 from .._core.memory import require_memory

@@ -59,9 +59,9 @@ def _indexed(node: Node) -> Iterator[Var]:
         sizes = zip(node.inputs[0].shape, node.params["slice_sizes"], strict=True)
         if math.prod(size for size, taken in sizes if size > taken) > MOST_CHOICES:
             yield node.inputs[0]
-    elif node.name in ("dynamic_update_slice", "scatter") and node.outputs[0].size > MOST_REWRITTEN:
-        if not all(x.is_static for x in node.inputs[2:]):
-            yield node.outputs[0]
+    is_rewritten = node.name in ("dynamic_update_slice", "scatter") and node.outputs[0].size > MOST_REWRITTEN
+    if is_rewritten and not all(x.is_static for x in node.inputs[2:]):
+        yield node.outputs[0]
 
 
 def mark_indexed(block: Block) -> None:
@@ -81,7 +81,7 @@ def _arrays(variables: Iterable[Var]) -> set[Var]:
 
 def _free(node: Node) -> set[Var]:
     """The arrays that its blocks read from outside."""
-    read, defined = set(), set(node.outputs)
+    read, defined = set[Var](), set(node.outputs)
     for inner in (node, *(x for block in node.blocks for x in all_nodes(block))):
         defined.update(inner.outputs)
         read.update(*(block.results for block in inner.blocks), inner.inputs if inner is not node else ())

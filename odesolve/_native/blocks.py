@@ -22,14 +22,14 @@ class Span(NamedTuple):
     offset: int
     length: int
 
-    def index(self, axis: int | None = None, ndim: int = 0) -> Index:
+    def positions(self, axis: int | None = None, ndim: int = 0) -> Index:
         """The positions lie along `axis` of a tile. Without one, it is the first of them."""
         steps = np.zeros((), int) if axis is None else np.arange(self.length).reshape(-1, *[1] * (ndim - 1 - axis))
         return Index(np.asarray(self.offset + steps), None if self.start is None else tile_of([self.start], ()))
 
 
 def indices(spans: Sequence[Span]) -> list[Index]:
-    return [span.index(axis, len(spans)) for axis, span in enumerate(spans)]
+    return [span.positions(axis, len(spans)) for axis, span in enumerate(spans)]
 
 
 @functools.cache

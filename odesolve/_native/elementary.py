@@ -263,7 +263,7 @@ def tan(x: Value) -> Value:
 
 def _fitted(fn: Callable[[np.ndarray], np.ndarray], degree: int, low: float, high: float) -> list[float]:
     fit = np.polynomial.Chebyshev.interpolate(fn, degree, (low, high))
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 _LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math.sqrt(2) - 1)

@@ -26,7 +26,8 @@ class Emitter:
     """`special` has rules for further nodes. Those take the node and its operands, and give a list."""
 
     def __init__(self, code: Code, special: Mapping[str, Callable[..., Sequence[Array]]]) -> None:
-        self.code, self._special = code, {"while": self._while, "cond": self._cond, **special}
+        self.code = code
+        self._special: dict[str, Callable[..., Sequence[Array]]] = {"while": self._while, "cond": self._cond, **special}
         self._values: dict[Var, Array] = {}
 
     def run(self, block: Block) -> list[Array]:
@@ -58,10 +59,10 @@ class Emitter:
         """Give outputs that have no home the memory of their `values`, where nothing else needs it."""
         busy = {*self._busy(node), *(home.storage for home in homes.values())}
         for x, value in zip(node.outputs, values, strict=True):
-            if isinstance(value, Stored) and self._lives_in_memory(x) and x not in homes:
-                if is_spare(self.code, value, x.is_varying, busy):
-                    homes[x] = Stored(value.storage, x.shape)
-                    busy.add(value.storage)
+            is_homeless = self._lives_in_memory(x) and x not in homes
+            if is_homeless and isinstance(value, Stored) and is_spare(self.code, value, x.is_varying, busy):
+                homes[x] = Stored(value.storage, x.shape)
+                busy.add(value.storage)
 
     def _hand_over(self, homes: Homes, node: Node, values: Sequence[Array]) -> list[Value]:
         """Leave the large `values` in their homes, all as if at once. Return the registers of the others."""

@@ -21,7 +21,7 @@ def _for_each_matrix(fn: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def _each_step(count: int, step: Callable[[Any, Array], Any], start: Any, reverse: bool = False) -> Any:
+def _each_step(count: int, step: Callable[[Any, Any], Any], start: Any, reverse: bool = False) -> Any:
     return lax.scan(lambda carry, k: (step(carry, k), None), start, np.arange(count, dtype=np.int32), reverse=reverse)[
         0
     ]

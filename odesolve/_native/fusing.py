@@ -1,6 +1,6 @@
 """A stretch of a program that becomes one kernel, so that XLA has nothing of it to compile or to schedule.
 
-It stays whole under derivatives, like a call of `jax.jit`. `vmap` dissolves it, and so does any other back end.
+It stays whole under derivatives, like a call of `jax.jit`. A large `vmap` dissolves it, and so does XLA.
 """
 
 import functools
@@ -13,12 +13,16 @@ from jax.extend import linear_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from .._core.avals import mesh_of
 from .._core.closure import closure_convert
 from .._core.trees import is_traced, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .call import call, is_local
 from .graph import Unsupported
 from .translate import INLINED, Piece
+
+# Up to this size, a batch is likely to be the directions of a Jacobian.
+_LARGEST_BATCH = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +103,7 @@ def _jvp(primals: Leaves, tangents: Leaves, **params: Any) -> tuple[Leaves, Leav
         return outputs, pick(changes, witness.flags)
 
     if any(given):
-        outputs, changes = fused(with_tangents, list(primals), pick_list(tangents, given))
+        outputs, changes = fused(with_tangents, list(primals), _flagged(tangents, given))
         changes = spread(witness.flags, changes)
     else:
         outputs = _fused_p.bind(*primals, **params)
@@ -108,7 +112,7 @@ def _jvp(primals: Leaves, tangents: Leaves, **params: Any) -> tuple[Leaves, Leav
     return outputs, [zero if x is None else x for x, zero in zip(changes, zeros, strict=True)]
 
 
-def pick_list(values: Sequence[Any], flags: Sequence[bool]) -> Leaves:
+def _flagged(values: Sequence[Any], flags: Sequence[bool]) -> Leaves:
     return [x for x, flag in zip(values, flags, strict=True) if flag]
 
 
@@ -127,7 +131,9 @@ def _batch(axis: Any, operands: Leaves, dims: Sequence[int | None], **params: An
         outputs = witness(_run(*operands, **params), operands[mapped])
         return pick(outputs, witness.flags), pick(outputs, [not flag for flag in witness.flags])
 
-    parts = jax.vmap(member, tuple(dims), (0, None), axis.name, axis.size, axis.spmd_name)(*operands)
+    everyone = jax.vmap(member, tuple(dims), (0, None), axis.name, axis.size, axis.spmd_name)
+    is_small = axis.size <= _LARGEST_BATCH and not axis.spmd_name and mesh_of(operands) is None
+    parts = fused(everyone, *operands) if is_small else everyone(*operands)
     return _merged(witness.flags, *parts), [0 if flag else None for flag in witness.flags]
 
 
@@ -160,7 +166,7 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Leaves:
         outputs, residuals = fused(split, [x.pval.get_known() for x in tracers if x.is_known()])
     if not any(split.are_unknown):
         return outputs
-    operands = list(map(trace.to_jaxpr_tracer, [*residuals, *pick_list(tracers, unknown)]))
+    operands = list(map(trace.to_jaxpr_tracer, [*residuals, *_flagged(tracers, unknown)]))
     staged = trace.default_process_primitive(_fused_p, operands, {"jaxpr": split.rest, "known": _Known([])})
     return _merged(split.are_unknown, staged, outputs)
 
@@ -200,9 +206,9 @@ def _transpose(cotangents: Leaves, *operands: Any, **params: Any) -> Leaves:
         def push(tangents: Leaves) -> Leaves:
             return pick(_run(*_merged(linear, tangents, values), **params), given)
 
-        return jax.linear_transpose(push, [x.aval for x in pick_list(operands, linear)])(cotangents)[0]
+        return jax.linear_transpose(push, [x.aval for x in _flagged(operands, linear)])(cotangents)[0]
 
-    return spread(linear, fused(pull, pick_list(operands, [not flag for flag in linear]), pick_list(cotangents, given)))
+    return spread(linear, fused(pull, _flagged(operands, [not flag for flag in linear]), _flagged(cotangents, given)))
 
 
 def _piece(jaxpr: Jaxpr, known: _Known) -> Piece:
@@ -227,6 +233,7 @@ ad.primitive_jvps[_witness_p] = _witness_jvp
 batching.primitive_batchers[_witness_p] = _witness_batch
 
 _fused_p.def_impl(_run)
+_fused_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Its lowering expands what JAX calls high.
 _fused_p.def_abstract_eval(lambda *_, jaxpr, known: [x.aval for x in jaxpr.outvars])
 mlir.register_lowering(_fused_p, mlir.lower_fun(_run))
 mlir.register_lowering(_fused_p, _lower_on_cpu, platform="cpu")

@@ -29,7 +29,7 @@ class HostCall(NamedTuple):
     types: Sequence[tuple[tuple[int, ...], np.dtype]]
 
     def __call__(self, pointers: int) -> None:
-        *addresses, target = (ctypes.c_void_p * len(self.types)).from_address(pointers)
+        *addresses, target = (ctypes.c_size_t * len(self.types)).from_address(pointers)
         *operands, (shape, dtype) = self.types
         result = np.asarray(self.fn(*map(_read, addresses, operands)), dtype).reshape(shape)
         ctypes.memmove(target, result.tobytes(), result.nbytes)

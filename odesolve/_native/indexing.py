@@ -24,6 +24,7 @@ from .arrays import (
     write,
 )
 from .blocks import for_blocks, grid
+from .blocks import indices as indices_of
 from .code import Code
 from .elementwise import ELEMENTWISE, convert, maximum, minimum
 from .memory import FIRST, Index, Storage, store
@@ -193,15 +194,13 @@ def _scatter(site: Site, x: Array, updates: Array, indices: Array, *, numbers: A
 
         if math.prod(window) <= code.limit:
             return update_part(grid(window))
-        return for_blocks(
-            code, window, lambda spans: update_part([span.index(i, ndim) for i, span in enumerate(spans)])
-        )
+        return for_blocks(code, window, lambda spans: update_part(indices_of(spans)))
 
     if is_unrolled:
         for position in itertools.product(*map(range, batch)):
             update([FIRST.plus(i) for i in position])
     else:
-        for_blocks(code, batch, lambda spans: update([span.index() for span in spans]), (1,) * len(batch))
+        for_blocks(code, batch, lambda spans: update([span.positions() for span in spans]), (1,) * len(batch))
     return target
 
 

@@ -42,8 +42,9 @@ class Operation:
         if self.name not in PARTWISE and max(map(len, (self.dtypes, *operands))) > 1:
             return None
         found = []
-        for self.part in range(len(self.dtypes)):
-            if (result := OPERATIONS[self.name](self, *(x[self.part % len(x)] for x in operands))) is None:
+        for part in range(len(self.dtypes)):
+            self.part = part
+            if (result := OPERATIONS[self.name](self, *(x[part % len(x)] for x in operands))) is None:
                 return None
             found.append([result] if isinstance(result, Var) else result)
         return list(zip(*found, strict=True))

@@ -54,7 +54,7 @@ class _Contraction:
 
     def _place(self, spans: Sequence[Span]) -> Place:
         axes = self._axes
-        return [x.index(axes.index(i), len(axes)) if i in axes else x.index() for i, x in enumerate(spans)]
+        return [x.positions(axes.index(i), len(axes)) if i in axes else x.positions() for i, x in enumerate(spans)]
 
     def _joined(self, a: Tile, b: Tile) -> Tile:
         return apply(self.site.code, ELEMENTWISE[self.name], a, b, adds=self.name == "add")

@@ -166,7 +166,7 @@ class Translator:
 
     def _while(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
         """After `vmap` there is a condition for each member, whose axes lead every part of the carry."""
-        params, builder, going = equation.params, self.builder, []
+        params, builder, going = equation.params, self.builder, list[Var]()
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def test(carry: list[Parts]) -> Var:

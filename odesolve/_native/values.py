@@ -272,5 +272,5 @@ _OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "mul": _multiply,
     "divide": _divide,
     **{name: _bitwise(name, getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},
-    **{name: lambda a, b, name=name: compare(name, a, b) for name in ("lt", "le", "gt", "ge")},  # type: ignore[misc]
+    **{name: lambda a, b, name=name: compare(name, a, b) for name in ("lt", "le", "gt", "ge")},
 }

@@ -90,19 +90,17 @@ def in_kernels(fn, *arguments, count):
 
 
 def test_rows_of_large_buffers_in_a_kernel():
-    """Each member has a table, saved states and checkpoints, of which a step touches a few rows."""
-    rates, ts = np.linspace(0.1, 3, 12), np.linspace(0, 1, 400)
+    """A table, saved states and checkpoints, of which a step touches a few rows."""
+    ts = np.linspace(0, 1, 5000)
 
     def total(scale, table):
         def field(t, y, _):
-            return -scale * table[jnp.floor(128 * t).astype(int)] * y
+            return -scale * table[jnp.floor(4999 * t).astype(int)] * y
 
-        return solve(field, 0, 1, 1.0, saveat=SaveAt(ts=ts)).ys.sum()
+        return solve(field, 0, 1, 1.0, saveat=SaveAt(ts=ts), locate_switches=False).ys.sum()
 
-    batch = jax.vmap(jax.value_and_grad(total), (None, 0))
-    found = in_kernels(batch, 1.0, np.tile(rates[:, None], 129), count=2)
-    exact = np.exp(-rates[:, None] * ts)
-    close(found, (exact.sum(axis=1), -rates * (exact @ ts)))
+    found = in_kernels(jax.value_and_grad(total), 1.0, np.full(5000, 2.0), count=2)
+    close(found, (np.exp(-2 * ts).sum(), -2 * np.exp(-2 * ts) @ ts))
 
 
 def test_a_batched_loop_over_a_large_table_in_a_kernel():

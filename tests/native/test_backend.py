@@ -185,7 +185,8 @@ SOLVE = """
         def final(rates):
             def member(rate):
                 term, steps = ode.ODETerm(lambda t, y, k: -k * y), ode.PIDController(1e-6, 1e-6)
-                return ode.diffeqsolve(term, ode.Tsit5(), 0, 1, None, 1.0, rate, stepsize_controller=steps, throw=False).ys[0]
+                options = {"stepsize_controller": steps, "throw": False}
+                return ode.diffeqsolve(term, ode.Tsit5(), 0, 1, None, 1.0, rate, **options).ys[0]
             return jax.vmap(member)(rates) + member(rates[0])
 
         rates = np.linspace(1, 2, 20, dtype=np.float32)
@@ -203,7 +204,8 @@ def test_an_export_and_an_executable_run_in_another_process(tmp_path):
     """)
     run_in_child(f"""{SOLVE}
         check(jax.export.deserialize(bytearray(pathlib.Path("{tmp_path}/export").read_bytes())).call(rates))
-        check(serialize_executable.deserialize_and_load(*pickle.loads(pathlib.Path("{tmp_path}/executable").read_bytes()))(rates))
+        stored = pickle.loads(pathlib.Path("{tmp_path}/executable").read_bytes())
+        check(serialize_executable.deserialize_and_load(*stored)(rates))
     """)
 
 
