@@ -3,7 +3,6 @@
 import abc
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +11,7 @@ from .._core.flow import count
 from .._core.materialise import materialise
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
-from .._native.choice import chosen_backend
+from .._native.choice import may_be_native
 from .._native.hints import with_native_form
 
 # Up to this size, elimination in plain array operations beats LAPACK, whose call keeps a loop from being one kernel.
@@ -152,5 +151,4 @@ class LU(DirectSolver):
 
 
 def dense_solver(size: int) -> DirectSolver:
-    is_native = chosen_backend() != "xla" and jax.default_backend() == "cpu"
-    return Inverse() if size <= (_LARGEST_NATIVE if is_native else LARGEST_SMALL) else LU()
+    return Inverse() if size <= (_LARGEST_NATIVE if may_be_native() else LARGEST_SMALL) else LU()

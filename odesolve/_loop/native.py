@@ -18,7 +18,7 @@ from .._core.trees import is_traced, pick
 from .._core.types import Leaves, Mask, PyTree
 from .._native.batches import Members, call_members
 from .._native.call import call
-from .._native.choice import chosen_backend
+from .._native.choice import may_be_native
 from .._native.fusing import fused
 from .._native.graph import Unsupported
 from .._native.translate import INLINED
@@ -136,7 +136,7 @@ def with_its_loops(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def whole(*args: PyTree) -> PyTree:
         arrays, skeleton = split_arrays(args, is_traced)
         is_plain = jax.sharding.get_abstract_mesh().empty and mesh_of(arrays) is None and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
-        if chosen_backend() == "xla" or jax.default_backend() != "cpu" or not is_plain:
+        if not (may_be_native() and is_plain):
             return fn(*args)
         outputs, shape = fused(
             lambda x: split_arrays(fn(*skeleton.fill(x)), is_traced), arrays, only_if=_has_only_wanted_loops

@@ -82,14 +82,14 @@ class _Worker:
     def refilling(self, position: int) -> Array:
         """The loop at `position` pauses for new members, once idle lanes have wasted as much as that costs."""
         jaxpr, constants = opened(self.closed)
-        loop, others = jaxpr.eqns[position], [x for i, x in enumerate(jaxpr.eqns) if i != position]
+        loop: Any = jaxpr.eqns[position]
+        others = [x for i, x in enumerate(jaxpr.eqns) if i != position]
         before = Piece(jaxpr.invars, jaxpr.eqns[:position], loop.invars, jaxpr.constvars, constants)
         after = Piece([*jaxpr.invars, *loop.outvars], others, jaxpr.outvars, jaxpr.constvars, constants)
         params, moved = loop.params, sum(x.aval.size for x in loop.outvars)
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        allowance = np.int32(
-            min(self.lanes * _GATHER_COST * moved / max(instructions(params["body_jaxpr"], 1), 1), 2**30) + 1
-        )
+        steps = _GATHER_COST * moved / max(instructions(params["body_jaxpr"], 1), 1)
+        allowance = np.int32(min(self.lanes * steps, 2**30) + 1)
 
         def serve(state: tuple[Array, Array, Leaves]) -> tuple[Array, Array, Leaves]:
             place, is_new, carry = state
@@ -100,11 +100,10 @@ class _Worker:
                 return is_member & _inline(params["cond_jaxpr"], *inputs[:first], *carry)[0]
 
             def step(pair: tuple[Leaves, Array]) -> tuple[Leaves, Array]:
-                return _inline(params["body_jaxpr"], *inputs[first:second], *pair[0]), pair[1] + present - count_lanes(
-                    True
-                )
+                idle = present - count_lanes(jnp.array(True))
+                return _inline(params["body_jaxpr"], *inputs[first:second], *pair[0]), pair[1] + idle
 
-            start = lax.cond(is_new, lambda: inputs[second:], lambda: carry), np.int32(0)
+            start = lax.cond(is_new, lambda: inputs[second:], lambda: carry), jnp.int32(0)
             carry, _ = lax.while_loop(lambda pair: is_running(pair[0]) & (pair[1] < allowance), step, start)
             is_done = put(is_member & ~is_running(carry), place, _inline(after, *operands, *carry))
             return jnp.where(is_done, claim(is_done), place), is_done, carry

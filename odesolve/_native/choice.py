@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 
 from .._core.errors import InputError
+from .target import host
 
 Backend = Literal["auto", "native", "xla"]
 _NAMES = ("auto", "native", "xla")
@@ -35,6 +36,10 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
         0.368
     """
     return _chosen(_checked(name, "The name of a back end"))
+
+
+def may_be_native() -> bool:
+    return chosen_backend() != "xla" and jax.default_backend() == "cpu" and bool(host().vector_bytes)
 
 
 def chosen_backend() -> Backend:

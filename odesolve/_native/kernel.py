@@ -1,7 +1,9 @@
 """From a jaxpr to the text of an LLVM module, whose function `kernel` reads XLA's call frame."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +110,19 @@ def out_avals(closed: Any) -> list[Any]:
     return [x.aval for x in opened(closed)[0].outvars]
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Emitting makes many objects that all stay in use, and each full collection goes through the whole of JAX."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | None = None) -> Kernel:
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
     width = target.vector_bytes // 8 if lanes == 1 else 1

@@ -14,6 +14,8 @@ from .._core.flow import branch
 from .._core.results import RESULTS
 from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
+from .._native.choice import may_be_native
+from .._native.translate import instructions
 from .._paths.local import AbstractFractionInterpolation, fraction
 from .._terms.dynamics import Dynamics
 from .._terms.equation import Equation
@@ -34,6 +36,8 @@ from .tableau import ButcherTableau, DenseWeights
 
 # Beyond this many operations in all the stages of a step, unrolling them costs more in compiling than it gains.
 _MAX_UNROLLED_OPERATIONS = 1000
+# A larger state is not held in registers, so the size of its arrays adds no code.
+_MAX_STATE_WEIGHED = 128
 # For a state up to this size, every step expands its interpolant into a polynomial, which makes each saved row
 # cheaper. For a larger one, that would slow down the steps that save nothing.
 _MAX_EXPANDED_STATE = 16
@@ -57,8 +61,17 @@ class RungeKuttaInterpolation(AbstractFractionInterpolation):
         return jax.tree.map(leaf, self.y0, self.k)
 
 
+def _field_cost(equation: Equation, stages: int) -> int:
+    """In a kernel, that of an operation grows with its arrays. A loop's own sums must be cheap beside the field."""
+    if equation.jaxpr is None or not may_be_native() or equation.layout.size > _MAX_STATE_WEIGHED:
+        return equation.field_size
+    cost = instructions(equation.jaxpr, 4)
+    return max(equation.field_size, cost * (cost > stages * equation.layout.size))
+
+
 def _stage_loop(equation: Equation, tableau: ButcherTableau) -> Callable[..., tuple[list[Packed], Packed]]:
-    is_large = equation.field_size * tableau.num_stages > _MAX_UNROLLED_OPERATIONS and tableau.num_stages > 2
+    stages = tableau.num_stages
+    is_large = _field_cost(equation, stages) * stages > _MAX_UNROLLED_OPERATIONS and stages > 2
     return rolled_stages if is_large else unrolled_stages
 
 
