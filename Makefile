@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-core test-install lint docs bench report
+.PHONY: demo test test-slow test-core test-xla test-install lint docs bench report
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,6 +23,10 @@ test-slow: $(READY)
 
 test-core: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow"
+
+test-xla: $(READY)
+	ODESOLVE_BACKEND=xla $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow" \
+		tests/adjoints tests/control tests/driver tests/events tests/solvers tests/stiff tests/stochastic
 
 # The README's example, from a wheel and from a git URL, each in an empty environment outside the checkout.
 test-install: $(READY)

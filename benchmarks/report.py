@@ -16,7 +16,7 @@ _HEADLINES = {
     "Small stiff systems, against compiled libraries": "Geometric mean against the fastest compiled peer",
     "Small stiff systems, against Diffrax": "Geometric mean against Diffrax",
     "The Lorenz system, against Diffrax": "Lorenz to t = 100",
-    "4,096 of them under `vmap`": "4,096 Lorenz to t = 10",
+    "4,096 of them under `vmap`, on one core": "4,096 Lorenz to t = 10",
     "An SDE with a Brownian tree": "Euler–Maruyama, 1 path",
     "The gradient of a wide neural ODE": "Neural ODE gradient, width 64, 64 in one state",
 }

@@ -22,6 +22,7 @@ toc_object_entries_show_parents = "hide"
 # Each page takes the names whose modules start with one of these, unless an earlier page has.
 _PAGES = {
     "Ensembles": ("_api.ensemble", "_api.reductions"),
+    "Back ends": ("_native",),
     "Solving": ("_api", "_scipy", "_driver.saveat", "_core.results"),
     "Terms": ("_terms",),
     "Stiff solvers": ("_solvers.stiff", "_solvers.root_finder"),
