@@ -8,11 +8,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from .._core.jaxprs import walk
+from .._core.trees import nbytes
 from .._native.call import native_target
 from .._native.graph import Unsupported, all_nodes
 from .._native.kernel import checked_graph
 from .._native.translate import computes
-from .batch import Level, steps_apart
+from .batch import Batch, Level, Out, steps_apart
+from .op import Op
 from .program import Program
 
 # XLA divides larger operations among threads, and hands larger products to a library.
@@ -21,6 +23,7 @@ _LARGEST_OPERATION, _LARGEST_PRODUCT = 2**14, 2**13
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
 # A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
 _FEWEST_COUNTED = 16
+_MOST_SUMMED_BYTES = 2**26
 
 
 class Sizes(NamedTuple):
@@ -78,6 +81,13 @@ def runs_apart(program: Program, levels: Sequence[Level]) -> bool:
     """
     fewest = 2 if program.meter is None else _FEWEST_COUNTED
     return members_apart(program, levels) >= fewest and is_wanted(program) and _suits_workers(program)
+
+
+def fits_workers(op: Op, levels: tuple[Level, ...]) -> bool:
+    """They give each member's own gradient of what all share, where XLA sums it as it goes."""
+    summed = [x for i, x in enumerate(op.out_avals) if any(level.outputs[i] is Out.SUMMED for level in levels)]
+    members = Batch(levels).size
+    return members > 0 and (op.program.backend == "native" or members * nbytes(summed) <= _MOST_SUMMED_BYTES)
 
 
 def lanes_for(program: Program, members: int, directions: int) -> int:

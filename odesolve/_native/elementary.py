@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .code import Code, table_text
+from .code import Code
 from .flow import any_lane, branch
 from .values import (
     F32,
@@ -106,19 +106,19 @@ def _integers(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"i{dtype.itemsize}")
 
 
-def _rounded(x: Value, factor: float) -> tuple[Value, Value]:
+def rounded(x: Value, factor: float) -> tuple[Value, Value]:
     """`x * factor` to the nearest whole number: as a float, and in the low bits of an integer."""
     shift = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
     shifted = fma(x, factor, shift)
     return shifted - shift, bitcast(shifted, _integers(x.dtype))
 
 
-def _power_of_two(n: Value, dtype: np.dtype) -> Value:
+def power_of_two(n: Value, dtype: np.dtype) -> Value:
     """Only the low bits of `n` count."""
     return bitcast((n + (np.finfo(dtype).maxexp - 1)) << np.finfo(dtype).nmant, dtype)
 
 
-def _within(x: Value, low: float, high: float) -> Value:
+def within(x: Value, low: float, high: float) -> Value:
     """NaN passes."""
     x = select(x < low, low, x)
     return select(x > high, high, x)
@@ -126,7 +126,7 @@ def _within(x: Value, low: float, high: float) -> Value:
 
 def _exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     """n and p, such that exp(x + tail) = 2ⁿ (1 + p)."""
-    (whole, n), (high, low) = _rounded(x, 1 / math.log(2)), _pieces(_LOG_2, x.dtype, 2)
+    (whole, n), (high, low) = rounded(x, 1 / math.log(2)), _pieces(_LOG_2, x.dtype, 2)
     r = fma(whole, -low, fma(whole, -high, x))
     r = r if tail is None else r + tail
     series = [1 / math.factorial(k) for k in range(2, 14 if x.dtype == F64 else 8)]
@@ -135,9 +135,9 @@ def _exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
 
 def _exp(x: Value, tail: Value | None = None) -> Value:
     reach = math.log(np.finfo(x.dtype).max) + 8
-    n, p = _exponential(_within(x, -reach, reach), tail)
+    n, p = _exponential(within(x, -reach, reach), tail)
     half = n >> 1  # 2ⁿ itself may overflow where the result does not.
-    return (1 + p) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+    return (1 + p) * power_of_two(half, x.dtype) * power_of_two(n - half, x.dtype)
 
 
 @_for_vectors
@@ -146,8 +146,8 @@ def exp(x: Value) -> Value:
 
 
 def _moderate_expm1(x: Value) -> Value:
-    n, p = _exponential(_within(x, -45, 45))
-    scale = _power_of_two(n, x.dtype)
+    n, p = _exponential(within(x, -45, 45))
+    scale = power_of_two(n, x.dtype)
     return fma(scale, p, scale - 1)
 
 
@@ -162,7 +162,7 @@ def tanh(x: Value) -> Value:
     return intrinsic("copysign", grown / (grown + 2), x)
 
 
-def _split(x: Value) -> tuple[Value, Value]:
+def split(x: Value) -> tuple[Value, Value]:
     """e and f, such that x = 2ᵉ (1 + f) and √½ ≤ 1 + f < √2."""
     integers, places = _integers(x.dtype), np.finfo(x.dtype).nmant
     bits = bitcast(x, integers)
@@ -178,16 +178,16 @@ def _atanh_rest(s: Value) -> Value:
     return s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(11 if s.dtype == F64 else 5)])
 
 
-def _at_ends_of_log(x: Value, regular: Value) -> Value:
+def at_ends_of_log(x: Value, regular: Value) -> Value:
     irregular = select(equal(x, 0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), regular, irregular)
 
 
 @_for_vectors
 def log(x: Value) -> Value:
-    (e, f), (high, low) = _split(x), _pieces(_LOG_2, x.dtype, 2)
+    (e, f), (high, low) = split(x), _pieces(_LOG_2, x.dtype, 2)
     s = f / (2 + f)
-    return _at_ends_of_log(x, fma(e, high, f + fma(s, _atanh_rest(s) - f, e * low)))
+    return at_ends_of_log(x, fma(e, high, f + fma(s, _atanh_rest(s) - f, e * low)))
 
 
 @_for_vectors
@@ -199,7 +199,7 @@ def log1p(x: Value) -> Value:
 
 def _precise_log(x: Value) -> tuple[Value, Value]:
     """As the sum of two doubles."""
-    (e, f), high = _split(x), round(_LOG_2 * 2**40) / 2**40  # Its product with e is exact.
+    (e, f), high = split(x), round(_LOG_2 * 2**40) / 2**40  # Its product with e is exact.
     inverse = 1 / (2 + f)
     s = f * inverse
     rest = fma(2 * inverse, fma(-s, f, f - 2 * s), fma(s, _atanh_rest(s), e * float(_LOG_2 - Fraction(high))))
@@ -207,7 +207,7 @@ def _precise_log(x: Value) -> tuple[Value, Value]:
     head = fma(e, high, 2 * s)
     rest = rest + (2 * s - fma(e, -high, head))
     total = head + rest
-    return _at_ends_of_log(x, total), rest - (total - head)
+    return at_ends_of_log(x, total), rest - (total - head)
 
 
 def _power_of_positive(x: Value, y: Value) -> Value:
@@ -231,7 +231,7 @@ def pow(x: Value, y: Value) -> Value:
 
 def _circular(name: str, x: Value, combine: Callable[[Value, Value, Value], Value]) -> Value:
     """`combine` takes the sine and cosine of the reduced angle, and the quadrant. libm reduces huge angles."""
-    whole, quadrant = _rounded(x, 2 / math.pi)
+    whole, quadrant = rounded(x, 2 / math.pi)
     r = functools.reduce(lambda r, piece: fma(whole, -piece, r), _pieces(_HALF_PI, x.dtype, 3), x)
     terms, square = range(1, 9 if x.dtype == F64 else 6), r * r
     sine = fma(r * square, polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r)
@@ -259,41 +259,3 @@ def cos(x: Value) -> Value:
 @_for_vectors
 def tan(x: Value) -> Value:
     return _circular("tan", x, lambda sine, cosine, n: _sine(sine, cosine, n) / _sine(sine, cosine, n + 1))
-
-
-def _fitted(fn: Callable[[np.ndarray], np.ndarray], degree: int, low: float, high: float) -> list[float]:
-    fit = np.polynomial.Chebyshev.interpolate(fn, degree, (low, high))
-    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
-
-
-_LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
-_EXP2 = [1, *_fitted(lambda r: (2**r - 1) / r, 5, -0.5, 0.5)]
-
-
-@functools.lru_cache(64)
-def _power_tables(y: float, dtype: np.dtype) -> tuple[np.ndarray, list[float]]:
-    """The power of 2ᵉ for each exponent that a float can have, and a polynomial in its significand less 1.5."""
-    most = np.finfo(dtype).maxexp
-    binades = np.r_[0, 2.0 ** np.arange(2 - most, most), np.inf]
-    return (binades**y).astype(dtype), _fitted(lambda f: (1.5 + f) ** y, 7, -0.5, 0.5)
-
-
-def _known_power(x: Value, y: float) -> Value:
-    (powers, series), limits = _power_tables(y, x.dtype), np.finfo(x.dtype)
-    bits, one = bitcast(x, f"u{x.dtype.itemsize}"), (limits.maxexp - 1) << limits.nmant
-    significand = bitcast(bits & ((1 << limits.nmant) - 1) | one, x.dtype)
-    name = f"@powers.{x.dtype}.{np.float64(y).tobytes().hex()}"
-    x.code.declare(table_text(name, powers.tobytes()))
-    place = x.code.shared(f"getelementptr {x.type}, ptr {name}, {((bits << 1) >> (limits.nmant + 1)).typed}")
-    scale = put(x.code, f"load {x.type}, ptr {place}", x.dtype, 1)
-    return select(equal(x, x), scale, x) * polynomial(significand - 1.5, series)
-
-
-def single_power(x: Value, y: Value) -> Value:
-    """Of `x` ≥ 0, to about 1e-6. It lies on the path from each step to the next, so it has no division and no call."""
-    if x.width == 1 and y.known is not None and 0 < abs(y.known) <= 1:
-        return _known_power(x, y.known)
-    (e, f), most = _split(x), np.finfo(x.dtype).maxexp
-    exponent = _within(y * _at_ends_of_log(x, fma(f, polynomial(f, _LOG2_OVER_F), e)), 1 - most, most)
-    whole, n = _rounded(exponent, 1)
-    return select(equal(y, 0), 1, polynomial(exponent - whole, _EXP2) * _power_of_two(n, x.dtype))

@@ -79,5 +79,12 @@ def loaded(data: bytes, *symbols: str) -> llvm.ResourceTracker:
 @functools.lru_cache(64)
 def compiled(text: str) -> Future[llvm.ResourceTracker]:
     """On another thread, while JAX goes on tracing."""
-    folder = _cache_folder()
-    return _compiler.submit(lambda: loaded(_cached_object_code(text, folder), "kernel"))
+    folder, done = _cache_folder(), Future[llvm.ResourceTracker]()
+
+    def load() -> llvm.ResourceTracker:
+        return loaded(_cached_object_code(text, folder), "kernel")
+
+    with contextlib.suppress(RuntimeError):  # Once the main thread has ended, Python starts no other.
+        return _compiler.submit(load)
+    done.set_result(load())
+    return done

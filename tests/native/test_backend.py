@@ -70,6 +70,14 @@ def test_what_the_compiler_lacks_falls_back_or_is_named(transform):
         fn(rates)
 
 
+def test_a_gradient_that_many_members_share_takes_no_memory_for_each():
+    def loss(table, rates):
+        return jax.vmap(lambda rate: final(rate, lambda t, y, k: -k * table[7] * y))(rates).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(np.ones(10**5), np.ones(1000)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
 def test_a_print_falls_back(capsys):
     def field(t, y, rate):
         jax.debug.print("evaluated")
