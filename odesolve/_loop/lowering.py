@@ -68,7 +68,7 @@ def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep
     ):
         axes = [mesh.axis_names if level is divided else () for level in levels]
     else:
-        _decline(op, "its batch cannot be divided among the devices")
+        _decline(op, "XLA divides the program among devices, and the solve is no batch that divides evenly")
         return in_lockstep(*operands, op=chosen if count == len(keep) else op, levels=levels, keep=keep)
 
     def bind(operands: Leaves, local: tuple[Level, ...]) -> Leaves:

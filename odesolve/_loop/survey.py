@@ -33,20 +33,22 @@ class Sizes(NamedTuple):
 
 
 def _multiplications(equation: JaxprEqn) -> int:
-    if equation.primitive.name != "dot_general":
-        return equation.invars[0].aval.size * equation.invars[0].aval.shape[-1] // 8  # type: ignore[attr-defined]
-    left, output = (x.aval for x in (equation.invars[0], equation.outvars[0]))
-    return output.size * math.prod(left.shape[i] for i in equation.params["dimension_numbers"][0][0])  # type: ignore[attr-defined]
+    name, params = equation.primitive.name, equation.params
+    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    if name == "dot_general":
+        return avals[2].size * math.prod(avals[0].shape[i] for i in params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        return avals[2].size * math.prod(avals[1].shape[i] for i in params["dimension_numbers"].rhs_spec[1:])
+    return avals[0].size * avals[0].shape[-1] // 8 if name in ("cholesky", "lu") else 0
 
 
 def sizes_of(program: Program) -> Sizes:
     if Sizes not in program.memo:
         equations = [x for jaxpr in program.jaxprs for x in walk(jaxpr.eqns) if computes(x)]
         avals: list[list[Any]] = [[x.aval for x in (*e.invars, *e.outvars)] for e in equations]
-        products = [_multiplications(x) for x in equations if x.primitive.name in ("cholesky", "dot_general", "lu")]
         program.memo[Sizes] = Sizes(
             np.array([1, *(max(x.size for x in group) for group in avals)]),
-            max(products, default=0),
+            max(map(_multiplications, equations), default=0),
             any(group[-1].dtype in (np.float64, np.complex128) for group in avals),
         )
     return program.memo[Sizes]

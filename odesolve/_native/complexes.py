@@ -112,6 +112,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "log1p": _log1p,
     "mul": functools.partial(_product, jnp.multiply),
     "ne": lambda a, b: (a.real != b.real) | (a.imag != b.imag),
+    "one_minus_square": lambda z: (1 - z) * (1 + z),
     "pow": _power,
     "rsqrt": lambda z: 1 / _sqrt(z),
     "sign": _sign,

@@ -19,6 +19,7 @@ from .factors import FACTORS
 
 # A sort compares every pair.
 _LONGEST_SORTED = 256
+_LARGEST_STENCIL = 32
 
 
 class _Declined(Exception):
@@ -53,6 +54,26 @@ def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arr
     ranks = jnp.sum(is_before, -1, np.int32)
     order = jnp.sum(jnp.where(ranks[..., None, :] == positions[:, None], positions, 0), -1, np.int32)
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="promise_in_bounds"), -1, dimension) for x in rows]
+
+
+def _convolution(x: Array, kernel: Array, *, dimension_numbers: Any, padding: Any, **params: Any) -> Array:
+    """A stencil: the sum over the kernel's positions of a product with a shifted array."""
+    x, kernel = x.transpose(dimension_numbers.lhs_spec), kernel.transpose(dimension_numbers.rhs_spec)
+    if (
+        params["feature_group_count"] * params["batch_group_count"] > 1
+        or not 0 < kernel[:1, :1].size <= _LARGEST_STENCIL
+    ):
+        raise _Declined
+    widths = [(*ends, gap - 1) for ends, gap in zip(padding, params["lhs_dilation"], strict=True)]
+    x, gaps = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + widths), np.array(params["rhs_dilation"], int)
+    room = np.maximum(np.array(x.shape[2:]) - gaps * (np.array(kernel.shape[2:]) - 1), 0)
+
+    def term(position: tuple[int, ...]) -> Array:
+        shifted = x[:, :, *map(slice, gaps * position, gaps * position + room, params["window_strides"])]
+        return jnp.einsum("bi...,oi->bo...", shifted, kernel[:, :, *position])
+
+    total = functools.reduce(jnp.add, map(term, np.ndindex(kernel.shape[2:])))
+    return total.transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
 def _bitcast(x: Array, *, new_dtype: Any) -> Array:
@@ -116,6 +137,8 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_position_of_extreme, jnp.max),
     "argmin": functools.partial(_position_of_extreme, jnp.min),
     "call_hi_primitive": lambda *x, _prim: jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, x))),
+    "conv_general_dilated": _convolution,
+    "cumlogsumexp": functools.partial(_cumulative, jnp.logaddexp),
     "cummax": functools.partial(_cumulative, lax.max),
     "cummin": functools.partial(_cumulative, lax.min),
     "cumprod": functools.partial(_cumulative, lax.mul),

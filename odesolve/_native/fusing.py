@@ -132,7 +132,9 @@ def _batch(axis: Any, operands: Leaves, dims: Sequence[int | None], **params: An
         return pick(outputs, witness.flags), pick(outputs, [not flag for flag in witness.flags])
 
     everyone = jax.vmap(member, tuple(dims), (0, None), axis.name, axis.size, axis.spmd_name)
-    is_small = axis.size <= _LARGEST_BATCH and not axis.spmd_name and mesh_of(operands) is None
+    is_small = (
+        isinstance(axis.size, int) and axis.size <= _LARGEST_BATCH and not axis.spmd_name and mesh_of(operands) is None
+    )
     parts = fused(everyone, *operands) if is_small else everyone(*operands)
     return _merged(witness.flags, *parts), [0 if flag else None for flag in witness.flags]
 

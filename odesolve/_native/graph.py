@@ -2,12 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from jax.extend import source_info_util
 
+from .._core.jaxprs import walk
 from .code import Code
 from .tiles import Shape
 
@@ -16,9 +18,15 @@ class Unsupported(Exception):
     """It holds the reason, as the end of a sentence."""
 
 
+def place_of(equations: Iterable[Any]) -> str:
+    """The user's line, from the first that has one."""
+    return next((f", at {place}" for x in equations if (place := source_info_util.summarize(x.source_info))), "")
+
+
 def require_no_effects(closed: Any) -> None:
     for effect in closed.effects:
-        raise Unsupported(f"it cannot have the effect {type(effect).__name__}, as a print or a collective has")
+        place = place_of(x for x in list(walk(closed.eqns))[::-1] if x.effects)
+        raise Unsupported(f"it cannot have the effect {type(effect).__name__}, as a print or a collective has{place}")
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +63,7 @@ class Node:
     outputs: Sequence[Var]
     params: dict[str, Any]
     blocks: Sequence["Block"] = ()
-    equation: Any = None  # The one that it came from.
+    equations: Sequence[Any] = ()  # The one that it came from, and the calls around that.
     live: frozenset[Var] = frozenset()  # The arrays that are read after it begins, if it may write in place.
 
 
@@ -81,7 +89,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.blocks = [Block()]
-        self.equation: Any = None
+        self.equations: Sequence[Any] = ()
         self._outermost: dict[Hashable, Sequence[Var]] = {}
         self._inner: dict[Hashable, Sequence[Var]] = {}
 
@@ -93,7 +101,7 @@ class Builder:
     ) -> None:
         for x in outputs:
             x.depth = len(self.blocks) - 1
-        self.blocks[-1].nodes.append(Node(name, inputs, outputs, params, blocks, self.equation))
+        self.blocks[-1].nodes.append(Node(name, inputs, outputs, params, blocks, self.equations))
 
     def add(self, name: str, inputs: Sequence[Var], shape: Shape, dtype: np.dtype, /, **params: Any) -> Var:
         if not math.prod(shape):
@@ -104,7 +112,7 @@ class Builder:
             outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
             outputs[0].is_sparse = name == "odesolve_seeds" or any(x.is_sparse for x in inputs)
             outputs[0].root_of = inputs[0] if name == "sqrt" else None
-            self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equation))
+            self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equations))
         return outputs[0]
 
     def constant(self, numbers: np.ndarray) -> Var:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax.extend import source_info_util
 
 from .._core.jaxprs import opened
 from . import analysis, arrays
 from .code import Code
 from .emitter import Emitter
-from .graph import Block, Node, Unsupported, all_nodes, require_no_effects
+from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
 from .memory import Storage, place_in_scratch
 from .target import Target
@@ -41,17 +40,10 @@ class Kernel:
 
 def _refusal(node: Node) -> str | None:
     if node.name == "unsupported":
-        return f"it has no rule for this use of `{node.equation[0].primitive.name}`"
-    return next((f"it has no arithmetic in {x.dtype}" for x in node.outputs if x.dtype not in TYPES), None)
-
-
-def _place_of(equations: Any) -> str:
-    """The user's line, from the innermost equation that has one."""
-    while equations is not None:
-        if place := source_info_util.summarize(equations[0].source_info):
-            return f", at {place}"
-        equations = equations[1]
-    return ""
+        return f"it has no rule for this use of `{node.equations[0].primitive.name}`"
+    return next(
+        (f"it has no arithmetic in {x.dtype}" for x in (*node.inputs, *node.outputs) if x.dtype not in TYPES), None
+    )
 
 
 def checked_graph(closed: Any, width: int) -> tuple[Block, list[Any]]:
@@ -59,9 +51,9 @@ def checked_graph(closed: Any, width: int) -> tuple[Block, list[Any]]:
     require_no_effects(closed)
     translator = Translator(len(opened(closed)[0].invars), width)
     analysis.prune(graph := translator.graph(closed))
-    for node in all_nodes(graph):
+    for node in sorted(all_nodes(graph), key=lambda node: node.name == "input"):
         if (refusal := _refusal(node)) is not None:
-            raise Unsupported(refusal + _place_of(node.equation))
+            raise Unsupported(refusal + place_of(node.equations))
     return graph, translator.passed
 
 

@@ -13,7 +13,7 @@ import weakref
 import zlib
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -24,6 +24,7 @@ from .target import host
 TARGET = "odesolve_kernel"
 # Where `xla/ffi/api/c_api.h` puts the attributes in a call frame.
 _ATTRIBUTES = 160
+_CALLS_PYTHON = "A solve that calls Python cannot be serialised. Pass `throw=False`, and use no meter or callback."
 _Pointer = ctypes.c_void_p
 
 
@@ -40,6 +41,9 @@ class Calls:
 
     def __call__(self, frame: int, number: int, pointers: int) -> None:
         self._calls[number](pointers)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(_CALLS_PYTHON)
 
 
 _calls: weakref.WeakValueDictionary[str, Calls] = weakref.WeakValueDictionary()
@@ -63,7 +67,7 @@ def _load(frame: int, _: int, slot: int) -> None:
     span = _word(_word(frame, _ATTRIBUTES).value).value
     workers, key, packed = ctypes.string_at(_word(span).value, _word(span, 8).value).decode().split()
     if key != "-" and key not in _calls:
-        raise RuntimeError("This executable calls Python functions of another process. Compile it with `throw=False`.")
+        raise RuntimeError(_CALLS_PYTHON)
     library, calls = compiled(zlib.decompress(base64.b64decode(packed)).decode()).result(), _calls.get(key)
     instance = _Instance(library["kernel"], calls, int(workers), 0)
     with _lock:

@@ -19,7 +19,11 @@ from .values import BOOL, I64
 Parts = Sequence[Var]
 INLINED: dict[str, Callable[[JaxprEqn], Any]] = dict.fromkeys((*CALLS, "eval_jaxpr"), callee)
 """Primitives that stand for a jaxpr. Other layers add their own."""
-_SAME = frozenset("copy name odesolve_materialise optimization_barrier pvary stop_gradient".split())  # noqa: SIM905
+_SAME = frozenset(
+    """
+    copy mesh_cast name odesolve_materialise optimization_barrier pvary reshard sharding_constraint stop_gradient
+    """.split()  # noqa: SIM905
+)
 _CONTROL = frozenset({"cond", "custom_linear_solve", "scan", "while"})
 _MOVING = _SAME | PARTWISE - {"add", "add_any", "neg", "reduce_sum", "select_n", "sub"} | {"call_hi_primitive"}
 # A larger constant is passed to the kernel, and is not part of its code.
@@ -98,11 +102,11 @@ class Translator:
         def read(atoms: Sequence[Any]) -> list[Parts]:
             return [self._constant(x.val, x.aval) if isinstance(x, Literal) else values[x] for x in atoms]
 
-        outer = self.builder.equation
+        outer = self.builder.equations
         for equation in jaxpr.eqns:
-            self.builder.equation = (equation, outer)
+            self.builder.equations = (equation, *outer)
             values.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
-        self.builder.equation = outer
+        self.builder.equations = outer
         return read(jaxpr.outvars)
 
     def _outputs(self, equation: JaxprEqn) -> list[Parts]:

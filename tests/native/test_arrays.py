@@ -85,6 +85,11 @@ OPERATIONS = {
         jnp.outer(x, x),
     ],
     "cumulative": lambda a, x, i: [jnp.cumsum(a, 1), lax.cumprod(x, reverse=True), jnp.polyval(x[:3], a)],
+    "stencils": lambda a, x, i: [
+        jnp.convolve(x, a[0, :3], "same"),
+        lax.conv_general_dilated(a[None, None], a[None, None, :2, :2], (2, 1), [(1, -1), (0, 2)], (2, 1), (1, 2)),
+        lax.conv_general_dilated(a[None], a[:2, :, None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")),
+    ],
     "solves": lambda a, x, i: [jnp.linalg.solve(dominant(a), x), *lax.linalg.lu(dominant(a)[:, 1:])],
     "triangular": triangular,
     "cholesky": lambda a, x, i: [
@@ -95,7 +100,13 @@ OPERATIONS = {
 REAL_OPERATIONS = {
     "extremes": lambda a, x, i: [a.max(), a.min(0), a.argmax(1), a.argmin(), (a > 0).all(1), (a > 0.9).any(), x.prod()],
     "NaN": lambda a, x, i: [f(a.at[1, i].set(np.nan), 1) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.sort)],
-    "ordered": lambda a, x, i: [jnp.argsort(jnp.round(2 * x)), lax.cummax(a), x.at[ORDER].max(x[1]), a.at[i].min(x)],
+    "ordered": lambda a, x, i: [
+        jnp.argsort(jnp.round(2 * x)),
+        lax.cummax(a),
+        lax.cumlogsumexp(x),
+        x.at[ORDER].max(x[1]),
+        a.at[i].min(x),
+    ],
     "tables": lambda a, x, i: [jnp.interp(a, jnp.sort(x), x), jnp.searchsorted(jnp.sort(x), a[0])],
     "random": keys,
     "derivatives": lambda a, x, i: [

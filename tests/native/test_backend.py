@@ -85,7 +85,7 @@ def test_a_print_falls_back(capsys):
 
     close(final(2.0, field), np.exp(-2))
     assert "evaluated" in capsys.readouterr().out
-    with ode.backend("native"), pytest.raises(ValueError, match="as a print"):
+    with ode.backend("native"), pytest.raises(ValueError, match=r"as a print.*test_backend.py:\d+"):
         final(2.0, field)
 
 
@@ -116,6 +116,9 @@ def test_under_scan_checkpoint_and_shard_map():
         close(jax.grad(twice)(1.5), -2 * np.exp(-3))
         mapped = jax.shard_map(jax.vmap(jax.grad(final)), mesh=mesh_of_two(), in_specs=split, out_specs=split)
         close(jax.jit(mapped)(rates), -np.exp(-rates))
+        close(
+            jax.vmap(jax.grad(final))(jax.device_put(rates, jax.NamedSharding(mesh_of_two(), split))), -np.exp(-rates)
+        )
 
 
 def test_a_failure_is_raised_before_the_call_returns():
@@ -215,6 +218,15 @@ def test_an_export_and_an_executable_run_in_another_process(tmp_path):
         stored = pickle.loads(pathlib.Path("{tmp_path}/executable").read_bytes())
         check(serialize_executable.deserialize_and_load(*stored)(rates))
     """)
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one():
+    printed = run_in_child(f"""{SOLVE}
+        import threading
+        threading.Thread(target=lambda: (threading.main_thread().join(), check(final(rates)), print("solved"))).start()
+    """)
+    assert printed == "solved\n"
 
 
 def test_the_persistent_cache_spares_both_compilers(tmp_path):

@@ -136,6 +136,7 @@ def test_complex_numbers(dtype, form):
     functions |= unary(
         named("abs conj cos cosh exp expm1 log log1p neg real imag rsqrt sign sin sinh sqrt square tan tanh")
     )
+    functions |= {"one_minus_square": lambda x, y: jax.jvp(jnp.tanh, (x / 9,), (y,))[1]}
     assert set(COMPLEX) - set(functions) == {"convert_element_type", "dot_general", "integer_pow"}
     agree(functions, form, pairs(values), ulps=200, signed_zeros=False)
     ends = np.array([0, 1e30 + 1e30j, 1e-30j, np.nan], dtype)
