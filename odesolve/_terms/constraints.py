@@ -129,7 +129,7 @@ def _damped_newton(start: _Start) -> tuple[Array, Scalar]:
         done, y, _ = carry
         system, jacobian, tau = start.linearised(y)
         factors, residual = system.factor(jacobian, tau), _residual(y, start)
-        full = jnp.where(jnp.all(residual == 0), 0, -system.solve(factors, residual))
+        full = -system.solve(factors, residual)
         weights = 1 / system.tolerances((start.t, jnp.maximum(abs(y), abs(y + full))))
 
         def correction_at(factor: Array) -> Array:

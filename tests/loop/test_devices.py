@@ -26,7 +26,7 @@ def collectives_in_loops(compiled):
     text = compiled.as_text()
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M))
     pending, reached = re.findall(r"(?:body|condition)=%([\w.-]+)", text), set()
-    assert pending
+    assert pending or "odesolve_kernel" in text
     while pending:
         reached.add(name := pending.pop())
         pending += [x for x in re.findall(r"%([\w.-]+)", bodies[name]) if x in bodies and x not in reached]

@@ -126,7 +126,7 @@ class BDFMethod(IteratingMethod):
         # Repeated failures mean that the history no longer describes the solution.
         order = jnp.maximum(history.order - jnp.maximum(cache.failures - 1, 0), 1)
         differences, stage = self._predicted(step, y, history, order)
-        guess = select(self.trusts_predictor(cache), jnp.zeros_like(y), stage.reaching(y))
+        guess = select(self.trusts_predictor(step, cache), jnp.zeros_like(y), stage.reaching(y))
         correction, converged, reuse, tally = newton(
             self.equations(stage, y, y),
             self.policy(cache, _NEWTON_TOLERANCE, 4, 1, 1),

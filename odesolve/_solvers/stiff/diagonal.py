@@ -203,7 +203,7 @@ class DiagonalMethod(IteratingMethod):
         floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Tally())
 
         def solve(_: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
-            guess = select(self.trusts_predictor(cache), guess, stage.reaching(y))
+            guess = select(self.trusts_predictor(step, cache), guess, stage.reaching(y))
             return self._solve_stage(y, policy, floor, stage, guess, progress)
 
         trial, (converged, _, reuse, tally) = self._take(step, y, first, solve, start)

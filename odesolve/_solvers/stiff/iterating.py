@@ -7,11 +7,12 @@ import numpy as np
 from jax import Array
 
 from ..._core.results import RESULTS, SUCCESS, code_of
+from ..._core.times import eps
 from ..._core.types import PyTree, Scalar
 from ..._linalg.implicit import root_of
 from ..._linalg.newton import Equations, Policy
 from ..._terms.system import System
-from ..method import Trial
+from ..method import Interval, Trial
 from .base import Cache, StiffMethod
 
 # Below this cost, a Jacobian is renewed more often in any case.
@@ -60,13 +61,14 @@ class IteratingMethod(StiffMethod):
         """Whether to suspect that a DAE has strayed from its constraints, where no shorter step can help."""
         return self.dynamics.is_constrained and cache.failures >= 2
 
-    def trusts_predictor(self, cache: Cache) -> Scalar:
+    def trusts_predictor(self, step: Interval, cache: Cache) -> Scalar:
         """Otherwise the iteration starts from the step's first state.
 
-        An extrapolation may be wild in a first step, or in one that cannot be rejected. One that has failed twice may
-        lie where the field is NaN.
+        An extrapolation may be wild in a step that cannot be rejected, or in a first one that the spacing of floats
+        kept from being shorter. One that has failed twice may lie where the field is NaN.
         """
-        return self.is_adaptive and (cache.length > 0) & (cache.failures < 2)
+        is_forced = (cache.length == 0) & (step.length <= 64 * eps(step.t0) * abs(step.t0))
+        return self.is_adaptive and ~is_forced & (cache.failures < 2)
 
     def policy(self, cache: Cache, tolerance: Scalar, iterations: int, usual: int, solves: int) -> Policy:
         """For a method with this many `solves` of linear systems in a typical step."""
