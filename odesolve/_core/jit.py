@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from .avals import mesh_of
 from .fingerprint import fingerprint
@@ -18,6 +19,8 @@ from .trees import is_array, is_traced
 from .types import Leaves, PyTree
 
 _CACHE_SIZE = 512
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 _PLAIN = frozenset({bool, int, float, complex, str, type(None)})
 
 
@@ -84,7 +87,7 @@ class _Entry:
 
 def is_staged() -> bool:
     """Whether the caller is being traced into a program, as by `jax.jit`."""
-    return is_traced(materialise(np.False_))  # type: ignore[arg-type]
+    return get_opaque_trace_state() != _UNTRACED and is_traced(materialise(np.False_))  # type: ignore[arg-type]
 
 
 def _missing_mesh(arrays: Leaves) -> Any:

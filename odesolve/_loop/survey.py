@@ -97,6 +97,6 @@ def lanes_for(program: Program, members: int, directions: int) -> int:
     sizes = sizes_of(program)
     width, operations = native_target().vector_bytes // (8 if sizes.has_doubles else 4), sizes.operations * directions
     gain = np.ceil(operations / width).sum() / (operations.sum() / width)
-    if members < _FEWEST_LANES or gain < 1.5 or operations.sum() > _MOST_IN_LANES:
+    if members < _FEWEST_LANES or gain < 1.35 or operations.sum() > _MOST_IN_LANES:
         return 1
     return min(2 * width, 1 << (members - 1).bit_length())

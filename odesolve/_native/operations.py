@@ -171,11 +171,15 @@ class Operation:
         return self.node("reduce", x, combine=_REDUCTIONS[self.name], axes=axes) if axes else x
 
     def dot_general(self, a: Var, b: Var) -> Var | None:
+        """An outer product is elementwise, so that it shares a loop with the sum that it goes into."""
         numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in self.params["dimension_numbers"])
-        return (
-            None
-            if self.dtypes[0].kind == "b"
-            else self.node("dot", self.converted(a), self.converted(b), numbers=numbers)
+        if self.dtypes[0].kind == "b":
+            return None
+        a, b = self.converted(a), self.converted(b)
+        if any(own for pair in numbers for own in pair):
+            return self.node("dot", a, b, numbers=numbers)
+        return self.node(
+            "mul", self.full(a), self.builder.broadcast(b, self.shape, range(len(a.shape), len(self.shape)))
         )
 
     def reduce_precision(self, x: Var) -> Var | None:

@@ -1,4 +1,4 @@
-"""The power that sizes a step."""
+"""Functions that need only single precision: the power that sizes a step, and the logarithm in a normal sample."""
 
 import functools
 import math
@@ -17,7 +17,14 @@ def _fitted(fn: Callable[[np.ndarray], np.ndarray], degree: int, low: float, hig
 
 
 _LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+_LOG_OVER_F = _fitted(lambda f: np.log1p(f) / f, 9, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
 _EXP2 = [1, *_fitted(lambda r: (2**r - 1) / r, 5, -0.5, 0.5)]
+
+
+def single_log(x: Value) -> Value:
+    """Of a positive number."""
+    e, f = split(x)
+    return fma(f, polynomial(f, _LOG_OVER_F), e * math.log(2))
 
 
 @functools.lru_cache(64)

@@ -83,7 +83,8 @@ class _Contraction:
 
     def in_loops(self) -> Array:
         code, out, kept = self.site.code, self.site.out, self._kept
-        room = min(self.shape[self.along], (4 if self.along < kept or out.size < 4 else 1) * code.width)
+        vectors = (4 if kept > 1 else _ACCUMULATORS) if self.along < kept else (4 if out.size < 4 else 1)
+        room = min(self.shape[self.along], vectors * code.width)
         rows = block_shape(
             tuple(self.shape[axis] for axis in self._axes[:-1]), max(_ACCUMULATORS * code.width // room, 1)
         )

@@ -82,7 +82,7 @@ OPERATIONS = {
         a.T @ a[:, :2],
         x @ x,
         jnp.einsum("ij,ij->j", a, a),
-        jnp.outer(x, x),
+        jnp.tensordot(x, a[:2], 0),
     ],
     "cumulative": lambda a, x, i: [jnp.cumsum(a, 1), lax.cumprod(x, reverse=True), jnp.polyval(x[:3], a)],
     "stencils": lambda a, x, i: [
