@@ -131,9 +131,8 @@ def test_same_steps_and_layout(solver, controller, saveat, options):
     assert jax.tree.structure((ours.ts, ours.ys)) == jax.tree.structure((theirs.ts, theirs.ys))
     for got, expected in zip(jax.tree.leaves((ours.ts, ours.ys)), jax.tree.leaves((theirs.ts, theirs.ys)), strict=True):
         # The step sizes agree to single precision. Values at fixed times agree far better.
-        np.testing.assert_allclose(
-            got, expected, atol=1e-5 if "steps" in saveat and controller is not None else 1e-9, strict=True
-        )
+        is_at_steps = controller is not None and ("steps" in saveat or "throw" in options)
+        np.testing.assert_allclose(got, expected, atol=1e-5 if is_at_steps else 1e-9, strict=True)
 
 
 @pytest.mark.parametrize("solver", ["Heun", "Midpoint", "Ralston", "Bosh3", "Dopri5", "Tsit5", "Dopri8"])

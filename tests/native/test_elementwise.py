@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 
 from odesolve._core.power import single_power
@@ -122,7 +123,9 @@ def test_rounded_operations(dtype, form):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_special_functions(dtype, form):
     x = np.array([np.nan, np.inf, -7.3, -2, -0.999, -0.4, 1e-9, 0.05, 0.45, 0.6, 0.9999, 1, 2.7, 30, 1e6], dtype)
-    agree(named("lgamma digamma erf_inv"), form, [x], ulps=3000, signed_zeros=False)
+    agree(named("digamma erf_inv"), form, [x], ulps=3000, signed_zeros=False)
+    # JAX 0.10's own loses digits near its zeros.
+    same(*form(lambda x: [lax.lgamma(x)])(x), scipy.special.gammaln(x.astype(float)).astype(dtype), 4000)
 
 
 @forms
