@@ -124,7 +124,7 @@ def test_rounded_operations(dtype, form):
 def test_special_functions(dtype, form):
     x = np.array([np.nan, np.inf, -7.3, -2, -0.999, -0.4, 1e-9, 0.05, 0.45, 0.6, 0.9999, 1, 2.7, 30, 1e6], dtype)
     agree(named("digamma erf_inv"), form, [x], ulps=3000, signed_zeros=False)
-    x = np.where(x == x[11], 0.99, x)  # JAX 0.10 loses digits near the zeros of `lgamma`, and so does SciPy very near.
+    x = np.where(x == x[10], 0.99, x)  # JAX 0.10 loses digits near the zeros of `lgamma`, and so does SciPy very near.
     same(*form(lambda x: [lax.lgamma(x)])(x), scipy.special.gammaln(x.astype(float)).astype(dtype), 4000)
 
 
