@@ -78,7 +78,7 @@ def test_float32_at_loose_tolerances():
     with jax.enable_x64(False):
         loose = ode.PIDController(1e-3, 1e-6)
         found = [grad(waved)(0.0, controller=loose, dt0=dt0) for dt0 in np.geomspace(1e-3, 0.1, 21).tolist()]
-    assert np.median(abs(np.array(found) / WAVE - 1)) < 0.03
+    assert np.median(abs(np.array(found) / WAVE - 1)) < 0.02
 
 
 @MODES
