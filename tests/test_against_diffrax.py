@@ -6,6 +6,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix as optx
 import pytest
 
 import odesolve
@@ -145,3 +146,51 @@ def test_same_step_by_hand(solver):
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-13)
+
+
+ADAPTIVE = [
+    name
+    for name in PUBLIC
+    if inspect.isclass(kind := getattr(diffrax, name))
+    and issubclass(kind, diffrax.AbstractAdaptiveSolver | diffrax.AbstractSRK | diffrax.AbstractFosterLangevinSRK)
+    and not name.startswith("Abstract")
+]
+
+
+def noise(lib):
+    """The libraries draw other samples, so both get the same increments."""
+
+    class Fixed(lib.AbstractBrownianPath):
+        t0, t1, levy_area = 0.0, 2.0, lib.SpaceTimeTimeLevyArea
+
+        def evaluate(self, t0, t1=None, left=True, use_levy=False):
+            w, h, k = jnp.array([[0.3, -0.2], [0.1, 0.15], [-0.02, 0.03]])
+            return lib.SpaceTimeTimeLevyArea(dt=t1 - t0, W=w, H=h, K=k) if use_levy else w
+
+    return Fixed()
+
+
+def error_estimate(lib, name):
+    kind, y0 = getattr(lib, name), jnp.array([1.0, 0.5])
+    options = {"solver": lib.Heun()} if name == "HalfSolver" else {}
+    if issubclass(kind, lib.AbstractImplicitSolver):
+        options = {"root_finder": optx.Newton(1e-12, 1e-12)}
+    terms = lib.ODETerm(lambda t, y, _: jnp.cos(t) * y[::-1] - y**2)
+    if isinstance(getattr(kind, "tableau", None), lib.MultiButcherTableau):
+        terms = lib.MultiTerm(terms, lib.ODETerm(lambda t, y, _: -y))
+    elif issubclass(kind, lib.AbstractSRK):
+        terms = lib.MultiTerm(terms, lib.ControlTerm(lambda t, y, _: t * jnp.eye(2), noise(lib)))
+    elif issubclass(kind, lib.AbstractFosterLangevinSRK):
+        drift = lib.UnderdampedLangevinDriftTerm(1.0, 2.0, lambda x, _: x**3)
+        terms, y0 = lib.MultiTerm(drift, lib.UnderdampedLangevinDiffusionTerm(1.0, 2.0, noise(lib))), (y0, -y0)
+    solver, times = kind(**options), (jnp.array(1.0), jnp.array(1.125))
+    return jax.jit(lambda y: solver.step(terms, *times, y, None, solver.init(terms, *times, y, None), False)[1])(y0)
+
+
+@pytest.mark.parametrize("name", ADAPTIVE)
+def test_error_estimates_have_diffraxs_sign(name):
+    ours, theirs = (jax.tree.leaves(error_estimate(lib, name)) for lib in (odesolve, diffrax))
+    np.testing.assert_array_equal(np.sign(ours), np.sign(theirs), strict=True)
+    # The estimate of a stiff method may be damped by (I − γhJ)⁻¹.
+    is_damped = name.startswith(("Kvaerno", "Implicit"))
+    np.testing.assert_allclose(ours, theirs, rtol=0.3 if is_damped else 1e-4)
