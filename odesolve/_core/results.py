@@ -12,7 +12,7 @@ from jax import Array
 from .types import Scalar
 
 with warnings.catch_warnings():
-    # Equinox warns when a subclass rewords an inherited message, as this one does for four.
+    # Equinox warns when a subclass rewords an inherited message, as this one does for five.
     warnings.filterwarnings("ignore", "Enumeration has duplicate incompatible values")
 
     class RESULTS(optx.RESULTS):
@@ -51,6 +51,10 @@ with warnings.catch_warnings():
         nonlinear_divergence = (
             "Newton's iteration did not converge in a step that could not be rejected. Use shorter steps, or "
             "`PIDController`."
+        )
+        nonlinear_max_steps_reached = (
+            "The `root_finder` ran out of iterations in a step that could not be rejected. Raise "
+            "`root_find_max_steps`, or use shorter steps or `PIDController`."
         )
         inconsistent_constraints = (
             "No state was found that satisfies the algebraic equations of the singular `mass_matrix`. Start the "

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._core.flow import repeat, when
+from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.trees import cast, select
 from .._core.types import PyTree, Scalar
 
@@ -130,10 +131,17 @@ def _iterate(equations: Equations, policy: Policy, guess: Array, floor: Scalar, 
     return _Iteration(z, reuse, tally, k, state.total + 1, size, renewed, converged, running)
 
 
+def _outcome(end: _Iteration) -> Array:
+    """A first correction that is not finite, even with a new Jacobian, is the field's fault. A later one diverged."""
+    never_began = (end.total <= 2) & (end.k == 1) & ~(end.last_size < np.inf)
+    failure = jnp.where(never_began, code_of(RESULTS.nonfinite), code_of(RESULTS.nonlinear_divergence))
+    return jnp.where(end.converged, SUCCESS, failure)
+
+
 def newton(
     equations: Equations, policy: Policy, guess: Array, floor: Scalar, reuse: Reuse, tally: Tally, wanted: Scalar = True
 ) -> tuple[Array, Scalar, Reuse, Tally]:
-    """The root, whether it converged, and `reuse` and `tally` brought up to date. `floor` is the size of rounding.
+    """The root, a `RESULTS` code, and `reuse` and `tally` brought up to date. `floor` is the size of rounding.
 
     If an old Jacobian fails, it starts again with a new one. Unless `wanted`, it fails at once.
     """
@@ -143,4 +151,4 @@ def newton(
     start = _Iteration(guess, reuse, tally, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
     end = repeat(lambda state: state.running, lambda state: _iterate(equations, policy, guess, floor, state), start)
     wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.age.dtype)
-    return end.z, end.converged, end.reuse._replace(age=end.reuse.age + wasted / policy.cost), end.tally
+    return end.z, _outcome(end), end.reuse._replace(age=end.reuse.age + wasted / policy.cost), end.tally

@@ -208,7 +208,7 @@ def test_a_root_finder_of_the_users(finder):
 def test_a_root_finder_is_really_used():
     solver, constant = ode.Kvaerno3(root_finder=NeverConverges(1e-3, 1e-3)), ode.ConstantStepSize()
     sol = solve(decay, 0, 1, 1.0, 1.0, solver=solver, dt0=0.5, controller=constant, throw=False)
-    assert sol.result == ode.RESULTS.nonlinear_divergence
+    assert sol.result == ode.RESULTS.nonlinear_max_steps_reached
 
 
 class Clock(ode.AbstractTerm):

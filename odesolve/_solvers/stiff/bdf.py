@@ -127,7 +127,7 @@ class BDFMethod(IteratingMethod):
         order = jnp.maximum(history.order - jnp.maximum(cache.failures - 1, 0), 1)
         differences, stage = self._predicted(step, y, history, order)
         guess = select(self.trusts_predictor(step, cache), jnp.zeros_like(y), stage.reaching(y))
-        correction, converged, reuse, tally = newton(
+        correction, code, reuse, tally = newton(
             self.equations(stage, y, y),
             self.policy(cache, _NEWTON_TOLERANCE, 4, 1, 1),
             guess,
@@ -148,7 +148,7 @@ class BDFMethod(IteratingMethod):
         work = self.work(tally.iterations + cast(step.after_jump, np.int32), tally)
         error = _error_constant(order, y.dtype) * estimate
         trial = self.attempted(self._taken(step, differences, stage, choice), error, new, work)
-        return self.concluded(trial._replace(hint=Hint(order + 1, factor, None, True, True)), converged, choice)
+        return self.concluded(trial._replace(hint=Hint(order + 1, factor, None, True, True)), code, choice)
 
     def _plan(
         self, y0: Array, stage: Stage, history: History, differences: Array, correction: Array, order: Scalar

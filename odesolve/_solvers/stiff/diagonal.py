@@ -12,6 +12,7 @@ from jax import Array
 
 from ..._core.errors import InputError
 from ..._core.flow import fold, when
+from ..._core.results import RESULTS, SUCCESS, code_of, first_code
 from ..._core.trees import cast, read_row, scale, select, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.newton import Policy, Reuse, Tally, newton, refresh
@@ -32,7 +33,7 @@ SolveStage = Callable[[Scalar, Stage, Array, Any], tuple[Array, Any]]
 
 
 class _Progress(NamedTuple):
-    converged: Scalar
+    code: Scalar  # Of the first stage that failed.
     latest: Array
     reuse: Reuse
     tally: Tally
@@ -56,6 +57,11 @@ def _algebra(solver: Any) -> LinearAlgebra:
     if chosen is None and not isinstance(inherited, lx.AutoLinearSolver):
         chosen = inherited
     return LinearAlgebra(chosen, getattr(solver, "preconditioner", None))
+
+
+def _finder_code(result: Any) -> Array:
+    """A root finder's `nonfinite_input` is about its linear system, where that of a solve is about `y0`."""
+    return jnp.where(result == optx.RESULTS.nonfinite_input, code_of(RESULTS.nonfinite), code_of(result))
 
 
 def _weighted(weights: Sequence[Any], stages: list[Array]) -> Array:
@@ -96,9 +102,7 @@ class DiagonalMethod(IteratingMethod):
         self.parts = [equation.summand(i) for i in range(len(self.tableaus))] if self.is_additive else [equation]
         self.implicit = next((i for i, part in enumerate(self.tableaus) if part.implicit), -1)
         if self.implicit < 0 or not hasattr(solver, "root_finder"):
-            raise InputError(
-                f"`{type(solver).__name__}` must have an implicit tableau and a `root_finder`, or one explicit tableau."
-            )
+            raise InputError(f"`{type(solver).__name__}` must have an implicit tableau and a `root_finder`.")
         super().__init__(equation, accuracy, _algebra(solver), self.parts[self.implicit])
         self.tableau, self.dense = self.tableaus[self.implicit], _StageDense(equation, self.flat, solver, tableau)
         self._fields = [None if i == self.implicit else flat_field(x, self.flat)[0] for i, x in enumerate(self.parts)]
@@ -172,11 +176,11 @@ class DiagonalMethod(IteratingMethod):
     def _solve_stage(
         self, y0: Array, policy: Policy | None, floor: Scalar, stage: Stage, guess: Array, progress: _Progress
     ) -> Any:
-        converged, latest, reuse, tally = progress
+        code, latest, reuse, tally = progress
         equations, steps = self.equations(stage, y0, latest), self.solver.root_find_max_steps
         if policy is not None:
-            root, converged, reuse, tally = newton(equations, policy, guess, floor, reuse, tally, converged)
-            return root, _Progress(converged, stage.state(root), reuse, tally)
+            root, outcome, reuse, tally = newton(equations, policy, guess, floor, reuse, tally, code == SUCCESS)
+            return root, _Progress(first_code(code, outcome), stage.state(root), reuse, tally)
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
         # The unknown is the stage's state, to which the finder's relative tolerance applies.
         gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
@@ -187,7 +191,7 @@ class DiagonalMethod(IteratingMethod):
         root = (found.value - stage.base) / gamma
         reuse, tally = refresh(equations, 0.3, root, reuse, tally)  # For the filter of the error.
         tally = tally._replace(iterations=tally.iterations + cast(found.stats["num_steps"], np.int32))
-        return root, _Progress(converged & (found.result == optx.RESULTS.successful), stage.state(root), reuse, tally)
+        return root, _Progress(first_code(code, _finder_code(found.result)), stage.state(root), reuse, tally)
 
     def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
         y, h, cache = self.flat.ravel(y0), self.length(step), self.resumed(step, old)
@@ -200,16 +204,16 @@ class DiagonalMethod(IteratingMethod):
         policy, iterations = None, self.solver.root_find_max_steps or 10
         if type(self.finder) is VeryChord:
             policy = self.policy(cache, self.finder.kappa, iterations, 2, 2 * self.tableau.num_stages)
-        floor, start = self.rounding(y), _Progress(jnp.array(True), y, cache.reuse, Tally())
+        floor, start = self.rounding(y), _Progress(jnp.asarray(SUCCESS), y, cache.reuse, Tally())
 
         def solve(_: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
             guess = select(self.trusts_predictor(step, cache), guess, stage.reaching(y))
             return self._solve_stage(y, policy, floor, stage, guess, progress)
 
-        trial, (converged, _, reuse, tally) = self._take(step, y, first, solve, start)
+        trial, (code, _, reuse, tally) = self._take(step, y, first, solve, start)
         own, work = trial.stages[self.implicit], self.work(evaluations + tally.iterations, tally)
         new = Cache(reuse, h, cache.failures, own[-1] / h if self.reuses_slope else None)
-        return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), new, work), converged, own)
+        return self.concluded(self.attempted(trial, self._error(step, y0, trial, new), new, work), code, own)
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         if self.is_additive or not _estimate_grows_with_stiffness(self.tableau):

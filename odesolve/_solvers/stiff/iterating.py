@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.results import RESULTS, SUCCESS, code_of
+from ..._core.results import SUCCESS
 from ..._core.times import eps
 from ..._core.types import PyTree, Scalar
 from ..._linalg.implicit import root_of
@@ -101,8 +101,7 @@ class IteratingMethod(StiffMethod):
     def rounding(self, y0: Array) -> Scalar:
         return self.newton_size(4 * self.flat.eps * y0, y0, y0)
 
-    def concluded(self, trial: Trial, converged: Scalar, choice: PyTree) -> Trial:
+    def concluded(self, trial: Trial, code: Scalar, choice: PyTree) -> Trial:
         """A step whose iteration failed has an infinite error, so a controller shortens it."""
-        error = trial.error and [jnp.where(converged, x, np.array(np.inf, x.dtype)) for x in trial.error]
-        code = jnp.where(converged, SUCCESS, code_of(RESULTS.nonlinear_divergence))
+        error = trial.error and [jnp.where(code == SUCCESS, x, np.array(np.inf, x.dtype)) for x in trial.error]
         return trial._replace(error=error, code=code, choice=choice)

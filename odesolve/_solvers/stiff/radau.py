@@ -129,13 +129,13 @@ class RadauMethod(IteratingMethod):
         # The estimate is of order 3 and the step of order 5, so the iteration must go further than the tolerance.
         tolerance = jnp.clip(10 * jnp.sqrt(jnp.min(self.system.rtol, initial=1)), 1e-4, 0.03)
         policy, guess = self.policy(cache, tolerance, 7, 2, 4), self._guess(problem.h, cache)
-        z, converged, reuse, tally = newton(
+        z, code, reuse, tally = newton(
             self._equations(problem), policy, guess, self.rounding(problem.y0), cache.reuse, Tally()
         )
         error, evaluations = self._error(step, problem, z, reuse, (cache.failures > 0) | (cache.length == 0))
         new, work = Cache(reuse, problem.h, cache.failures, z), self.work(3 * tally.iterations + evaluations, tally)
         trial = Trial(self.flat.unravel(problem.y0 + z[2]), None, z, None)
-        return self.concluded(self.attempted(trial, error, new, work), converged, z)
+        return self.concluded(self.attempted(trial, error, new, work), code, z)
 
     def _error(
         self, step: Interval, problem: _Collocation, z: Array, reuse: Reuse, doubtful: Scalar
