@@ -1,6 +1,7 @@
 """The public base classes of the methods that a Butcher tableau defines."""
 
 import enum
+from types import GenericAlias
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
@@ -11,8 +12,9 @@ from .._core.errors import InputError
 from .._core.overrides import keeps
 from .._core.trees import zeros_like
 from .._core.types import PyTree, Scalar
-from .._terms.base import AbstractTerm
+from .._terms.base import AbstractTerm, MultiTerm
 from .._terms.equation import Equation
+from .additive import additive_step
 from .base import AbstractAdaptiveSolver, AbstractImplicitSolver
 from .by_hand import bind_by_hand
 from .explicit import ExplicitMethod, RungeKuttaInterpolation, SubclassDense, WeightedDense, explicit_step
@@ -34,6 +36,7 @@ class CalculateJacobian(enum.IntEnum):
 class AbstractRungeKutta(AbstractAdaptiveSolver):
     """A method that is given by a `tableau`. With an implicit one, it must also be an `AbstractImplicitSolver`.
 
+    With a `MultiButcherTableau` it takes a `MultiTerm`, and the `k` of `interpolation_cls` has an entry for each term.
     `scan_kind` is accepted for compatibility and has no effect: every method works with every adjoint.
     """
 
@@ -43,14 +46,31 @@ class AbstractRungeKutta(AbstractAdaptiveSolver):
     calculate_jacobian: ClassVar[CalculateJacobian] = CalculateJacobian.never
     _b_error_low: ClassVar[np.ndarray | None] = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        tableau = getattr(cls, "tableau", None)
+        if isinstance(tableau, MultiButcherTableau) and cls.term_structure is AbstractTerm:
+            cls.term_structure = MultiTerm[GenericAlias(tuple, (AbstractTerm,) * len(tableau.tableaus))]  # type: ignore[misc]
+
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return terms.vf(t0, y0, args)
 
     def _tableaus(self) -> tuple[ButcherTableau, ...]:
         return self.tableau.tableaus if isinstance(self.tableau, MultiButcherTableau) else (self.tableau,)
 
+    def _common(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree) -> tuple[bool, bool]:
+        """Whether the field is too costly to keep, and whether a last stage can be the next step's first.
+
+        Subclasses written on Diffrax that take their own steps ask by this name.
+        """
+        is_costly = terms.is_vf_expensive(t0, t1, y0, args)
+        return is_costly, not is_costly and all(tableau.fsal for tableau in self._tableaus())
+
     def _is_explicit(self) -> bool:
         return isinstance(self.tableau, ButcherTableau) and not self.tableau.implicit
+
+    def _has_explicit_parts_only(self) -> bool:
+        return isinstance(self.tableau, MultiButcherTableau) and not any(x.implicit for x in self._tableaus())
 
     def _built_in(self, equation: Equation, accuracy: Accuracy) -> Any:
         if not self._is_explicit():
@@ -62,7 +82,7 @@ class AbstractRungeKutta(AbstractAdaptiveSolver):
         return ExplicitMethod(equation, tableau, dense, accuracy.norm, self._b_error_low)
 
     def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
-        if keeps(self, AbstractRungeKutta, "init", "step"):
+        if keeps(self, AbstractRungeKutta, "init", "step") and not self._has_explicit_parts_only():
             return self._built_in(equation, accuracy)
         return super()._bind(equation, accuracy)
 
@@ -75,6 +95,8 @@ class AbstractRungeKutta(AbstractAdaptiveSolver):
     def step(
         self, terms: PyTree, t0: Scalar, t1: Scalar, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Scalar
     ) -> tuple[PyTree, PyTree | None, dict[str, PyTree], PyTree, Any]:
+        if self._has_explicit_parts_only():
+            return additive_step(type(self).__name__, self._tableaus(), terms, t0, t1, y0, args)
         if not self._is_explicit():
             return stiff_step(self, terms, t0, t1, y0, args, solver_state, made_jump)
         equation, step, y = bind_by_hand(self, terms, t0, t1, y0, args, made_jump)
