@@ -1,10 +1,10 @@
 """What progress is shown on."""
 
 import abc
-import importlib
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 _WIDTH = 40
 
@@ -34,9 +34,10 @@ class Lines(Screen):
 
 
 class Tqdm(Screen):
-    def __init__(self) -> None:
-        tqdm = importlib.import_module("tqdm").tqdm
-        self.bar = tqdm(total=100, bar_format="{percentage:.2f}%|{bar}| [{elapsed}<{remaining}]")
+    """`new_bar` makes a bar of tqdm's with a total of 100."""
+
+    def __init__(self, new_bar: Callable[[], Any]) -> None:
+        self.bar = new_bar()
 
     def show(self, fraction: float) -> None:
         self.bar.update(max(100 * fraction - self.bar.n, 0))

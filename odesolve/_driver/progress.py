@@ -3,10 +3,11 @@
 import abc
 import functools
 import importlib.util
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import io_callback
@@ -15,9 +16,10 @@ from .._core.checks import optional_count, show
 from .._core.conditions import require_real_scalar
 from .._core.display import Display, close_screen, open_screen, screen_of
 from .._core.errors import InputError
+from .._core.flow import when
 from .._core.overrides import keeps
 from .._core.screens import Lines, Tqdm
-from .._core.trees import is_traced
+from .._core.trees import is_traced, stop_gradient
 from .._core.types import Scalar
 
 MeterState = TypeVar("MeterState")
@@ -60,8 +62,13 @@ class NoProgressMeter(AbstractProgressMeter):
         return None
 
 
+class _Shown(NamedTuple):
+    ticket: Array
+    steps: Array
+
+
 class _AbstractOnHost(AbstractProgressMeter):
-    """Its methods serve a call by hand, or a subclass that overrides one. They call the host every time."""
+    """Its methods serve a call by hand, or a subclass that overrides one. They call the host from the step."""
 
     @abc.abstractmethod
     def _settings(self) -> Display: ...
@@ -69,14 +76,18 @@ class _AbstractOnHost(AbstractProgressMeter):
     def _display(self) -> Display | None:
         return self._settings() if keeps(self, _AbstractOnHost, "init", "step", "close") else None
 
-    def init(self) -> Array:
-        return io_callback(functools.partial(open_screen, self._settings()), _TICKET)
+    def init(self) -> _Shown:
+        return _Shown(io_callback(functools.partial(open_screen, self._settings()), _TICKET), jnp.int32(0))
 
-    def step(self, state: Array, progress: Scalar) -> Array:
-        return jax.pure_callback(_show_slowest, _TICKET, state, progress, vmap_method="broadcast_all")
+    def step(self, state: _Shown, progress: Scalar) -> _Shown:
+        def shown(ticket: Array) -> Array:
+            return jax.pure_callback(_show_slowest, _TICKET, ticket, fraction, vmap_method="broadcast_all")
 
-    def close(self, state: Array) -> None:
-        jax.debug.callback(close_screen, state)
+        every, fraction = self._settings().steps, stop_gradient(progress)
+        return _Shown(when(every is None or state.steps % every == 0, shown, state.ticket), state.steps + 1)
+
+    def close(self, state: _Shown) -> None:
+        jax.debug.callback(close_screen, state.ticket)
 
 
 def _show_slowest(ticket: Any, progress: Any) -> Any:
@@ -125,5 +136,11 @@ class TqdmProgressMeter(_AbstractOnHost):
         if importlib.util.find_spec("tqdm") is None:
             raise InputError("`TqdmProgressMeter` needs tqdm. Run `pip install tqdm`, or use `TextProgressMeter`.")
 
+    @staticmethod
+    def _init_bar() -> Any:
+        """Subclasses written on Diffrax override this to restyle the bar."""
+        tqdm = importlib.import_module("tqdm").tqdm
+        return tqdm(total=100, bar_format="{percentage:.2f}%|{bar}| [{elapsed}<{remaining}]")
+
     def _settings(self) -> Display:
-        return Display(Tqdm, steps=int(self.refresh_steps or 1))
+        return Display(functools.partial(Tqdm, self._init_bar), steps=int(self.refresh_steps or 1))

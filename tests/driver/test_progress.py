@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import odesolve as ode
 from tests.common import close, decay, solve
@@ -53,6 +54,30 @@ def test_meter_changes_no_result_and_closes_after_a_failure(capsys):
 def test_tqdm(capsys):
     close(final(1.0, ode.TqdmProgressMeter(refresh_steps=1)), np.exp(-1))
     assert "100.00%" in capsys.readouterr().err.split("\r")[-1]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, lambda f: lambda x: jax.vmap(f)(jnp.array([x, 2 * x]))])
+def test_a_restyled_bar_inside_another_meter_moves_every_refresh_steps(transform):
+    moves = []
+
+    class Bar(tqdm):
+        def update(self, n):
+            moves.append(self.n + n)
+            super().update(n)
+
+    class Restyled(ode.TqdmProgressMeter):
+        @staticmethod
+        def _init_bar():
+            return Bar(total=100)
+
+        def step(self, state, progress):
+            return super().step(state, progress)
+
+    transform(lambda rate: final(rate, Restyled(4), dt0=0.1, controller=ode.ConstantStepSize()))(
+        1.0
+    ).block_until_ready()
+    jax.effects_barrier()
+    close(moves, [10, 50, 90])
 
 
 def test_no_meter_means_no_callback():
