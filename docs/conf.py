@@ -23,6 +23,7 @@ toc_object_entries_show_parents = "hide"
 _PAGES = {
     "Ensembles": ("_api.ensemble", "_api.reductions"),
     "Back ends": ("_native",),
+    "Replacing Diffrax": ("_replace",),
     "Solving": ("_api", "_scipy", "_driver.saveat", "_core.results"),
     "Terms": ("_terms",),
     "Stiff solvers": ("_solvers.stiff", "_solvers.root_finder"),

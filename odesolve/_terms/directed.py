@@ -30,7 +30,7 @@ class DirectedTerm(AbstractTerm):
 
     term: AbstractTerm
     direction: Scalar
-    tally: Tally | None = eqx.field(static=True)
+    tally: Tally | None = eqx.field(default=None, static=True)
 
     def _true(self, t: Scalar) -> Scalar:
         return t if is_forward(self.direction) else directed(self.direction, jnp.asarray(t))

@@ -1,0 +1,1 @@
+"""Standing in for Diffrax in libraries that import it."""
