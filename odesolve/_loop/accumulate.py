@@ -2,9 +2,11 @@
 
 JAX's cotangent for an array of which a step reads a few entries is a whole array of zeros with those entries written
 in. To add that to a total in every step would cost the steps times the array. So the pullback is run with the totals
-threaded through it, and each such write goes straight into its total.
+threaded through it, and each such write goes straight into its total. So does each product that makes up the cotangent
+of a matrix.
 """
 
+import enum
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,17 +21,30 @@ from .._core.closure import closure_convert
 from .._core.flow import switch
 from .._core.jaxprs import CALLS, Environment, apply_equation, callee, opened, scan_counts
 from .._core.types import Leaves, Scalar
+from .._native.workers import sum_lanes
 
 Sinks = Mapping[int, int]
 """For the places of some outputs, the total that each is added to."""
 
 
-def accumulate(pull: Callable[[], Leaves], totals: Mapping[int, Array], live: Scalar) -> Leaves:
+_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
+_REARRANGING = frozenset({"reshape", "rev", "squeeze", "transpose"})
+
+
+class Total(enum.Enum):
+    """How the gradient of a parameter is added up."""
+
+    WHOLE = enum.auto()
+    IN_PLACE = enum.auto()
+    OVER_LANES = enum.auto()  # In place, and as one total for all lanes of a worker.
+
+
+def accumulate(pull: Callable[[], Leaves], totals: Mapping[int, Array], kinds: Sequence[Total], live: Scalar) -> Leaves:
     """`pull()`, in which each place that has a total holds that, plus its result if `live`."""
     converted, constants = closure_convert(pull, hoist=False)
 
     def threaded() -> Leaves:
-        adder = _Adder(dict(totals), live)
+        adder = _Adder(dict(totals), kinds, live)
         outputs = adder.run(converted.jaxpr, constants, {i: i for i in totals})
         return [adder.totals.get(i, x) for i, x in enumerate(outputs)]
 
@@ -49,9 +64,11 @@ def _is_zero(atom: Any, zeros: set[Any]) -> bool:
     return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
 
 
-def _summands(equation: JaxprEqn, place: int, zeros: set[Any]) -> list[int] | None:
+def _summands(equation: JaxprEqn, place: int, zeros: set[Any], kind: Total) -> list[int] | None:
     """The operands that pass into an output by addition alone. `None` if that output has to be formed."""
     name = equation.primitive.name
+    if kind is Total.OVER_LANES and name not in (*CALLS, "add_any", "scan"):  # Lanes may differ in a branch or a place.
+        return None
     if name in ("add_any", "scatter-add"):
         return [0, 1] if name == "add_any" else [0]
     if name == "dynamic_update_slice":
@@ -63,15 +80,19 @@ def _summands(equation: JaxprEqn, place: int, zeros: set[Any]) -> list[int] | No
         return [] if is_plain and _is_zero(equation.invars[1], zeros) else None
     if name == "scan":
         (body, _), (constants, carried) = opened(equation.params["jaxpr"]), scan_counts(equation)
-        is_sum = place < carried and body.invars[constants + place] in _routes(body, {place: 0})
+        is_sum = place < carried and body.invars[constants + place] in _routes(body, {place: 0}, [kind])
         return [constants + place] if is_sum else None
     return [] if name in CALLS or (name == "cond" and equation.params.get("branches_platforms") is None) else None
 
 
-def _routes(jaxpr: Jaxpr, sinks: Sinks) -> dict[Any, int]:
-    """The variables whose only use is to be added into one of the `sinks`, and their totals."""
+def _uses(jaxpr: Jaxpr) -> Counter[Any]:
     atoms = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    uses, zeros = Counter(x for x in atoms if not isinstance(x, Literal)), _zeros(jaxpr)
+    return Counter(x for x in atoms if not isinstance(x, Literal))
+
+
+def _routes(jaxpr: Jaxpr, sinks: Sinks, kinds: Sequence[Total]) -> dict[Any, int]:
+    """The variables whose only use is to be added into one of the `sinks`, and their totals."""
+    uses, zeros = _uses(jaxpr), _zeros(jaxpr)
 
     def used_once(atoms: Sequence[Any], total: int) -> dict[Any, int]:
         return {x: total for x in atoms if not isinstance(x, Literal) and uses[x] == 1}
@@ -80,7 +101,7 @@ def _routes(jaxpr: Jaxpr, sinks: Sinks) -> dict[Any, int]:
     for equation in reversed(jaxpr.eqns):
         for place, output in enumerate(equation.outvars):
             if output in routes:
-                if (summands := _summands(equation, place, zeros)) is None:
+                if (summands := _summands(equation, place, zeros, kinds[routes[output]])) is None:
                     del routes[output]
                 else:
                     routes |= used_once([equation.invars[i] for i in summands], routes[output])
@@ -90,8 +111,8 @@ def _routes(jaxpr: Jaxpr, sinks: Sinks) -> dict[Any, int]:
 class _Adder:
     """An interpreter, in which `None` stands for a value that is in its total already."""
 
-    def __init__(self, totals: dict[int, Array], live: Scalar) -> None:
-        self.totals, self.live = totals, live
+    def __init__(self, totals: dict[int, Array], kinds: Sequence[Total], live: Scalar) -> None:
+        self.totals, self.kinds, self.live = totals, kinds, live
 
     def _masked(self, x: Array) -> Array:
         return jnp.where(self.live, x, jnp.zeros_like(x))
@@ -99,16 +120,28 @@ class _Adder:
     def run(self, closed: Any, operands: Leaves, sinks: Sinks) -> Leaves:
         jaxpr, constants = opened(closed)
         values = Environment([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands])
-        routes, zeros = _routes(jaxpr, sinks), _zeros(jaxpr)
+        routes, zeros, uses = _routes(jaxpr, sinks, self.kinds), _zeros(jaxpr), _uses(jaxpr)
+        sources = {x: equation for equation in jaxpr.eqns for x in equation.outvars if uses[x] == 1}
+
+        def share(atom: Any, kind: Total) -> Array:
+            """The factors of a product are masked, so that it can be added as it is computed."""
+            source = None if isinstance(atom, Literal) else sources.get(atom)
+            if source is not None and source.primitive.name in _REARRANGING:
+                return apply_equation(source, [share(source.invars[0], kind)])[0]
+            if source is not None and source.primitive.name in _PRODUCTS:
+                value = apply_equation(source, list(map(self._masked, values.read(source.invars))))[0]
+            else:
+                value = self._masked(values.read([atom])[0])
+            return sum_lanes(value) if kind is Total.OVER_LANES else value
 
         def add(atom: Any, total: int) -> None:
-            if (value := values.read([atom])[0]) is not None and not _is_zero(atom, zeros):
-                self.totals[total] += self._masked(value)
+            if values.read([atom])[0] is not None and not _is_zero(atom, zeros):
+                self.totals[total] += share(atom, self.kinds[total])
 
         for equation in jaxpr.eqns:
             routed = {i: routes[x] for i, x in enumerate(equation.outvars) if x in routes}
             for place, total in routed.items():
-                for i in _summands(equation, place, zeros) or ():
+                for i in _summands(equation, place, zeros, self.kinds[total]) or ():
                     add(equation.invars[i], total)
             operands = values.read(equation.invars)
             values.write(equation.outvars, self._apply(equation, operands, routed))
@@ -136,7 +169,7 @@ class _Adder:
         return [None]
 
     def _inside(self, totals: dict[int, Array], jaxpr: Any, operands: Leaves, sinks: Sinks) -> tuple[Any, Leaves]:
-        inner = _Adder(dict(totals), self.live)
+        inner = _Adder(dict(totals), self.kinds, self.live)
         outputs = inner.run(jaxpr, operands, sinks)
         return inner.totals, outputs
 

@@ -10,9 +10,9 @@ from .._core.avals import zeros_of
 from .._core.trees import cast, read_row, select, write_row
 from .._core.types import PyTree, Scalar
 from .batch import Batch
-from .program import Operands, Outputs, Program, Span, Step, Stream
+from .program import Decision, Operands, Outputs, Program, Span, Step, Stream
 from .reporting import reporting_loop
-from .tape import Plan, Tape, empty_tape, record_step
+from .tape import Plan, Tape, empty_tape, load, read_control, record_step
 
 Log = TypeVar("Log")
 
@@ -24,8 +24,12 @@ def advance(program: Program, members: Batch, fixed: PyTree, state: PyTree, cont
         return step
     active = program.cond(fixed, state, control)
     state, control = select(active, (step.state, step.control), (state, control))
-    spans = tuple(Span(start, jnp.where(active, stop, start)) for start, stop in step.decision.spans)
-    return Step(state, control, step.decision._replace(moved=step.decision.moved & active, spans=spans), step.feeds)
+    return Step(state, control, _only_if(active, step.decision), step.feeds)
+
+
+def _only_if(active: Scalar, decision: Decision) -> Decision:
+    spans = tuple(Span(start, jnp.where(active, stop, start)) for start, stop in decision.spans)
+    return decision._replace(moved=decision.moved & active, spans=spans)
 
 
 def for_rows(
@@ -109,7 +113,19 @@ def run_and_count(program: Program, members: Batch, operands: Operands) -> tuple
     return _run(program, members, operands, lambda n, _, step: n + cast(step.decision.moved, int), cast(0, int))
 
 
-def record_again(program: Program, plan: Plan, members: Batch, operands: Operands) -> Tape:
+def side_by_side(program: Program, plan: Plan, members: Batch, given: Tape, steps: Scalar) -> Tape:
+    """The tape of members in lockstep, from so many `steps` of the tapes that they each have."""
+
+    def copy(tape: Tape) -> Tape:
+        row = jnp.minimum(tape.count, steps - 1)
+        state, decision = load(program, plan, given, row, row)
+        decision = _only_if(tape.count < steps, decision)
+        return record_step(plan, tape, state, read_control(program, given, row), decision, jnp.array(True))
+
+    return program.loop(lambda tape: members.any(tape.count < steps), copy, empty_tape(program, plan))
+
+
+def record_again(program: Program, plan: Plan, members: Batch, operands: Operands, tape: Tape) -> Tape:
     """Only the tape."""
 
     def body(carry: tuple[PyTree, PyTree, Tape]) -> tuple[PyTree, PyTree, Tape]:
@@ -118,7 +134,7 @@ def record_again(program: Program, plan: Plan, members: Batch, operands: Operand
         tape = record_step(plan, tape, state, control, step.decision, members.any(step.decision.moved))
         return step.state, step.control, tape
 
-    init = operands.inputs.state, operands.control, empty_tape(program, plan)
+    init = operands.inputs.state, operands.control, tape
     return _until_done(program, members, lambda carry: program.cond(operands.fixed, *carry[:2]), body, init)[2]
 
 

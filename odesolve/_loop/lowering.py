@@ -18,7 +18,7 @@ from .devices import as_traced, divisible_level, is_partitioned, on_devices
 from .kernel import with_kernels
 from .native import in_lockstep, in_one_kernel, on_workers
 from .op import Op, batched_out_avals
-from .survey import fits_workers, is_wanted, runs_apart
+from .survey import is_wanted, runs_apart
 
 
 def _with_by_products(outputs: Leaves, op: Op, levels: tuple[Level, ...], keep: Mask, given: int) -> Leaves:
@@ -44,7 +44,7 @@ def _in_xla_kernels(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mas
 def _on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
     apart = op.apart() if runs_apart(op.program, levels) else None
     try:
-        if apart is not None and not apart.nests_loops and fits_workers(apart, levels):
+        if apart is not None and not apart.nests_loops and Batch(levels).size:
             given = len(apart.out_avals)
             own = tuple(replace(level, outputs=level.outputs[:given]) for level in levels)
             return _with_by_products(on_workers(apart, own, list(operands), keep[:given]), op, levels, keep, given)

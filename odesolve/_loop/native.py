@@ -22,11 +22,12 @@ from .._native.choice import may_be_native
 from .._native.fusing import fused
 from .._native.graph import Unsupported
 from .._native.translate import INLINED
+from .._native.workers import Rows
 from .batch import Batch, Level, Out, steps_apart
 from .op import Op, loop_p
 from .program import Program
 from .reporting import reporting_loop
-from .survey import is_wanted, lanes_for, runs_apart
+from .survey import is_dense, is_wanted, lanes_for, require_room_for_sums, runs_apart
 
 # A meter sees a batch in so many slabs, of at least so many members.
 _SLABS, _SMALLEST_SLAB = 50, 32
@@ -69,10 +70,16 @@ class _Apart:
         axes = self._axes(lambda level: level.mapped[i])
         return jnp.moveaxis(x, axes, range(len(axes))) if axes else x
 
+    def sums(self, i: int) -> bool:
+        """Whether output `i` is one sum over all members."""
+        return all(level.outputs[i] is Out.SUMMED for level in self.levels)
+
     def collected(self, i: int, x: Array) -> Array:
-        """Output `i`, from a row for each member."""
-        x = x.reshape(*self.shape, *x.shape[1:])
-        if summed := [axis for axis, level in enumerate(self.levels) if level.outputs[i] is Out.SUMMED]:
+        """Output `i`, from a row for each member or, if it is a sum, for each group of them."""
+        x = x.sum(0, x.dtype) if self.sums(i) else x.reshape(*self.shape, *x.shape[1:])
+        if not self.sums(i) and (
+            summed := [axis for axis, level in enumerate(self.levels) if level.outputs[i] is Out.SUMMED]
+        ):
             x = x.sum(summed, x.dtype)
         axes = self._axes(lambda level: level.outputs[i] is Out.MAPPED)
         return jnp.moveaxis(x, range(len(axes)), axes)
@@ -87,27 +94,31 @@ def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask) 
     batch, program = _Apart(op.program, levels), op.program
     members = Members(batch.shape, [[level.mapped[i] for level in batch.levels] for i in range(len(operands))])
     fronted, total = [batch.fronted(i, x) for i, x in enumerate(operands)], math.prod(batch.shape)
-    lanes = lanes_for(program, total, batch.others.size)
-    # Lanes that keep a tape step together, so that each checkpoint is one contiguous write.
-    together = Batch(batch.others.levels, lanes if op.keeps_tape else 1, is_worker=True)
+    lanes, pooled = lanes_for(program, levels), (False,) * len(keep)
+    if lanes > 1 and is_dense(program) and program.meter is None:
+        op, pooled = op.for_lanes(tuple(map(batch.sums, range(len(keep)))))
+    require_room_for_sums(op, levels, pooled, lanes)
 
-    def member(*leaves: Any) -> Leaves:
+    def member(is_member: Array, *leaves: Any) -> Leaves:
+        # Lanes that sweep a tape step together, so that each checkpoint is one contiguous read.
+        together = Batch(batch.others.levels, lanes if op.keeps_tape else 1, True, is_member)
         return pick(batch.others.lift(lambda leaves: [op.evaluate(together, leaves)])(list(leaves))[0], keep)
 
-    closed = jax.make_jaxpr(member)(
-        *(_one_of(jax.typeof(x), sum(f)) for x, f in zip(fronted, members.flags, strict=True))
-    )
-    run = functools.partial(call_members, closed, fronted, members, lanes, not op.keeps_tape)
+    avals = (_one_of(jax.typeof(x), sum(f)) for x, f in zip(fronted, members.flags, strict=True))
+    closed, kept = jax.make_jaxpr(member)(True, *avals), np.flatnonzero(keep).tolist()
+    used = {kept.index(i): kept.index(count) for i, count in op.used_rows.items() if i in kept and count in kept}
+    rows = Rows(tuple(pick(pooled, keep)), {} if batch.others else used)
+    run = functools.partial(call_members, closed, fronted, members, lanes, not (op.keeps_tape or op.used_rows), rows)
     if program.meter is not None:
-        rows = _in_slabs(program, run, closed.out_avals, total)
-    elif 1 < together.lanes < total and (efforts := fronted[op.num_loop_operands]).shape == batch.shape:
+        found = _in_slabs(program, run, closed.out_avals, total)
+    elif op.keeps_tape and 1 < lanes < total / 2 and (efforts := fronted[op.num_loop_operands]).shape == batch.shape:
         # Lanes wait for the slowest among them, so members of like effort go together.
         order = jnp.argsort(-efforts.ravel()).astype(np.int32)
         places = jnp.zeros_like(order).at[order].set(lax.iota(np.int32, total))
-        rows = [x[places] for x in run(order)]
+        found = [x if is_pooled else x[places] for x, is_pooled in zip(run(order), rows.pooled, strict=True)]
     else:
-        rows = run()
-    return [batch.collected(i, x) for i, x in zip(np.flatnonzero(keep).tolist(), rows, strict=True)]
+        found = run()
+    return list(map(batch.collected, kept, found))
 
 
 def _in_slabs(program: Program, run: Callable[[Array], Leaves], avals: Leaves, total: int) -> Leaves:

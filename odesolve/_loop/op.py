@@ -1,6 +1,7 @@
 """What the loop's one JAX primitive can compute. Its rules are in `primitive.py`."""
 
 import abc
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,15 @@ class Op(abc.ABC):
 
     def for_lowering(self, members: Batch) -> tuple["Op", Batch]:
         return self, members
+
+    def for_lanes(self, summed: Mask) -> tuple["Op", Mask]:
+        """The op for a worker, and those of the `summed` outputs that it gives once for all its lanes."""
+        return self, (False,) * len(summed)
+
+    @property
+    def used_rows(self) -> Mapping[int, int]:
+        """For an output of which only the first rows mean anything, the output that counts them."""
+        return {}
 
     def apart(self) -> "Op | None":
         """The op for groups of members that run apart, on threads or on devices, and so share no tape.

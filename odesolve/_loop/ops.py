@@ -8,7 +8,7 @@ it become a taping run and a linear map. The derivative of that map is another `
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,13 +23,14 @@ from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
 from .batch import Batch, Out
 from .derived import follow_log, only_if, tangent_program, with_tangents
-from .forward import record, record_again, run, run_and_count
+from .forward import record, record_again, run, run_and_count, side_by_side
 from .heeding import heedful
 from .op import Op
-from .program import Operands, Outputs, Program
+from .program import Operands, Outputs, Program, is_matrix
 from .pullback import Pool
 from .reverse import Sweep
-from .tape import TAPE_BYTES, Plan, Tape, make_plan, tape_avals
+from .survey import is_dense
+from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, tape_avals, writable
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -83,15 +84,37 @@ class Run(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Count(Run):
-    """What is left of a `Record` whose members run apart: `Outputs`, and the `effort` with which a tape begins."""
+    """What is left of a `Record` whose members run apart: `Outputs`, and the two counts with which a tape begins."""
 
     @cached_property
     def out_avals(self) -> Leaves:
         counter = self.program.decision_avals.moved.update(dtype=jnp.result_type(int))
-        return jax.tree.leaves((self.program.out_avals, counter))
+        return jax.tree.leaves((self.program.out_avals, counter, counter))
 
     def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
-        return jax.tree.leaves(run_and_count(self.program, members, _unflatten(self.program.avals, operands)))
+        outputs, effort = run_and_count(self.program, members, _unflatten(self.program.avals, operands))
+        return jax.tree.leaves((outputs, effort, jnp.zeros_like(effort)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RecordOwn(Run):
+    """The same where steps are too dear to take twice: `Outputs`, and each member's own tape up to its buffers."""
+
+    plan: Plan
+
+    @cached_property
+    def out_avals(self) -> Leaves:
+        return jax.tree.leaves((self.program.out_avals, tape_avals(self.program, self.plan)[:-2]))
+
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
+        outputs, tape = record(self.program, self.plan, members, _unflatten(self.program.avals, operands))
+        own = jnp.where(tape.stride == 1, tape.count, 0)
+        return jax.tree.leaves((outputs, tape.count, own, tape.buffers))
+
+    @property
+    def used_rows(self) -> Mapping[int, int]:
+        own = len(jax.tree.leaves(self.program.out_avals)) + 1
+        return dict.fromkeys(range(own + 1, len(self.out_avals)), own)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -190,14 +213,19 @@ class Record(Op):
         tape = tape_avals(self.program, self.plan)
         size, fitted_size = nbytes(tape), nbytes(tape_avals(self.program, make_plan(self.program, members)))
         too_large = members * (size - fitted_size) > 4 * TAPE_BYTES and not self.program.limits.rows_follow_steps
-        outputs = _all_mapped((self.program.out_avals, tape.effort))
+        outputs = _all_mapped((self.program.out_avals, tape.effort, tape.own))
         if self.dropped or too_large:
-            return dataclasses.replace(self, dropped=True), (*outputs, Out.MAPPED, *_all_mapped(tape[2:], Out.SHARED))
-        return self, (*outputs, Out.SHARED, Out.SHARED, *_all_mapped(tape[3:]))
+            kinds = *outputs, *_all_mapped(tape.buffers, Out.SHARED), Out.MAPPED, Out.SHARED
+            return dataclasses.replace(self, dropped=True), kinds
+        return self, (*outputs, *_all_mapped(tape.buffers), Out.SHARED, Out.SHARED)
 
     def apart(self) -> Op | None:
-        """The sweep then records each group's tape anew, which needs rows that mean the same whatever the steps."""
-        return None if self.program.limits.rows_follow_steps else Count(self.program)
+        """The sweep may then record each group's tape anew, which needs rows that mean the same whatever the steps."""
+        if self.program.limits.rows_follow_steps:
+            return None
+        return (
+            RecordOwn(self.program, self.plan) if is_dense(self.program) and not self.dropped else Count(self.program)
+        )
 
     def primal(self) -> Op:
         return Run(self.program)
@@ -217,6 +245,7 @@ class Derivative(Op):
     hole: int
     stale: bool = False  # Whether to ignore the tape that it is given.
     pool: Pool | None = None
+    over_lanes: frozenset[int] = frozenset()  # The parameters of which a worker's lanes share one gradient.
 
     @cached_property
     def out_avals(self) -> Leaves:
@@ -233,24 +262,38 @@ class Derivative(Op):
         program, loop_operands = self.program, _unflatten(self.program.avals, operands)
         tape = _unflatten(tape_avals(program, self.plan), operands[self.num_loop_operands :])
         vectors = [[operands[i] for i in places] for places in self._places]
-        if self.stale:
-            # Under a batched `cond`, a member that took the other branch brings zeros, on which a loop may never end.
-            program, loop_operands = only_if(program, loop_operands, tape.count > 0)
         if not self.nests_loops:
-            return self._sweep(program, members, loop_operands, tape, vectors[0])
-        if self.plan.log is not None and not self.stale:
+            return self._sweep(members, loop_operands, tape, vectors[0])
+        if self.stale:
+            program, loop_operands = only_if(program, loop_operands, tape.count > 0)
+        elif self.plan.log is not None:
             program, loop_operands = follow_log(program, loop_operands, tape)
         return self._differentiate_again(program, loop_operands, vectors)
 
-    def _sweep(self, program: Program, members: Batch, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
-        plan = self.plan
+    def _renewed(self, members: Batch, operands: Operands, given: Tape) -> tuple[Plan, Tape]:
+        """Under a batched `cond`, a member that took the other branch brings zeros, on which a loop may never end."""
+        program, wanted = self.program, (given.count > 0) & members.is_member
+        if members.is_worker and is_dense(program):
+            plan, is_lost = self.plan, members.any(wanted & (given.own == 0))
+            tape = side_by_side(program, plan, members, given, jnp.where(wanted & ~is_lost, given.own, 0))
+            wanted &= is_lost
+        else:
+            tape = empty_tape(program, plan := make_plan(program, members.size))
+        program, operands = only_if(program, operands, wanted)
+        return plan, record_again(program, plan, members, operands, tape)
+
+    def _sweep(self, members: Batch, operands: Operands, tape: Tape, cotangents: Leaves) -> Leaves:
+        program, plan = self.program, self.plan
         if self.stale:
-            plan = make_plan(program, members.size)
-            tape = record_again(program, plan, members, operands)
+            program, gated = only_if(program, operands, (tape.count > 0) & members.is_member)
+            (plan, tape), operands = self._renewed(members, operands, tape), gated
+        else:
+            tape = writable(plan, tape)
         outputs = program.out_avals[:2]
         activity = observed(program, analyse(program, self.slots[1]), _unflatten(outputs, list(self.slots[0])))
         state, rows = put((zeros_of(outputs[0]), outputs[1]), self.slots[0], cotangents)
-        sweep = Sweep(program, activity, members, operands, self.pool)
+        pooled = [i in self.over_lanes for i in range(len(jax.tree.leaves(program.avals.inputs.params)))]
+        sweep = Sweep(program, activity, members, operands, self.pool, tuple(pick(pooled, activity.inputs.params)))
         gradients = sweep(plan, tape, pick(state, activity.inputs.state), list(map(pick, rows, activity.rows)))
         found = itertools.compress(spread(jax.tree.leaves(activity.inputs), gradients), self.slots[1])
         return [zeros_of(aval) if x is None else x for x, aval in zip(found, self.out_avals, strict=True)]
@@ -306,7 +349,7 @@ class Derivative(Op):
         return op, [*range(first), *itertools.chain(*sources)], pick(list(self._places[hole]), open_leaves)
 
     def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
-        count_is_mapped = mapped[self.num_loop_operands + 1]
+        count_is_mapped = mapped[self._places[0].start - 2]
         return dataclasses.replace(self, stale=self.stale or count_is_mapped), _all_mapped(self.out_avals)
 
     def apart(self) -> Op | None:
@@ -319,6 +362,19 @@ class Derivative(Op):
     @property
     def keeps_tape(self) -> bool:
         return True
+
+    def for_lanes(self, summed: Mask) -> tuple[Op, Mask]:
+        inputs, tables = jax.tree.leaves(self.program.avals.inputs), self.program.table_shapes
+        count, places = (
+            len(jax.tree.leaves(self.program.avals.inputs.params)),
+            pick(list(range(len(inputs))), self.slots[1]),
+        )
+        pooled = frozenset(
+            i
+            for i in pick(places, summed)
+            if i < count and is_matrix(inputs[i]) and inputs[i].shape not in tables and inputs[i].dtype.kind == "f"
+        )
+        return dataclasses.replace(self, over_lanes=pooled), tuple(i in pooled for i in places)
 
     def for_lowering(self, members: Batch) -> tuple[Op, Batch]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""

@@ -24,6 +24,11 @@ from .._native.choice import Backend
 _SHORT = 256
 
 
+def is_matrix(x: Any) -> bool:
+    """Whether it is large enough for its gradient to be worth the care that a network's weights get."""
+    return x.ndim > 1 and x.size >= 64
+
+
 class Inputs(NamedTuple):
     """The operands that can be differentiated."""
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._core.avals import avals_of, zeros_of
 from .._core.trees import pick, read_row, select, zeros_like
 from .._core.types import Leaves, PyTree, Scalar
-from .accumulate import accumulate
+from .accumulate import Total, accumulate
 from .activity import restricted
 from .batch import Level
 from .gather import everyones, mine
@@ -36,21 +36,21 @@ def linearise(
     masks: tuple[PyTree, PyTree],
     live: Callable[[], Scalar],
     pool: Pool | None,
-    tables: Sequence[bool],
+    kinds: Sequence[Total],
 ) -> tuple[PyTree, Pullback]:
     """Return `fn(*args)` and the map from cotangents of its flagged outputs to those of its flagged inputs.
 
     The map also takes whether the member is live. One that is not gives exact zeros, even if its values are NaN. A pool
     needs to know that beforehand, from `live`; its flags are for the first argument. Last, the map takes totals, to
-    which it adds the first argument's cotangents: entry by entry for those flagged in `tables`.
+    which it adds the first argument's cotangents, in the ways that `kinds` says.
     """
     if pool is not None:
-        return _linearise_pooled(fn, args, masks, live(), pool, tables)
+        return _linearise_pooled(fn, args, masks, live(), pool, kinds)
     _, pull, output = jax.vjp(restricted(fn, args, *masks), pick(args, masks[0]), has_aux=True)
 
     def pull_if_live(cotangents: Leaves, live: Scalar, totals: Leaves) -> Leaves:
-        in_place = {i: total for i, total in enumerate(totals) if tables[i]}
-        gradients = accumulate(lambda: pull(cotangents)[0], in_place, live) if in_place else pull(cotangents)[0]
+        in_place = {i: total for i, total in enumerate(totals) if kinds[i] is not Total.WHOLE}
+        gradients = accumulate(lambda: pull(cotangents)[0], in_place, kinds, live) if in_place else pull(cotangents)[0]
 
         def added(i: int, x: Array) -> Array:
             x = select(live, x, zeros_like(x))
@@ -67,7 +67,7 @@ def _linearise_pooled(
     masks: tuple[PyTree, PyTree],
     live: Scalar,
     pool: Pool,
-    tables: Sequence[bool],
+    kinds: Sequence[Total],
 ) -> tuple[PyTree, Pullback]:
     level = pool.level
     leaves, structure = jax.tree.flatten(args)
@@ -89,7 +89,7 @@ def _linearise_pooled(
         return jax.vmap(lambda *xs: fn(*structure.unflatten(xs)), in_axes, axis_size=level.size)(*leaves)
 
     gathered = tuple(x if flag else gather(x) for x, flag in zip(leaves, shared, strict=True))
-    output, pull = linearise(for_everyone, gathered, masks, lives.any, None, tables)
+    output, pull = linearise(for_everyone, gathered, masks, lives.any, None, kinds)
 
     def pull_pooled(cotangents: Leaves, _: Scalar, totals: Leaves) -> Leaves:
         flags = pick(shared, masks[0])

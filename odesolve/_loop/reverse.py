@@ -1,20 +1,23 @@
 """The reverse sweep: cotangents of a loop's outputs become those of its inputs."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+from jax import Array
 
 from .._core.avals import zeros_of
 from .._core.trees import any_nonzero, any_of, pick, read_row, select, zeros_like
-from .._core.types import Leaves, PyTree, Scalar
+from .._core.types import Leaves, Mask, PyTree, Scalar
+from .accumulate import Total
 from .activity import Activity
 from .batch import Batch
 from .derived import regroup
 from .forward import for_rows, write_if
-from .program import Decision, Inputs, Operands, Program, Span
+from .program import Decision, Inputs, Operands, Program, Span, is_matrix
 from .pullback import Pool, linearise
 from .schedule import visit_backwards
 from .tape import Plan, Tape
@@ -46,6 +49,7 @@ class Sweep:
     members: Batch
     operands: Operands
     pool: Pool | None
+    over_lanes: Mask = ()  # Flags the active parameters of which a worker's lanes share one gradient.
 
     def __call__(self, plan: Plan, tape: Tape, state: Leaves, rows: list[Leaves]) -> Leaves:
         """Pull back cotangents of the active state and rows, to the active inputs."""
@@ -68,8 +72,12 @@ class Sweep:
             return None
         return Pool(self.pool.level, shared(self.pool.shared))
 
-    def _tables(self, gradients: Leaves) -> list[bool]:
-        return [x.shape in self.program.table_shapes for x in gradients]
+    def _kinds(self, gradients: Leaves, over_lanes: Mask = ()) -> list[Total]:
+        def kind(x: Array, is_pooled: bool | None) -> Total:
+            is_threaded = x.shape in self.program.table_shapes or is_matrix(x)
+            return Total.OVER_LANES if is_pooled else Total.IN_PLACE if is_threaded else Total.WHOLE
+
+        return list(itertools.starmap(kind, itertools.zip_longest(gradients, over_lanes)))
 
     def _live(self, flag: Scalar) -> Scalar:
         return self.members.any(flag, coupled_only=True)
@@ -91,7 +99,7 @@ class Sweep:
             ((*mask[:2], _unflagged(decision.choice)), (mask.state, feed_masks)),
             will_be_live,
             self._pool_for(lambda shared: shared.params),
-            self._tables(gradients.params),
+            self._kinds(gradients.params, self.over_lanes),
         )
         row_params, row_inputs = list(gradients.row_params), list(gradients.row_inputs)
         nothing = zeros_like(gradients.state)
@@ -122,7 +130,7 @@ class Sweep:
             cotangent = select(wanted, cotangent, zeros_like(cotangent))
             live = self._live(any_nonzero(cotangent))
             args = (inputs.row_params[i], feed, read_row(inputs.row_inputs[i], index))
-            _, pull = linearise(self.program.streams[i].row, args, masks, lambda: live, pool, self._tables(sums[0]))
+            _, pull = linearise(self.program.streams[i].row, args, masks, lambda: live, pool, self._kinds(sums[0]))
             of_params, of_feed, of_input = regroup(pull(cotangent, live, sums[0]), in_mask)
             written = write_if(wanted, sums[2], index, of_input)
             return of_params, _add(sums[1], of_feed), written, sums[3] | live

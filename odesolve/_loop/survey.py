@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from .._core.jaxprs import walk
-from .._core.trees import nbytes
+from .._core.trees import nbytes, pick
+from .._core.types import Mask
 from .._native.call import native_target
 from .._native.graph import Unsupported, all_nodes
 from .._native.kernel import checked_graph
@@ -17,18 +19,25 @@ from .batch import Batch, Level, Out, steps_apart
 from .op import Op
 from .program import Program
 
-# XLA divides larger operations among threads, and hands larger products to a library.
-_LARGEST_OPERATION, _LARGEST_PRODUCT = 2**14, 2**13
+# XLA divides larger operations among threads. That matters less where products, which a kernel divides too, prevail.
+_LARGEST_OPERATION, _LARGEST_BESIDE_PRODUCTS = 2**14, 2**18
+# So many multiplications in one product make a step dear, as a network's is.
+_DENSE_PRODUCT = 512
 # Lanes hold every element in a register of its own, so a longer step takes too long to compile.
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
 # A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
 _FEWEST_COUNTED = 16
-_MOST_SUMMED_BYTES = 2**26
+_MOST_SUMMED_BYTES = 2**25
+# The lanes of a dense step fill a cache line.
+_DENSE_LANE_BYTES = 64
+# XLA hands larger factorisations to LAPACK.
+_LARGEST_FACTORISED = 40
 
 
 class Sizes(NamedTuple):
     operations: np.ndarray  # The elements that each computes.
     product: int  # The multiplications in the largest.
+    factorised: int  # The rows of the largest matrix that it factorises.
     has_doubles: bool
 
 
@@ -39,7 +48,7 @@ def _multiplications(equation: JaxprEqn) -> int:
         return avals[2].size * math.prod(avals[0].shape[i] for i in params["dimension_numbers"][0][0])
     if name == "conv_general_dilated":
         return avals[2].size * math.prod(avals[1].shape[i] for i in params["dimension_numbers"].rhs_spec[1:])
-    return avals[0].size * avals[0].shape[-1] // 8 if name in ("cholesky", "lu") else 0
+    return 0
 
 
 def sizes_of(program: Program) -> Sizes:
@@ -47,8 +56,17 @@ def sizes_of(program: Program) -> Sizes:
         equations = [x for jaxpr in program.jaxprs for x in walk(jaxpr.eqns) if computes(x)]
         avals: list[list[Any]] = [[x.aval for x in (*e.invars, *e.outvars)] for e in equations]
         program.memo[Sizes] = Sizes(
-            np.array([1, *(max(x.size for x in group) for group in avals)]),
+            np.array(
+                [
+                    1,
+                    *(
+                        max(x.size for x in group[-1 if _multiplications(e) else 0 :])
+                        for e, group in zip(equations, avals, strict=True)
+                    ),
+                ]
+            ),
             max(map(_multiplications, equations), default=0),
+            max((x.invars[0].aval.shape[-1] for x in equations if x.primitive.name in ("cholesky", "lu")), default=0),  # type: ignore[attr-defined]
             any(group[-1].dtype in (np.float64, np.complex128) for group in avals),
         )
     return program.memo[Sizes]
@@ -59,7 +77,13 @@ def is_wanted(program: Program, members: int = 1) -> bool:
     if program.backend != "auto":
         return program.backend == "native"
     sizes = sizes_of(program)
-    return members * sizes.operations.max() <= _LARGEST_OPERATION and members * sizes.product <= _LARGEST_PRODUCT
+    largest = int(sizes.operations.max())
+    most = _LARGEST_BESIDE_PRODUCTS if sizes.product >= 16 * largest else _LARGEST_OPERATION
+    return members * largest <= most and members * sizes.factorised**3 <= _LARGEST_FACTORISED**3
+
+
+def is_dense(program: Program) -> bool:
+    return sizes_of(program).product >= _DENSE_PRODUCT
 
 
 def _suits_workers(program: Program) -> bool:
@@ -85,18 +109,30 @@ def runs_apart(program: Program, levels: Sequence[Level]) -> bool:
     return members_apart(program, levels) >= fewest and is_wanted(program) and _suits_workers(program)
 
 
-def fits_workers(op: Op, levels: tuple[Level, ...]) -> bool:
-    """They give each member's own gradient of what all share, where XLA sums it as it goes."""
-    summed = [x for i, x in enumerate(op.out_avals) if any(level.outputs[i] is Out.SUMMED for level in levels)]
-    members = Batch(levels).size
-    return members > 0 and (op.program.backend == "native" or members * nbytes(summed) <= _MOST_SUMMED_BYTES)
+def require_room_for_sums(op: Op, levels: tuple[Level, ...], pooled: Mask, lanes: int) -> None:
+    """Workers give each member's or group's own gradient of what all share, where XLA sums it as it goes."""
+    summed = [any(level.outputs[i] is Out.SUMMED for level in levels) for i in range(len(pooled))]
+    sizes = [nbytes(x) / (lanes if flag else 1) for x, flag in zip(op.out_avals, pooled, strict=True)]
+    if op.program.backend != "native" and Batch(levels).size * sum(pick(sizes, summed)) > _MOST_SUMMED_BYTES:
+        raise Unsupported("the gradients of its members would take too much memory")
 
 
-def lanes_for(program: Program, members: int, directions: int) -> int:
+def _shares_matrices(program: Program, levels: Sequence[Level]) -> bool:
+    """Lanes would have to gather a member's own matrix at each use."""
+    params = jax.tree.leaves(program.avals.inputs.params)
+    own = [x for level in levels if steps_apart(program, level) for x in pick(params, level.mapped[: len(params)])]
+    return all(4 * x.size < sizes_of(program).product or x.shape in program.table_shapes for x in own)
+
+
+def lanes_for(program: Program, levels: Sequence[Level]) -> int:
     """Two registers' worth, so that one chain of operations hides the other's latency. Larger arrays need none."""
-    sizes = sizes_of(program)
-    width, operations = native_target().vector_bytes // (8 if sizes.has_doubles else 4), sizes.operations * directions
-    gain = np.ceil(operations / width).sum() / (operations.sum() / width)
-    if members < _FEWEST_LANES or gain < 1.35 or operations.sum() > _MOST_IN_LANES:
-        return 1
-    return min(2 * width, 1 << (members - 1).bit_length())
+    sizes, members = sizes_of(program), members_apart(program, levels)
+    itemsize, operations = 8 if sizes.has_doubles else 4, sizes.operations * (Batch(tuple(levels)).size // members)
+    width = native_target().vector_bytes // itemsize
+    if is_dense(program):
+        lanes = _DENSE_LANE_BYTES // itemsize
+        pays = _shares_matrices(program, levels) and lanes * operations.max() <= _LARGEST_BESIDE_PRODUCTS
+    else:
+        lanes, gain = 2 * width, np.ceil(operations / width).sum() / (operations.sum() / width)
+        pays = gain >= 1.35 and operations.sum() <= _MOST_IN_LANES
+    return min(lanes, 1 << (members - 1).bit_length()) if pays and members >= _FEWEST_LANES else 1

@@ -19,7 +19,7 @@ from .._core.closure import closure_convert
 from .._core.layout import Layout
 from .._core.trees import cast, nbytes, read_row, write_row
 from .._core.types import Packed, PyTree, Scalar
-from .._native.hints import unset
+from .._native.hints import first_rows, unset
 from .program import Decision, Program
 
 # XLA clears the tape on every call, which for a larger one costs more than recomputing each step once.
@@ -75,11 +75,19 @@ class Tape(NamedTuple):
     """Each buffer holds `_packed` rows."""
 
     effort: Scalar  # This member's own steps, or 0. A sweep in lanes puts like members together by it.
-    count: Scalar  # Steps that moved any member.
-    stride: Scalar
+    own: Scalar  # The same if a worker has left every one of them in the buffers, and otherwise 0.
     states: Packed
     controls: Packed | None
     decisions: Packed
+    count: Scalar  # Steps that moved any member.
+    stride: Scalar
+
+    @property
+    def buffers(self) -> tuple[Packed, Packed | None, Packed]:
+        return self.states, self.controls, self.decisions
+
+    def with_buffers(self, buffers: PyTree) -> "Tape":
+        return Tape(self.effort, self.own, *buffers, self.count, self.stride)  # type: ignore[call-arg]
 
 
 def _widened(tree: PyTree) -> PyTree:
@@ -123,13 +131,19 @@ def tape_avals(program: Program, plan: Plan) -> Tape:
             _buffers(program.decision_avals, plan.log or rows),
         )
         controls = _buffers(program.avals.control, rows) if plan.log is None else None
-        program.memo[plan] = Tape(counter, counter, counter, states, controls, decisions)
+        program.memo[plan] = Tape(counter, counter, states, controls, decisions, counter, counter)
     return program.memo[plan]
 
 
 def empty_tape(program: Program, plan: Plan) -> Tape:
-    effort, count, stride, *buffers = zeros_of(tape_avals(program, plan))
-    return Tape(effort, count, stride + 1, *jax.tree.map(unset, buffers))
+    tape = zeros_of(tape_avals(program, plan))
+    return tape.with_buffers(jax.tree.map(unset, tape.buffers))._replace(stride=tape.stride + 1)
+
+
+def writable(plan: Plan, tape: Tape) -> Tape:
+    """For a sweep that may fill in checkpoints. It writes no log."""
+    states, controls, decisions = jax.tree.map(lambda x: first_rows(x, tape.count), tape.buffers)
+    return tape if plan.complete else tape.with_buffers((states, controls, tape.decisions if plan.log else decisions))
 
 
 def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:

@@ -8,7 +8,7 @@ from .graph import IMPURE, Block, Node, Var, all_nodes
 
 # Up to this size, an array that is written at computed places stays in registers.
 MOST_REWRITTEN = 16
-_WRITING = frozenset({"cond", "dynamic_update_slice", "scatter", "while"})
+_WRITING = frozenset({"cond", "dot", "dynamic_update_slice", "scatter", "while"})
 
 
 def _needs(node: Node, i: int) -> Iterable[Var]:
@@ -44,13 +44,19 @@ def _keep(block: Block, needed: set[Var], depth: int) -> None:
         x.uses += 1 + (x.depth != depth)
 
 
+def _may_vary(node: Node, i: int) -> bool:
+    if node.name in ("odesolve_count_lanes", "odesolve_sum_lanes") or node.params.get("sums_lanes"):
+        return any(x.is_varying for x in node.inputs[2:])  # What a product is added to.
+    return node.name in IMPURE or any(x.is_varying for x in _needs(node, i))
+
+
 def mark_varying(graph: Block) -> None:
-    nodes, changed = [x for x in all_nodes(graph) if x.name != "odesolve_count_lanes"], True
+    nodes, changed = list(all_nodes(graph)), True
     while changed:
         changed = False
         for node in nodes:
             for i, x in enumerate(node.outputs):
-                if not x.is_varying and (node.name in IMPURE or any(y.is_varying for y in _needs(node, i))):
+                if not x.is_varying and _may_vary(node, i):
                     x.is_varying = changed = True
 
 

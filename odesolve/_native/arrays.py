@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .blocks import for_blocks, grid, indices
+from .blocks import block_shape, for_blocks, grid, indices
 from .code import Code
 from .memory import FIRST, Index, Storage, allocate, load, store, table
 from .tiles import Shape, Tile, apply, each, tile_of
@@ -18,6 +18,7 @@ from .values import Value, equal, select
 Place = Sequence[Index]
 # Among so few positions, choosing in registers is quicker than going through memory.
 MOST_CHOICES = 8
+_LONG_FORMULA = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Formula:
     minor: int = -1  # The axis along which it is quickest to read.
     scalar: Value | None = None  # What it is filled with, if anything.
     is_unset: bool = False  # Whether its values do not matter.
+    source: tuple[Storage, Callable[[Place], Index]] | None = None  # If it is a view, where each element lies.
 
 
 Array = Tile | Stored | Formula
@@ -113,7 +115,11 @@ def whole(code: Code, x: Array) -> Tile:
 
 def visit_parts(code: Code, x: Array, visit: Callable[[Place, Tile], object]) -> None:
     if not isinstance(x, np.ndarray):
-        for_blocks(code, x.shape, lambda spans: visit(place := indices(spans), at(code, x, place)))
+        # The processor overlaps the turns of a long formula by itself.
+        block = block_shape(x.shape, code.width * (4 if depth(x) < _LONG_FORMULA else 1))
+        outer, code.is_in_array = code.is_in_array, True
+        for_blocks(code, x.shape, lambda spans: visit(place := indices(spans), at(code, x, place)), block)
+        code.is_in_array = outer
     elif x.size:
         visit(grid(x.shape), x)
 

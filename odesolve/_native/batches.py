@@ -1,5 +1,6 @@
 """Running one member's program for a whole batch: on all cores, and in SIMD lanes if it is small."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from .._core.types import Leaves
 from .call import call_workers
 from .graph import require_no_effects
 from .translate import INLINED, Piece, instructions
-from .workers import NOBODY, claim, count_lanes, put
+from .workers import NOBODY, Rows, claim, count_lanes, put
 
 # What it costs to move one number of every lane between memory and registers, in instructions.
 _GATHER_COST = 40
@@ -62,20 +63,21 @@ class _Worker:
     total: int
     lanes: int
     operands_of: Callable[[Array], Leaves]
+    rows: Rows
 
     def _is_anyone_left(self, state: tuple[Any, ...]) -> Array:
         return count_lanes(state[0] < self.total) > 0
 
     def _operands(self, place: Array) -> Leaves:
         """A lane with no member repeats the last."""
-        return self.operands_of(jnp.minimum(place, np.int32(self.total - 1)))
+        return [place < self.total, *self.operands_of(jnp.minimum(place, np.int32(self.total - 1)))]
 
     def in_chunks(self) -> Array:
         """Lanes begin and end together."""
 
         def serve(state: tuple[Array]) -> tuple[Array]:
             (place,) = state
-            return (claim(put(place < self.total, place, _inline(self.closed, *self._operands(place)))),)
+            return (claim(put(place < self.total, place, _inline(self.closed, *self._operands(place)), self.rows)),)
 
         return lax.while_loop(self._is_anyone_left, serve, (claim(jnp.array(True)),))[0]
 
@@ -105,7 +107,7 @@ class _Worker:
 
             start = lax.cond(is_new, lambda: inputs[second:], lambda: carry), jnp.int32(0)
             carry, _ = lax.while_loop(lambda pair: is_running(pair[0]) & (pair[1] < allowance), step, start)
-            is_done = put(is_member & ~is_running(carry), place, _inline(after, *operands, *carry))
+            is_done = put(is_member & ~is_running(carry), place, _inline(after, *operands, *carry), self.rows)
             return jnp.where(is_done, claim(is_done), place), is_done, carry
 
         nothing = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in loop.outvars]
@@ -113,10 +115,17 @@ class _Worker:
 
 
 def call_members(
-    closed: Any, operands: Leaves, members: Members, lanes: int, refills: bool, numbers: Array | None = None
+    closed: Any,
+    operands: Leaves,
+    members: Members,
+    lanes: int,
+    refills: bool,
+    rows: Rows = Rows(),
+    numbers: Array | None = None,
 ) -> Leaves:
     """The outputs of one member's jaxpr, with a row for each member, or for each of those with these `numbers`.
 
+    Before the operands, the jaxpr takes whether its lane has a member.
     With `refills`, a lane that has finished the jaxpr's only loop takes a new member. The jaxpr must then not count
     lanes.
     """
@@ -129,10 +138,11 @@ def call_members(
         def operands_of(place: Array) -> Leaves:
             return members.operands_of(arrays, place if numbers is None else read_row(numbers, place))
 
-        worker = _Worker(closed, total, lanes, operands_of)
+        worker = _Worker(closed, total, lanes, operands_of, rows)
         return worker.refilling(*loops) if refills and len(loops) == 1 and 1 < lanes < total else worker.in_chunks()
 
     with jax.disable_jit(False):
         program = jax.make_jaxpr(work)(*jax.tree.map(lambda x: _plain(jax.typeof(x)), (numbers, *operands)))
-    rows = [jax.core.ShapedArray((total, *x.shape), x.dtype) for x in closed.out_avals]
-    return call_workers(program, jax.tree.leaves((numbers, operands)), rows, lanes, math.ceil(total / lanes))
+    groups, outputs = math.ceil(total / lanes), itertools.zip_longest(closed.out_avals, rows.pooled)
+    avals = [jax.core.ShapedArray((groups if is_pooled else total, *x.shape), x.dtype) for x, is_pooled in outputs]
+    return call_workers(program, jax.tree.leaves((numbers, operands)), avals, lanes, groups)

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .target import Target
+
 # LLVM's time to select and schedule instructions grows as the square of a block's length.
 _LONGEST_BLOCK = 500
 UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 2000}'
@@ -40,13 +42,14 @@ class Code:
         mask: `None` while all lanes take part.
     """
 
-    def __init__(self, lanes: int, width: int, limit: int, has_doubles: bool = True) -> None:
-        self.lanes, self.width, self.limit, self.has_doubles = lanes, width, limit, has_doubles
+    def __init__(self, lanes: int, width: int, limit: int, target: Target, has_doubles: bool = True) -> None:
+        self.lanes, self.width, self.limit, self.target, self.has_doubles = lanes, width, limit, target, has_doubles
         self.lines: list[str] = []
         self.prelude: list[str] = []
         self.declarations: dict[str, None] = {}
         self.functions: dict[str, str] = {}
         self.inlined = 0  # Elementary functions.
+        self.is_in_array = False  # Whether the present loop goes through the elements of one.
         self.constants: dict[Hashable, Any] = {}
         self.known: dict[Hashable, Any] = {}
         self.storages: list[Any] = []

@@ -50,7 +50,7 @@ def outlined(name: str, fn: Callable[..., Value], *arguments: Value) -> Value:
     code, dtype, width = arguments[0].code, arguments[0].dtype, max(x.width for x in arguments)
     name, kind = f"{name}.{suffix(dtype, width)}", type_of(dtype, width)
     if name not in code.functions:
-        inner = Code(code.lanes, code.width, code.limit)
+        inner = Code(code.lanes, code.width, code.limit, code.target)
         inner.declarations, inner.functions = code.declarations, code.functions
         parameters = [Value(inner, f"%x{i}", dtype, width) for i in range(len(arguments))]
         result, head = fn(*parameters), f"define internal {kind} @{name}({', '.join(x.typed for x in parameters)})"
@@ -80,8 +80,12 @@ def _for_vectors(fn: Callable[..., Value]) -> Callable[..., Value]:
         code = arguments[0].code
         if all(x.width == 1 for x in arguments):
             return libm(fn.__name__, *arguments)
-        code.inlined += 1
-        return fn(*arguments) if code.inlined <= _MOST_INLINED else outlined(fn.__name__, fn, *arguments)
+        code.inlined += not code.is_in_array
+        return (
+            fn(*arguments)
+            if code.is_in_array or code.inlined <= _MOST_INLINED
+            else outlined(fn.__name__, fn, *arguments)
+        )
 
     return chosen
 
@@ -124,7 +128,7 @@ def within(x: Value, low: float, high: float) -> Value:
     return select(x > high, high, x)
 
 
-def _exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
+def exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     """n and p, such that exp(x + tail) = 2ⁿ (1 + p)."""
     (whole, n), (high, low) = rounded(x, 1 / math.log(2)), _pieces(_LOG_2, x.dtype, 2)
     r = fma(whole, -low, fma(whole, -high, x))
@@ -135,7 +139,7 @@ def _exponential(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
 
 def _exp(x: Value, tail: Value | None = None) -> Value:
     reach = math.log(np.finfo(x.dtype).max) + 8
-    n, p = _exponential(within(x, -reach, reach), tail)
+    n, p = exponential(within(x, -reach, reach), tail)
     half = n >> 1  # 2ⁿ itself may overflow where the result does not.
     return (1 + p) * power_of_two(half, x.dtype) * power_of_two(n - half, x.dtype)
 
@@ -146,7 +150,7 @@ def exp(x: Value) -> Value:
 
 
 def _moderate_expm1(x: Value) -> Value:
-    n, p = _exponential(within(x, -45, 45))
+    n, p = exponential(within(x, -45, 45))
     scale = power_of_two(n, x.dtype)
     return fma(scale, p, scale - 1)
 

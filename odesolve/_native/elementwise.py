@@ -15,7 +15,7 @@ from jax import lax
 from .._core.random import quantile, threefry
 from . import elementary
 from .elementary import absolute, libm
-from .power import single_log, single_power
+from .power import single_log, single_power, softplus_rest
 from .values import (
     BOOL,
     Rare,
@@ -186,6 +186,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "odesolve_power": single_power,
     "odesolve_quantile": functools.partial(quantile, log=single_log),
     "odesolve_rarely": lambda x: Rare(x.code, x.text, BOOL, 1, x.known) if x.width == 1 else x,
+    "odesolve_softplus_rest": softplus_rest,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "population_count": functools.partial(intrinsic, "ctpop"),
     "pow": _power,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from . import flow
 from .arrays import Array, Formula, Stored, empty, in_memory, moves, reads, whole, write
 from .code import Code
+from .contracting import CONTRACTING
 from .graph import Block, Node, Var
 from .indexing import INDEXING, is_spare
 from .memory import Storage, touch
@@ -14,7 +15,7 @@ from .reducing import REDUCING
 from .tiles import from_registers, to_registers
 from .values import Value, any_set, equal, select
 
-RULES = MOVING | INDEXING | REDUCING
+RULES = MOVING | INDEXING | REDUCING | CONTRACTING
 # Formulas call one another, so a longer chain would exhaust Python's stack.
 _DEEPEST_FORMULA = 24
 

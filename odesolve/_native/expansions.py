@@ -15,11 +15,11 @@ from jax.extend.random import threefry_prng_impl as _fry
 from .._core.random import derive
 from .._core.trees import horner
 from .complexes import COMPLEX
+from .convolution import convolution
 from .factors import FACTORS
 
 # A sort compares every pair.
 _LONGEST_SORTED = 256
-_LARGEST_STENCIL = 32
 
 
 class _Declined(Exception):
@@ -54,26 +54,6 @@ def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arr
     ranks = jnp.sum(is_before, -1, np.int32)
     order = jnp.sum(jnp.where(ranks[..., None, :] == positions[:, None], positions, 0), -1, np.int32)
     return [jnp.moveaxis(jnp.take_along_axis(x, order, -1, mode="promise_in_bounds"), -1, dimension) for x in rows]
-
-
-def _convolution(x: Array, kernel: Array, *, dimension_numbers: Any, padding: Any, **params: Any) -> Array:
-    """A stencil: the sum over the kernel's positions of a product with a shifted array."""
-    x, kernel = x.transpose(dimension_numbers.lhs_spec), kernel.transpose(dimension_numbers.rhs_spec)
-    if (
-        params["feature_group_count"] * params["batch_group_count"] > 1
-        or not 0 < kernel[:1, :1].size <= _LARGEST_STENCIL
-    ):
-        raise _Declined
-    widths = [(*ends, gap - 1) for ends, gap in zip(padding, params["lhs_dilation"], strict=True)]
-    x, gaps = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + widths), np.array(params["rhs_dilation"], int)
-    room = np.maximum(np.array(x.shape[2:]) - gaps * (np.array(kernel.shape[2:]) - 1), 0)
-
-    def term(position: tuple[int, ...]) -> Array:
-        shifted = x[:, :, *map(slice, gaps * position, gaps * position + room, params["window_strides"])]
-        return jnp.einsum("bi...,oi->bo...", shifted, kernel[:, :, *position])
-
-    total = functools.reduce(jnp.add, map(term, np.ndindex(kernel.shape[2:])))
-    return total.transpose(np.argsort(dimension_numbers.out_spec).tolist())
 
 
 def _bitcast(x: Array, *, new_dtype: Any) -> Array:
@@ -137,7 +117,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_position_of_extreme, jnp.max),
     "argmin": functools.partial(_position_of_extreme, jnp.min),
     "call_hi_primitive": lambda *x, _prim: jax.tree.leaves(_prim.expand(*jax.tree.unflatten(_prim.in_tree, x))),
-    "conv_general_dilated": _convolution,
+    "conv_general_dilated": convolution,
     "cumlogsumexp": functools.partial(_cumulative, jnp.logaddexp),
     "cummax": functools.partial(_cumulative, lax.max),
     "cummin": functools.partial(_cumulative, lax.min),
@@ -154,6 +134,11 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "random_split": lambda keys, *, shape, **_: _as_keys(_for_each_key(lambda key: _fry.split(key, shape), keys)),
     "sort": _sort,
     "threefry2x32": lambda *x: list(derive(x[:2], x[2:])),
+    # Equinox's, in its errors and loops.
+    "nonbatchable": lambda x, **_: x,
+    "unvmap_all": jnp.all,
+    "unvmap_any": jnp.any,
+    "unvmap_max": jnp.max,
     **FACTORS,
 }
 

@@ -39,11 +39,17 @@ class Var:
     is_varying: bool = False  # Whether it may differ between lanes.
     is_indexed: bool = False  # Whether it is read or written at many places that are not static.
     uses: int = 0
-    root_of: "Var | None" = None  # That of which it is the square root.
+    origin: "tuple[str, Var] | None" = None  # The function of one array that gave it, and that array.
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def argument_of(self, *names: str) -> "Var | None":
+        """That of which it is these functions, the outermost first."""
+        if not names:
+            return self
+        return self.origin[1].argument_of(*names[1:]) if self.origin and self.origin[0] == names[0] else None
 
     def fits_registers(self, code: Code) -> bool:
         """A loop over long rows is as fast, and far shorter. But it cannot skip zeros."""
@@ -74,7 +80,9 @@ class Block:
 
 
 # Each call of these has its own effect or result.
-IMPURE = frozenset({"odesolve_claim", "odesolve_count_lanes", "odesolve_host", "odesolve_put", "unsupported"})
+IMPURE = frozenset(
+    {"odesolve_claim", "odesolve_count_lanes", "odesolve_host", "odesolve_put", "odesolve_sum_lanes", "unsupported"}
+)
 
 
 def all_nodes(block: Block) -> Iterator[Node]:
@@ -111,7 +119,7 @@ class Builder:
         if (outputs := seen.get(key)) is None:
             outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
             outputs[0].is_sparse = name == "odesolve_seeds" or any(x.is_sparse for x in inputs)
-            outputs[0].root_of = inputs[0] if name == "sqrt" else None
+            outputs[0].origin = (name, inputs[0]) if len(inputs) == 1 else None
             self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equations))
         return outputs[0]
 

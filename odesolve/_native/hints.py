@@ -1,14 +1,17 @@
 """What the compiler can be told beyond the values that a program computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .._core.trees import read_row, write_row
+from .._core.types import Leaves
 from .expansions import DEFINITIONS
 
 # Beyond this size, a row of seeds is not held in registers.
@@ -53,13 +56,31 @@ def unset(zeros: Array) -> Array:
     return zeros if jax.config.jax_debug_nans or jax.config.jax_debug_infs else _unset_p.bind(zeros)  # type: ignore[attr-defined]
 
 
+def first_rows(buffer: Array, count: Array) -> Array:
+    """A buffer of which only so many rows are read before they are written, so that a kernel need copy no more."""
+    return _first_rows_p.bind(buffer, count)
+
+
+def _copy_first_rows(buffer: Array, count: Array) -> Array:
+    def copy(i: Array, rows: Array) -> Array:
+        return write_row(rows, i, read_row(buffer, i))
+
+    return lax.fori_loop(0, jnp.minimum(count, len(buffer)), copy, _unset_p.bind(jnp.zeros_like(buffer)))
+
+
+def _batch_first_rows(operands: Leaves, dims: Sequence[int | None]) -> tuple[Array, int | None]:
+    return operands[0], dims[0]
+
+
 def _identity(name: str) -> Primitive:
     primitive = Primitive(name)
-    primitive.def_impl(lambda x: x)
-    primitive.def_abstract_eval(lambda aval: aval)
+    primitive.def_impl(lambda x, *_: x)
+    primitive.def_abstract_eval(lambda aval, *_: aval)
     batching.defvectorized(primitive)
-    mlir.register_lowering(primitive, lambda _, x: [x])
+    mlir.register_lowering(primitive, lambda _, x, *__: [x])
     return primitive
 
 
 _rarely_p, _unset_p = _identity("odesolve_rarely"), _identity("odesolve_unset")
+_first_rows_p, DEFINITIONS["odesolve_first_rows"] = _identity("odesolve_first_rows"), _copy_first_rows
+batching.primitive_batchers[_first_rows_p] = _batch_first_rows

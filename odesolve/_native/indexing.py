@@ -59,8 +59,10 @@ def _detached(code: Code, x: Array) -> Array:
     return in_memory(code, x) if isinstance(x, Formula) and any(y.is_scratch for y in x.reads) else x
 
 
-def _dynamic_slice(site: Site, x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
-    return _detached(site.code, site.view(x, shifted(_starts(site.code, starts, x.shape, slice_sizes))))
+def _dynamic_slice(site: Site, x: Array, *starts: Array, slice_sizes: Sequence[int], is_final: bool = False) -> Array:
+    """`x` `is_final` if nothing updates it while the slice is in use."""
+    view = site.view(x, shifted(_starts(site.code, starts, x.shape, slice_sizes)))
+    return view if is_final else _detached(site.code, view)
 
 
 def is_spare(code: Code, x: Array, is_varying: bool, busy: frozenset[Storage] | set[Storage]) -> bool:

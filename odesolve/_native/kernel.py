@@ -12,6 +12,7 @@ import numpy as np
 from .._core.jaxprs import opened
 from . import analysis, arrays
 from .code import Code
+from .contracting import absorb
 from .emitter import Emitter
 from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
@@ -119,13 +120,14 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
     width = target.vector_bytes // 8 if lanes == 1 else 1
     graph, constants = checked_graph(closed, width)
+    absorb(graph)
     has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
     width *= 2 if lanes == 1 and not has_doubles else 1
     if lanes > 1:
         analysis.mark_varying(graph)
     analysis.mark_indexed(graph)
     analysis.mark_live(graph, set())
-    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], has_doubles), list[HostCall](), dict[int, int]()
+    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], target, has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
         "input": functools.partial(_input, code, taken),
@@ -149,7 +151,7 @@ def _module(code: Code, outputs: int) -> tuple[str, int]:
         *code.declarations,
         *code.functions.values(),
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
-        "define ptr @kernel(ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker) #0 {",
+        "define ptr @kernel(ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide) #0 {",
         "start:",
         f"%arguments.at = getelementptr i8, ptr %frame, i64 {_ARGUMENTS}",
         "%arguments = load ptr, ptr %arguments.at",

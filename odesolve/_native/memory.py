@@ -110,7 +110,7 @@ def lane_numbers(code: Code) -> Value:
     return vector_of([constant(code, I64, i) for i in range(code.lanes)])
 
 
-def _pointer(code: Code, storage: Storage, static: int, dynamic: Value | None) -> str:
+def pointer_to(code: Code, storage: Storage, static: int, dynamic: Value | None) -> str:
     """A vector of pointers, if `dynamic` differs between lanes."""
     scalar, pointer = type_of(storage.stored_dtype), storage.pointer
     element = f"[{code.lanes} x {scalar}]" if storage.is_varying else scalar
@@ -135,16 +135,19 @@ def _masked(code: Code, verb: str, pointer: str, value: Value, flags: Value) -> 
     return f"call {result} {name}({', '.join(texts)})"
 
 
-def _leading(code: Code, count: int) -> Value:
-    return vector_of([constant(code, BOOL, i < count) for i in range(vector_width(count))])
+def leading(code: Code, count: int, width: int) -> Value:
+    return vector_of([constant(code, BOOL, i < count) for i in range(width)])
 
 
-def _load(code: Code, storage: Storage, static: int, dynamic: Value | None, count: int = 1) -> Value:
-    pointer, dtype = _pointer(code, storage, static, dynamic), storage.stored_dtype
+def load_vector(
+    code: Code, storage: Storage, static: int, dynamic: Value | None, count: int = 1, width: int = 0
+) -> Value:
+    """So many adjacent elements, in a vector that is `width` long if that is given."""
+    pointer, dtype = pointer_to(code, storage, static, dynamic), storage.stored_dtype
     is_gather = dynamic is not None and dynamic.width > 1
-    width = code.lanes if is_gather or storage.is_varying else vector_width(count)
-    if is_gather or count < vector_width(count):
-        flags = constant(code, BOOL, True) if is_gather else _leading(code, count)
+    width = code.lanes if is_gather or storage.is_varying else width or vector_width(count)
+    if is_gather or 1 < count < width:
+        flags = constant(code, BOOL, True) if is_gather else leading(code, count, width)
         text = _masked(
             code, "gather" if is_gather else "load", pointer, widened(constant(code, dtype, 0), width), flags
         )
@@ -155,17 +158,19 @@ def _load(code: Code, storage: Storage, static: int, dynamic: Value | None, coun
     return convert(value, storage.dtype)
 
 
-def _store(code: Code, storage: Storage, static: int, dynamic: Value | None, value: Value, count: int = 1) -> None:
+def store_vector(
+    code: Code, storage: Storage, static: int, dynamic: Value | None, value: Value, count: int = 1
+) -> None:
     flags = None if code.mask is None or storage.mask is code.mask else code.mask.flags
     is_scatter = dynamic is not None and dynamic.width > 1
     if flags is not None and storage.is_varying and not is_scatter:
-        value = select(flags, value, _load(code, storage, static, dynamic))
-    width = code.lanes if is_scatter or storage.is_varying else vector_width(count)
-    pointer, value = _pointer(code, storage, static, dynamic), widened(convert(value, storage.stored_dtype), width)
+        value = select(flags, value, load_vector(code, storage, static, dynamic))
+    width = code.lanes if is_scatter or storage.is_varying else max(vector_width(count), value.width)
+    pointer, value = pointer_to(code, storage, static, dynamic), widened(convert(value, storage.stored_dtype), width)
     if is_scatter:
         code.do(_masked(code, "scatter", pointer, value, code.mask.flags if code.mask else constant(code, BOOL, True)))
-    elif count < vector_width(count):
-        code.do(_masked(code, "store", pointer, value, _leading(code, count)))
+    elif count < width and not storage.is_varying:
+        code.do(_masked(code, "store", pointer, value, leading(code, count, width)))
     else:
         code.do(f"store {value.typed}, {pointer}, align {value.dtype.itemsize}")
 
@@ -187,10 +192,10 @@ def load(code: Code, storage: Storage, address: Index) -> Tile:
     found: dict[tuple[int, Value | None], Value] = {}
     for group in groups(shape, code.width_of(storage.dtype)) if len(places) >= FEWEST_PACKED else ():
         if _are_adjacent(run := places[group]):
-            found.update(zip(run, elements_of(_load(code, storage, *run[0], len(run)), len(run)), strict=True))
+            found.update(zip(run, elements_of(load_vector(code, storage, *run[0], len(run)), len(run)), strict=True))
     for place in places:
         if place not in found:
-            found[place] = _load(code, storage, *place)
+            found[place] = load_vector(code, storage, *place)
     touch(code, storage)
     return tile_of([found[place] for place in places], shape)
 
@@ -201,8 +206,8 @@ def store(code: Code, storage: Storage, address: Index, tile: Tile) -> None:
     for group in groups(shape, code.width_of(storage.dtype)):
         run, values = places[group], elements[group]
         if _are_adjacent(run) and (len(places) >= FEWEST_PACKED or isinstance(values[0], Element)):
-            _store(code, storage, *run[0], packed(values), len(run))
+            store_vector(code, storage, *run[0], packed(values), len(run))
         else:
             for place, value in zip(run, values, strict=True):
-                _store(code, storage, *place, value)
+                store_vector(code, storage, *place, value)
     touch(code, storage)

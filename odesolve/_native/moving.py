@@ -33,8 +33,11 @@ from .code import Code
 from .elementwise import ELEMENTWISE, convert
 from .graph import Var
 from .memory import FIRST, Index, Storage, table
+from .strided import straightened
 from .tiles import Shape, Tile, apply, constants, tile_of
 from .values import constant, structural_zero
+
+_LONG = frozenset({"cos", "exp", "expm1", "log", "log1p", "logistic", "odesolve_softplus_rest", "pow", "sin", "tanh"})
 
 
 class Site(NamedTuple):
@@ -63,7 +66,13 @@ class Site(NamedTuple):
         )
 
     def view(self, x: Array, placed: Callable[[Place], Place], minor: int = -1) -> Array:
-        return self.formula(lambda place, x: at(self.code, x, placed(place)), x, minor=minor)
+        """`placed` is affine."""
+        x = x if self.is_small else addressable(self.code, x)
+        view = self.formula(lambda place, x: at(self.code, x, placed(place)), x, minor=minor)
+        source = (x.storage, x.address) if isinstance(x, Stored) else getattr(x, "source", None)
+        if not isinstance(view, Formula) or source is None:
+            return view
+        return replace(view, source=(source[0], lambda place: source[1](placed(place))))
 
 
 def elementwise(name: str, site: Site, *operands: Array, **params: Any) -> Array:
@@ -77,7 +86,8 @@ def elementwise(name: str, site: Site, *operands: Array, **params: Any) -> Array
     def evaluate(place: Place, *operands: Array) -> Tile:
         return apply(code, fn, *(at(code, x, place if x.shape else ()) for x in operands), adds=adds)
 
-    formula = site.formula(evaluate, *operands, cost=1)
+    operands = tuple(straightened(code, x) for x in operands)
+    formula = site.formula(evaluate, *operands, cost=4 if name in _LONG else 1)
     assert isinstance(formula, Formula)
     return replace(formula, moves=moves(*operands))
 
@@ -143,6 +153,17 @@ def _slice(site: Site, x: Array, starts: Sequence[int], steps: Sequence[int]) ->
     return site.view(x, _stepping(starts, steps), x.minor if isinstance(x, Formula) else -1)
 
 
+def _windows(site: Site, x: Array, steps: Sequence[int], gaps: Sequence[int]) -> Array:
+    """The last axes of `x` become the places of the windows, and then the positions within one."""
+    first, count = len(x.shape) - len(steps), len(steps)
+
+    def placed(place: Place) -> Place:
+        parts = zip(place[first : first + count], steps, place[first + count :], gaps, strict=True)
+        return [*place[:first], *(start.times(step).plus(inner.times(gap)) for start, step, inner, gap in parts)]
+
+    return site.view(computed(site.code, x), placed)
+
+
 def _concatenate(site: Site, *parts: Array, axis: int) -> Array:
     if site.is_small:
         return np.concatenate([whole(site.code, x) for x in parts], axis)
@@ -177,6 +198,7 @@ MOVING: dict[str, Callable[..., Array]] = {
     "nothing": lambda site: tile_of([], site.out.shape),
     "odesolve_seeds": _seeds,
     "odesolve_unset": _unset,
+    "odesolve_windows": _windows,
     "pad": _pad,
     "reshape": _reshape,
     "slice": _slice,

@@ -22,7 +22,7 @@ _KEPT_PARAMS = ("new_dtype", "rounding_method", "rounds", "word", "y")
 PARTWISE = frozenset(
     """
     add add_any broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather neg odesolve_unset pad
-    reduce_sum reshape rev scatter scatter-add scatter-sub select_n slice split squeeze stack sub tile transpose unstack
+    odesolve_windows reduce_sum reshape rev scatter scatter-add scatter-sub select_n slice split squeeze stack sub tile transpose unstack
     """.split()  # noqa: SIM905
 )
 
@@ -68,9 +68,14 @@ class Operation:
 
     def odesolve_power(self, x: Var, y: Var) -> Var:
         """The power of a norm need not wait for its square root."""
-        if x.root_of is not None:
-            x, y = x.root_of, self.node("mul", y, self.builder.constant(np.array(0.5, y.dtype)))
+        if (square := x.argument_of("sqrt")) is not None:
+            x, y = square, self.node("mul", y, self.builder.constant(np.array(0.5, y.dtype)))
         return self.node(self.name, x, y)
+
+    def log1p(self, x: Var) -> Var:
+        """Softplus and `logaddexp` take it only between 0 and 1."""
+        gap = x.argument_of("exp", "neg", "abs") if x.dtype == np.float32 else None
+        return self.elementwise(x) if gap is None else self.node("odesolve_softplus_rest", gap)
 
     def broadcast_in_dim(self, x: Var) -> Var:
         return self.builder.broadcast(x, self.shape, self.params["broadcast_dimensions"])
@@ -172,12 +177,12 @@ class Operation:
 
     def dot_general(self, a: Var, b: Var) -> Var | None:
         """An outer product is elementwise, so that it shares a loop with the sum that it goes into."""
-        numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in self.params["dimension_numbers"])
+        numbers = self.params["dimension_numbers"]
         if self.dtypes[0].kind == "b":
             return None
         a, b = self.converted(a), self.converted(b)
-        if any(own for pair in numbers for own in pair):
-            return self.node("dot", a, b, numbers=numbers)
+        if any(len(own) for pair in numbers for own in pair):
+            return self.node("dot", a, b, labels=_labels(a, b, numbers, len(self.shape)))
         return self.node(
             "mul", self.full(a), self.builder.broadcast(b, self.shape, range(len(a.shape), len(self.shape)))
         )
@@ -192,8 +197,20 @@ class Operation:
     def odesolve_seeds(self) -> Var:
         return self.node(self.name, colours=self.params["colours"])
 
+    def odesolve_windows(self, x: Var) -> Var:
+        return self.node(self.name, x, steps=self.params["steps"], gaps=self.params["gaps"])
+
     def odesolve_unset(self, x: Var) -> Var:
         return self.node(self.name, x)
+
+
+def _labels(a: Var, b: Var, numbers: Any, kept: int) -> tuple[tuple[int, ...], ...]:
+    (summed, batched), labels = numbers, []
+    free = itertools.count(len(batched[0]))
+    for x, own, shared in zip((a, b), summed, batched, strict=True):
+        known = {axis: i for i, axis in enumerate(shared)} | {axis: kept + i for i, axis in enumerate(own)}
+        labels.append(tuple(known[axis] if axis in known else next(free) for axis in range(len(x.shape))))
+    return tuple(labels)
 
 
 def _numbers(params: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
@@ -217,8 +234,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(Operation, name)
         for name in """
-        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota odesolve_power
-        odesolve_seeds odesolve_unset pad reduce_precision reshape rev slice split squeeze stack tile transpose unstack
+        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota log1p odesolve_power
+        odesolve_seeds odesolve_unset odesolve_windows pad reduce_precision reshape rev slice split squeeze stack tile
+        transpose unstack
         """.split()  # noqa: SIM905
     },
     **_PAIRING,

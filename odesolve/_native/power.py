@@ -1,4 +1,4 @@
-"""Functions that need only single precision: the power that sizes a step, and the logarithm in a normal sample."""
+"""Functions that need only single precision: the power that sizes a step, a normal sample's logarithm, softplus."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .code import table_text
-from .elementary import at_ends_of_log, fma, polynomial, power_of_two, rounded, split, within
+from .elementary import absolute, at_ends_of_log, exponential, fma, polynomial, power_of_two, rounded, split, within
 from .values import Value, bitcast, equal, put, select
 
 
@@ -18,6 +18,7 @@ def _fitted(fn: Callable[[np.ndarray], np.ndarray], degree: int, low: float, hig
 
 _LOG2_OVER_F = _fitted(lambda f: np.log2(1 + f) / f, 7, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
 _LOG_OVER_F = _fitted(lambda f: np.log1p(f) / f, 9, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+_LOG1P_OVER_X = _fitted(lambda x: np.log1p(x + 0.5) / (x + 0.5), 9, -0.5, 0.5)
 _EXP2 = [1, *_fitted(lambda r: (2**r - 1) / r, 5, -0.5, 0.5)]
 
 
@@ -25,6 +26,14 @@ def single_log(x: Value) -> Value:
     """Of a positive number."""
     e, f = split(x)
     return fma(f, polynomial(f, _LOG_OVER_F), e * math.log(2))
+
+
+def softplus_rest(x: Value) -> Value:
+    """log(1 + exp(−|x|)) in float32. Below the least normal number, the power of two is zero."""
+    n, p = exponential(within(-absolute(x), -88, 0))
+    scale = power_of_two(n, x.dtype)
+    small = fma(p, scale, scale)
+    return small * polynomial(small - 0.5, _LOG1P_OVER_X)
 
 
 @functools.lru_cache(64)

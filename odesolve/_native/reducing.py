@@ -1,4 +1,4 @@
-"""Reductions and matrix products. Each keeps a block of its result in registers while it goes through the terms."""
+"""Reductions and small products. Each keeps a block of its result in registers while it goes through the terms."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, Place, addressable, at, computed, depth, minor_axis, spread, whole
+from .arrays import Array, Place, addressable, at, depth, minor_axis, spread, whole
 from .blocks import Span, block_shape, fold_blocks, for_blocks
 from .code import Code
 from .elementwise import ELEMENTWISE
@@ -108,7 +108,7 @@ class _Contraction:
         return whole(code, result) if self.site.is_small else result
 
 
-def _contract(site: Site, name: str, sizes: Shape, operands: Sequence[Array], labels: Sequence[Sequence[int]]) -> Array:
+def contract(site: Site, name: str, sizes: Shape, operands: Sequence[Array], labels: Sequence[Sequence[int]]) -> Array:
     """Reduce the product of the operands, whose axes have `labels`, over further axes of these `sizes`."""
     code, out = site.code, site.out
     shape = (*out.shape, *sizes)
@@ -142,20 +142,7 @@ def _reduce(site: Site, x: Array, *, combine: str, axes: Sequence[int]) -> Array
     order = [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes]
     if isinstance(x, np.ndarray) and x.size:
         return reduced(site.code, ELEMENTWISE[combine], x.transpose(order).reshape(*site.out.shape, -1))
-    return _contract(site, combine, tuple(x.shape[axis] for axis in axes), [x], [np.argsort(order).tolist()])
+    return contract(site, combine, tuple(x.shape[axis] for axis in axes), [x], [np.argsort(order).tolist()])
 
 
-def _dot(site: Site, a: Array, b: Array, *, numbers: Any) -> Array:
-    (summed, batched), kept = numbers, len(site.out.shape)
-    free, labels = itertools.count(len(batched[0])), []
-    for x, own, shared in zip((a, b), summed, batched, strict=True):
-        known = {axis: i for i, axis in enumerate(shared)} | {axis: kept + i for i, axis in enumerate(own)}
-        labels.append([known[axis] if axis in known else next(free) for axis in range(len(x.shape))])
-    operands = [
-        x if math.prod(x.shape) >= math.prod(y.shape) * site.out.size else computed(site.code, x)
-        for x, y in ((a, b), (b, a))
-    ]
-    return _contract(site, "add", tuple(a.shape[axis] for axis in summed[0]) or (1,), operands, labels)
-
-
-REDUCING: dict[str, Callable[..., Array]] = {"dot": _dot, "reduce": _reduce}
+REDUCING: dict[str, Callable[..., Array]] = {"reduce": _reduce}

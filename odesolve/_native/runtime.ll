@@ -2,6 +2,7 @@
 
 %Instance = type { ptr, ptr, i64, i64 }  ; kernel, Python function, workers, whether XLA has released it
 %Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
+%Pieces = type { <3 x ptr>, <3 x i64>, i64, ptr }  ; arrays, their steps, count, routine
 
 @type_id = global i64 0
 @load = global ptr null
@@ -160,7 +161,7 @@ define void @release(ptr %instance) {
 define internal ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 %worker) {
   %kernel = call ptr @field(ptr %instance, i64 0)
   %calls = call ptr @field(ptr %instance, i64 8)
-  %error = call ptr %kernel(ptr %frame, ptr @python, ptr %calls, ptr %counter, i64 %worker)
+  %error = call ptr %kernel(ptr %frame, ptr @python, ptr %calls, ptr %counter, i64 %worker, ptr @divide)
   ret ptr %error
 }
 
@@ -251,18 +252,9 @@ define internal i64 @threads(ptr %frame) {
   ret i64 %threads
 }
 
-define ptr @execute(ptr %frame) {
-  %slot = alloca ptr
+; Run an instance on as many threads as it can use.
+define internal ptr @launch(ptr %frame, ptr %instance) {
   %counter = alloca i64
-  %answered = call i1 @answered(ptr %frame)
-  br i1 %answered, label %done, label %find
-find:
-  store ptr null, ptr %slot
-  %missing = call ptr @state(ptr %frame, i64 112, ptr %slot)
-  %failed = icmp ne ptr %missing, null
-  br i1 %failed, label %fail, label %found
-found:
-  %instance = load ptr, ptr %slot
   %most.at = getelementptr %Instance, ptr %instance, i64 0, i32 2
   %most = load i64, ptr %most.at
   %divisible = icmp sgt i64 %most, 1
@@ -279,10 +271,73 @@ allocate:
   br i1 %allocated, label %together, label %alone
 together:
   call void @share(ptr %frame, ptr %instance, ptr %job, i64 %workers)
-  br label %done
+  ret ptr null
 alone:
   store i64 0, ptr %counter
   %error = call ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 0)
+  ret ptr %error
+}
+
+; It takes the place of a kernel, and runs the routine on one piece after another until none is left.
+define internal ptr @pieces(ptr %frame, ptr %python, ptr %work, ptr %counter, i64 %worker, ptr %divide) {
+  %all = load %Pieces, ptr %work
+  %pointers = extractvalue %Pieces %all, 0
+  %steps = extractvalue %Pieces %all, 1
+  %count = extractvalue %Pieces %all, 2
+  %routine = extractvalue %Pieces %all, 3
+  br label %claim
+claim:
+  %piece = atomicrmw add ptr %counter, i64 1 monotonic
+  %left = icmp slt i64 %piece, %count
+  br i1 %left, label %compute, label %done
+compute:
+  %single = insertelement <3 x i64> poison, i64 %piece, i32 0
+  %each = shufflevector <3 x i64> %single, <3 x i64> poison, <3 x i32> zeroinitializer
+  %offsets = mul <3 x i64> %each, %steps
+  %own = getelementptr i8, <3 x ptr> %pointers, <3 x i64> %offsets
+  %result = extractelement <3 x ptr> %own, i32 0
+  %first = extractelement <3 x ptr> %own, i32 1
+  %second = extractelement <3 x ptr> %own, i32 2
+  call void %routine(ptr %result, ptr %first, ptr %second)
+  br label %claim
+done:
+  ret ptr null
+}
+
+; A kernel calls this to run a routine of three arrays on `count` pieces of them, which lie i, j and k bytes apart.
+define internal void @divide(ptr %x, ptr %y, ptr %z, i64 %i, i64 %j, i64 %k, i64 %count, ptr %routine, ptr %frame) {
+  %work = alloca %Pieces
+  %instance = alloca %Instance
+  %with.x = insertelement <3 x ptr> poison, ptr %x, i32 0
+  %with.y = insertelement <3 x ptr> %with.x, ptr %y, i32 1
+  %pointers = insertelement <3 x ptr> %with.y, ptr %z, i32 2
+  %with.i = insertelement <3 x i64> poison, i64 %i, i32 0
+  %with.j = insertelement <3 x i64> %with.i, i64 %j, i32 1
+  %steps = insertelement <3 x i64> %with.j, i64 %k, i32 2
+  %a = insertvalue %Pieces poison, <3 x ptr> %pointers, 0
+  %b = insertvalue %Pieces %a, <3 x i64> %steps, 1
+  %c = insertvalue %Pieces %b, i64 %count, 2
+  %all = insertvalue %Pieces %c, ptr %routine, 3
+  store %Pieces %all, ptr %work
+  %d = insertvalue %Instance { ptr @pieces, ptr null, i64 0, i64 0 }, ptr %work, 1
+  %made = insertvalue %Instance %d, i64 %count, 2
+  store %Instance %made, ptr %instance
+  call ptr @launch(ptr %frame, ptr %instance)
+  ret void
+}
+
+define ptr @execute(ptr %frame) {
+  %slot = alloca ptr
+  %answered = call i1 @answered(ptr %frame)
+  br i1 %answered, label %done, label %find
+find:
+  store ptr null, ptr %slot
+  %missing = call ptr @state(ptr %frame, i64 112, ptr %slot)
+  %failed = icmp ne ptr %missing, null
+  br i1 %failed, label %fail, label %found
+found:
+  %instance = load ptr, ptr %slot
+  %error = call ptr @launch(ptr %frame, ptr %instance)
   ret ptr %error
 fail:
   ret ptr %missing

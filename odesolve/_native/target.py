@@ -22,6 +22,10 @@ class Target:
             return 64 if "+avx512dq" in features else 32
         return 16 if self.triple.startswith(("aarch64", "arm64")) else 0
 
+    @property
+    def registers(self) -> int:
+        return 16 if self.vector_bytes == 32 else 32
+
     def machine(self) -> llvm.TargetMachine:
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True

@@ -210,9 +210,12 @@ class Translator:
         builder, length, is_reversed = self.builder, equation.params["length"], equation.params["reverse"]
         zero, one, last = (builder.constant(np.array(x, I64)) for x in (0, 1, length - 1))
         stacks = self._outputs(equation)[len(carry) :]
-        zeros = [
-            [builder.broadcast(builder.constant(np.zeros((), x.dtype)), x.shape) for x in parts] for parts in stacks
-        ]
+
+        def blank(x: Var) -> Var:
+            zeros = builder.broadcast(builder.constant(np.zeros((), x.dtype)), x.shape)
+            return builder.add("odesolve_unset", [zeros], x.shape, x.dtype)
+
+        zeros = [list(map(blank, parts)) for parts in stacks]
 
         def body(state: list[Parts]) -> list[Parts]:
             (count,), *rest = state
@@ -220,7 +223,8 @@ class Translator:
 
             def read(x: Var) -> Var:
                 sizes = (1, *x.shape[1:])
-                row = builder.add("dynamic_slice", [x, i, *[zero] * len(sizes[1:])], sizes, x.dtype, slice_sizes=sizes)
+                operands = [x, i, *[zero] * len(sizes[1:])]
+                row = builder.add("dynamic_slice", operands, sizes, x.dtype, slice_sizes=sizes, is_final=True)
                 return builder.reshaped(row, sizes[1:])
 
             def write(x: Var, row: Var) -> Var:

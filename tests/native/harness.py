@@ -23,7 +23,7 @@ def alone(fn):
 
 def batched(fn, lanes, refills=False):
     def run(*arrays):
-        closed = jax.make_jaxpr(fn)(*(x[0] for x in arrays))
+        closed = jax.make_jaxpr(lambda _, *x: fn(*x))(True, *(x[0] for x in arrays))
         return call_members(closed, list(arrays), Members(arrays[0].shape[:1], [[True]] * len(arrays)), lanes, refills)
 
     return jax.jit(run)
