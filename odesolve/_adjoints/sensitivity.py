@@ -105,9 +105,10 @@ def _rate(method: Method, func: Callable[..., PyTree], t: Array, y: Packed) -> P
     equation = method.dynamics.equation
     if equation.has_field:
         return list(method.dynamics.slope(equation.field(t, y)))
-    if is_term(equation.terms):
-        return equation.increment(t, y, equation.terms.contr(equation.t0, t))
-    return jax.tree.leaves(func(equation.terms, t, equation.layout.unpack(y), equation.args))
+    terms, state = equation.terms, equation.layout.unpack(y)
+    if is_term(terms):  # One that serves only its own solver may have no product.
+        return jax.tree.leaves(terms.vf_prod(t, state, equation.args, terms.contr(equation.t0, t)))
+    return jax.tree.leaves(func(terms, t, state, equation.args))
 
 
 def _unit(y: Packed) -> Array:

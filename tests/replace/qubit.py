@@ -38,6 +38,7 @@ def answers(dq):
     adaptive = [getattr(methods, name)() for name in ("Dopri5", "Dopri8", "Kvaerno3", "Kvaerno5")]
     for method in (*adaptive, methods.Rouchon1(DT), methods.Rouchon2(dt=DT), methods.Rouchon3(dt=DT)):
         found[type(method).__name__] = population(RATE, method=method)
+    found["adaptive Rouchon2"] = population(RATE, method=methods.Rouchon2())
     return found
 
 
