@@ -13,6 +13,7 @@ from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.trees import as_inexact, cast, pick, put
 from .._core.types import Mask, PyTree, Scalar
+from .._core.widening import with_constants_widened
 from .._driver.problem import Problem
 from .._paths.brownian import AbstractBrownianPath
 from .._paths.levy import BrownianIncrement
@@ -50,7 +51,8 @@ def closed_equation(adjoint: str, problem: Problem) -> tuple[Closed, PyTree]:
     def increment(t: Array, y: PyTree, change: PyTree) -> PyTree:
         return conform(terms.vf_prod(t, y, problem.args, change), y, "A term's product")
 
-    return Closed(Partial(*closure_convert(increment, t0, y0, control.out_avals)), Partial(control, constants)), y0
+    traced = with_constants_widened(*closure_convert(increment, t0, y0, control.out_avals))
+    return Closed(Partial(*traced), Partial(control, constants)), y0
 
 
 class _Noise(AbstractBrownianPath):

@@ -13,6 +13,7 @@ from .._core.avals import Axes, avals_of, vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
+from .._core.widening import with_constants_widened
 from .._native.choice import chosen_backend
 from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
@@ -88,7 +89,7 @@ def run_loop(loop: Loop, state: PyTree, control: PyTree, limits: Limits) -> Outp
 
 def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axes) -> tuple[Program, Operands]:
     def convert(fn: Callable[..., PyTree], *args: PyTree) -> Any:
-        return closure_convert(lambda *args: vary(strong(fn(*args)), axes), *args)
+        return with_constants_widened(*closure_convert(lambda *args: vary(strong(fn(*args)), axes), *args))
 
     state, control, row_inputs = vary((state, control, tuple(buffer.inputs for buffer in loop.buffers)), axes)
     cond, cond_constants = convert(loop.cond, state, control)

@@ -16,6 +16,7 @@ from .._core.layout import Layout
 from .._core.materialise import materialise, materialise_products
 from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
+from .._core.widening import with_constants_widened
 from .base import is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
@@ -78,7 +79,8 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        converted, self.constants = with_tables_hoisted(*closure_convert(self._field, self.t0, self.y0))
+        traced = with_constants_widened(*closure_convert(self._field, self.t0, self.y0))
+        converted, self.constants = with_tables_hoisted(*traced)
         self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
