@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.jaxprs import walk
 from .._core.trees import nbytes, pick
@@ -80,6 +80,10 @@ def is_wanted(program: Program, members: int = 1) -> bool:
     largest = int(sizes.operations.max())
     most = _LARGEST_BESIDE_PRODUCTS if sizes.product >= 16 * largest else _LARGEST_OPERATION
     return members * largest <= most and members * sizes.factorised**3 <= _LARGEST_FACTORISED**3
+
+
+def has_dense_product(jaxprs: Sequence[Jaxpr]) -> bool:
+    return any(_multiplications(x) >= _DENSE_PRODUCT for jaxpr in jaxprs for x in walk(jaxpr.eqns))
 
 
 def is_dense(program: Program) -> bool:
