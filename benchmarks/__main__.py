@@ -12,6 +12,7 @@ from . import (
     backends,
     batches,
     curves,
+    dependents,
     driven,
     events,
     ivp,
@@ -23,10 +24,14 @@ from . import (
     switches,
     tables,
     taylor,
+    training,
 )
 
 _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "single": lambda: itertools.chain(single.speed(), tables.against_diffrax()),
+    "training": training.training,
+    "first_steps": training.first_steps,
+    "dependents": dependents.dependents,
     "stiff": stiff.stiff,
     "curves": curves.curves,
     "taylor": taylor.against_heyoka,

@@ -1,4 +1,4 @@
-"""Products in a graph. Each takes over the transposes and sums that follow it, and is then written in one of two ways."""
+"""Products in a graph. Each takes over the transposes and sums that follow it, and is written in one of two ways."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -83,10 +83,10 @@ def _dot(site: Site, a: Array, b: Array, *addend: Array, labels: Labels, sums_la
         lanes = code.lanes if sums_lanes or out.is_varying else 1
         if multiply(code, [strided(code, target, range(len(out.shape))), *factors], sizes | {LANE: lanes}, adds):
             return target if adds or not addend else elementwise("add", site, target, *addend)
-    factors = [
+    a, b = (
         x if math.prod(x.shape) >= math.prod(y.shape) * out.size else computed(code, x) for x, y in ((a, b), (b, a))
-    ]
-    product = contract(site, "add", tuple(sizes.values())[len(out.shape) :] or (1,), factors, labels)
+    )
+    product = contract(site, "add", tuple(sizes.values())[len(out.shape) :] or (1,), (a, b), labels)
     return elementwise("add", site, product, *addend) if addend else product
 
 

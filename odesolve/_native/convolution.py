@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-# Up to this size, a kernel of one channel is a sum of shifted arrays, which shares a loop with the arithmetic around it.
+# Up to this size, a kernel of one channel is a sum of shifted arrays, in one loop with the arithmetic around it.
 _LARGEST_STENCIL = 32
 
 _windows_p = Primitive("odesolve_windows")

@@ -22,7 +22,8 @@ _KEPT_PARAMS = ("new_dtype", "rounding_method", "rounds", "word", "y")
 PARTWISE = frozenset(
     """
     add add_any broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty2 gather neg odesolve_unset pad
-    odesolve_windows reduce_sum reshape rev scatter scatter-add scatter-sub select_n slice split squeeze stack sub tile transpose unstack
+    odesolve_windows reduce_sum reshape rev scatter scatter-add scatter-sub select_n slice split squeeze stack sub tile
+    transpose unstack
     """.split()  # noqa: SIM905
 )
 
@@ -234,9 +235,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(Operation, name)
         for name in """
-        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota log1p odesolve_power
-        odesolve_seeds odesolve_unset odesolve_windows pad reduce_precision reshape rev slice split squeeze stack tile
-        transpose unstack
+        broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice empty2 gather iota log1p
+        odesolve_power odesolve_seeds odesolve_unset odesolve_windows pad reduce_precision reshape rev slice split
+        squeeze stack tile transpose unstack
         """.split()  # noqa: SIM905
     },
     **_PAIRING,

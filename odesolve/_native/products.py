@@ -1,7 +1,7 @@
 """Large matrix products, and any others that sum over the axes of two strided arrays, such as convolutions.
 
-A block of the result stays in registers while its terms pass: Goto and van de Geijn, "Anatomy of high-performance matrix
-multiplication", ACM TOMS 34 (2008). An operand is copied only if its elements are not adjacent along the vectors.
+A block of the result stays in registers while its terms pass: Goto and van de Geijn, "Anatomy of high-performance
+matrix multiplication", ACM TOMS 34 (2008). An operand is copied only if its elements are not adjacent along vectors.
 """
 
 import itertools
@@ -160,7 +160,7 @@ class _Product(Routine):
             if (key := (operand, *own.items())) not in loaded:
                 loaded[key] = self.load(operand, moved(spans, own), count if self._along in own else 1)
             factors.append(widened(loaded[key], self.width))
-        result = fma(*factors, total)
+        result = fma(factors[0], factors[1], total)
         is_partial = self._along >= self._kept and count < self.width
         return select(leading(self.code, count, self.width), result, total) if is_partial else result
 

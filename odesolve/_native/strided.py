@@ -146,14 +146,10 @@ def straightened(code: Code, x: Array) -> Array:
     """A view that lies across its source's rows is copied in squares, and not read element by element."""
     if not (isinstance(x, Formula) and x.source and code.lanes == 1 and x.dtype.kind == "f"):
         return x
-    sizes = {axis: size for axis, size in enumerate(x.shape) if size > 1}
-    source, long = strided(code, x, range(len(x.shape))), [axis for axis, size in sizes.items() if size >= 4]
-    across = adjacent_axis(source, sizes)
-    if (
-        across == max(sizes, default=None)
-        or not {across, max(sizes)} <= set(long)
-        or 0 in map(source.strides.get, sizes)
-    ):
+    sizes: dict[Label, int] = {axis: size for axis, size in enumerate(x.shape) if size > 1}
+    source = strided(code, x, range(len(x.shape)))
+    across, along = adjacent_axis(source, sizes), next(reversed(sizes), None)
+    if across in (None, along) or min(sizes[across], sizes[along]) < 4 or 0 in map(source.strides.get, sizes):
         return x
     copy = empty(code, x.shape, x.dtype, False)
     transpose(code, strided(code, copy, range(len(x.shape))), source, sizes)

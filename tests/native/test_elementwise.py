@@ -79,6 +79,7 @@ ROUNDED |= unary(
     named("acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 log log1p logistic rsqrt")
 )
 ROUNDED |= unary(named("sin sinh tan tanh") | {f"**{n}": functools.partial(lax.integer_pow, y=n) for n in (-3, 0, 5)})
+ROUNDED |= unary({"log2": jnp.log2}) | {"slope of tanh": lambda x, y: jax.jvp(jnp.tanh, (jnp.clip(x, -2, 2),), (y,))[1]}
 
 
 def agree(functions, form, operands, **options):
@@ -169,6 +170,7 @@ def test_no_primitive_is_left_out():
         "odesolve_power",
         "odesolve_quantile",
         "odesolve_rarely",
+        "odesolve_softplus_rest",
         "odesolve_threefry",
         "one_minus_square",
     }
@@ -200,6 +202,14 @@ def test_our_own_functions_are_within_four_ulps(dtype):
     y = (exponents / np.log(x)).astype(dtype)
     (got,) = alone(lambda x, y: [x**y])(x, y)
     assert np.all(ulps(got, x.astype(np.longdouble) ** y) <= 4 + abs(exponents) / 32)
+
+
+@forms
+def test_softplus_in_single_precision(form):
+    x = spread_over(1e-12, 85, "float32")
+    (got,) = form(lambda x: [jax.nn.softplus(x)])(x)
+    assert ulps(got, np.logaddexp(x.astype(float), 0)).max() <= 4
+    agree(unary({"softplus": jax.nn.softplus}) | {"logaddexp": jnp.logaddexp}, form, pairs(awkward("float32")), ulps=8)
 
 
 @pytest.mark.parametrize("lanes", [1, 8])

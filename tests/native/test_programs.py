@@ -40,7 +40,8 @@ def test_code_for_other_processors_compiles(name):
         pytest.skip("This build of llvmlite lacks the target.")
 
     def both(x, *others):
-        return [jax.numpy.sin(x) ** x + jax.numpy.tanh(x), *fn(*others)]
+        matrix = jax.numpy.outer(x, x[:19]) + 1
+        return [jax.numpy.sin(x) ** x + jax.numpy.tanh(x), matrix @ matrix.T, matrix @ x[:19], *fn(*others)]
 
     kernel = build(jax.make_jaxpr(both)(np.ones(40), *(x[0] for x in operands)), processor)
     assert register in machine.emit_assembly(objects.optimised(kernel.text, machine))
