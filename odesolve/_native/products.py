@@ -129,11 +129,17 @@ class _Product(Routine):
         ranges = {i: range(0, x.length, self.width if i == self._along else 1) for i, x in enumerate(spans, first)}
         return [dict(zip(ranges, steps, strict=True)) for steps in itertools.product(*ranges.values())]
 
+    def _streamed(self, places: list[dict[int, int]]) -> list[dict[int, int]]:
+        """In an order that uses up each load of the factor with more of them, so only the other's need registers."""
+        loads = [[tuple(x[i] for i in x if self.axes[i].strides[factor]) for x in places] for factor in (1, 2)]
+        most = max(loads, key=lambda x: len(set(x)))
+        return [places[i] for i in sorted(range(len(places)), key=most.__getitem__)]
+
     def _count(self, spans: Sequence[Span], steps: Mapping[int, int]) -> int:
         return min(spans[self._along].length - steps[self._along], self.width)
 
     def _compute(self, outer: list[Span]) -> None:
-        places = self._positions(outer, 0)
+        places = self._streamed(self._positions(outer, 0))
         chains = max(min(_IN_FLIGHT // len(places), self._block[-1] if self._kept < len(self.axes) else 1), 1)
         start = tile_of([self._zero] * (chains * len(places)), (chains, len(places)))
 
