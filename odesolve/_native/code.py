@@ -46,6 +46,7 @@ class Code:
         self.lanes, self.width, self.limit, self.target, self.has_doubles = lanes, width, limit, target, has_doubles
         self.lines: list[str] = []
         self.prelude: list[str] = []
+        self.preparations: list[str] = []  # They run first, once the scratch is laid out.
         self.declarations: dict[str, None] = {}
         self.functions: dict[str, str] = {}
         self.inlined = 0  # Elementary functions.

@@ -160,10 +160,22 @@ def expm1(x: Value) -> Value:
     return select(x > 44, _exp(x), select(equal(x, 0), x, _moderate_expm1(x)))
 
 
+def _tanh_series(terms: int) -> list[float]:
+    """Of tanh(r) / r in r², from tanh′ = 1 − tanh²."""
+    series = [1.0]
+    for k in range(1, terms):
+        series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * k + 1))
+    return series
+
+
 @_for_vectors
 def tanh(x: Value) -> Value:
-    grown = _moderate_expm1(2 * absolute(x))
-    return intrinsic("copysign", grown / (grown + 2), x)
+    """By the addition theorem, from x = n log(2) / 2 + r. Its slope damps the error of that logarithm."""
+    whole, n = rounded(x := within(x, -22, 22), 2 / math.log(2))
+    r, scale = fma(whole, -math.log(2) / 2, x), power_of_two(n, x.dtype)
+    rest = r * polynomial(r * r, _tanh_series(9 if x.dtype == F64 else 4))
+    above, below = 1 + scale, 1 - scale
+    return fma(rest, above, -below) / fma(-rest, below, above)
 
 
 def split(x: Value) -> tuple[Value, Value]:

@@ -160,4 +160,5 @@ def _module(code: Code, outputs: int) -> tuple[str, int]:
     ]
     _buffer(code, "results", outputs, "%scratches")
     own = f"%scratch = getelementptr [{size} x i8], ptr %scratches, i64 %worker"
-    return "\n".join([*lines, *pointers, *code.prelude, own, *places, *code.lines, "ret ptr null", "}"]), size
+    body = [*pointers, *code.prelude, own, *places, *code.preparations, *code.lines]
+    return "\n".join([*lines, *body, "ret ptr null", "}"]), size

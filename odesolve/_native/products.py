@@ -22,10 +22,12 @@ from .strided import (
     adjacent_axis,
     axes_of,
     defined,
+    is_invariant,
     like_but_last,
     moved,
     run,
     transpose,
+    transposed,
 )
 from .tiles import Tile, tile_of, vector_width
 from .values import Element, Value, constant, select, shuffle, widened
@@ -34,6 +36,8 @@ from .values import Element, Value, constant, select, shuffle, widened
 _IN_FLIGHT = 8
 # In the time of one product of vectors: transposing a vector, adding up the elements of one, and loading one.
 _TRANSPOSING, _ADDING_UP, _LOADING = 6, 5, 0.4
+# A loop is taken to use the copy of an invariant so many times.
+_REUSES = 32
 # A thread is worth waking for so many multiplications.
 _LEAST_SHARE = 2**20
 
@@ -56,7 +60,8 @@ def _cost(code: Code, operands: Sequence[Strided], axes: Mapping[Label, Axis], a
         if stride not in (0, 1):
             if (across := adjacent_axis(x, sizes)) is None:
                 return math.inf
-            cost += _TRANSPOSING * count * vectors * width * math.ceil(sizes[across] / width) / sizes[across]
+            squares = count * vectors * width * math.ceil(sizes[across] / width) / sizes[across]
+            cost += _TRANSPOSING * squares / (_REUSES if is_invariant(code, x) else 1)
         cost += _ADDING_UP * count * (i == 0 and not stride)
     return cost
 
@@ -208,10 +213,10 @@ def multiply(code: Code, operands: Sequence[Strided], sizes: Mapping[Label, int]
     if min(costs.values(), default=math.inf) == math.inf:
         return False
     along = min(costs, key=costs.__getitem__)
-    packed = [x if x.strides.get(along, 0) in (0, 1) else like_but_last(code, x, sizes, along) for x in operands]
-    for copy, x in zip(packed[1:], operands[1:], strict=True):
-        if copy is not x:
-            transpose(code, copy, x, sizes)
+    packed = [
+        x if x.strides.get(along, 0) in (0, 1) else copy(code, x, sizes, along)
+        for x, copy in zip(operands, (like_but_last, transposed, transposed), strict=True)
+    ]
     order, is_direct = _loop_order(axes := axes_of(sizes, *packed), along), packed[0] is operands[0]
     _share_out(code, packed, [axes[label] for label in order], order.index(along), adds and is_direct)
     if not is_direct:

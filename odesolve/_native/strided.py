@@ -142,6 +142,26 @@ def transpose(code: Code, target: Strided, x: Strided, sizes: Mapping[Label, int
     run(code, defined(code, _transposing, x.storage.dtype, (*axes.values(), *last), adds), [target, x])
 
 
+def is_invariant(code: Code, x: Strided) -> bool:
+    """Whether it is an argument of the kernel that a loop reads again and again."""
+    return bool(code.loops) and x.storage.is_constant and x.pointer == f"ptr {x.storage.pointer}"
+
+
+def transposed(code: Code, x: Strided, sizes: Mapping[Label, int], last: Label) -> Strided:
+    """A copy whose elements are adjacent along the axis `last`. An invariant is copied once, as the kernel begins."""
+    copy = like_but_last(code, x, sizes, last)
+    if not is_invariant(code, x):
+        transpose(code, copy, x, sizes)
+        return copy
+    key = x.pointer, frozenset(axis for axis in axes_of(sizes, copy, x).values() if any(axis.strides))
+    if key not in code.constants:
+        code.constants[key], copy.storage.first = copy.storage, 0
+        code.storages.insert(0, code.storages.pop())
+        transpose(code, copy, x, sizes)
+        code.preparations.append(code.lines.pop())
+    return Strided(code.constants[key], f"ptr {code.constants[key].pointer}", copy.strides)
+
+
 def straightened(code: Code, x: Array) -> Array:
     """A view that lies across its source's rows is copied in squares, and not read element by element."""
     if not (isinstance(x, Formula) and x.source and code.lanes == 1 and x.dtype.kind == "f"):

@@ -68,6 +68,15 @@ def test_batch_axes_and_several_summed_ones():
         close(found, np.einsum(formula, a, b), 1e-12)
 
 
+def test_a_loop_reuses_its_transposed_constants():
+    def in_loops(x, a, b):
+        x = lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ a.T) @ a + jnp.tanh(x @ b[1].T) @ b[0].T, x)
+        return [lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x @ b[i].T + x @ a.T), x)]
+
+    x, a, b = normal((24, 40), (40, 40), (2, 40, 40))
+    close(alone(in_loops)(x, a / 9, b / 9), jax.jit(in_loops)(x, a / 9, b / 9), 1e-12)
+
+
 def test_threads_change_no_bit(monkeypatch):
     a, b, c = normal((256, 190), (190, 128), (256, 128), dtype="float32")
     shared = alone(layouts)(a, b, c)
