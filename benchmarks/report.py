@@ -18,7 +18,8 @@ _HEADLINES = {
     "The Lorenz system, against Diffrax": "Lorenz to t = 100",
     "4,096 of them under `vmap`, on one core": "4,096 Lorenz to t = 10",
     "An SDE with a Brownian tree": "Euler–Maruyama, 1 path",
-    "The gradient of a wide neural ODE": "Neural ODE gradient, width 64, 64 in one state",
+    "Training a neural ODE on 32 series": "32 series under `vmap`, softplus 64 × 2, 100 save times",
+    "Training one of width 512": "A batch of 64 as one state, tanh 512 × 2",
 }
 
 
