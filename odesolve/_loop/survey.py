@@ -93,7 +93,7 @@ def is_dense(program: Program) -> bool:
 def _suits_workers(program: Program) -> bool:
     if _suits_workers not in program.memo:
         try:
-            graphs = [checked_graph(jaxpr, native_target().vector_bytes)[0] for jaxpr in program.jaxprs]
+            graphs = [checked_graph(jaxpr, native_target().vector_bytes // 8)[0] for jaxpr in program.jaxprs]
             program.memo[_suits_workers] = all(x.name != "odesolve_host" for graph in graphs for x in all_nodes(graph))
         except Unsupported:
             program.memo[_suits_workers] = False

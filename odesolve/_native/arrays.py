@@ -51,6 +51,7 @@ class Formula:
     scalar: Value | None = None  # What it is filled with, if anything.
     is_unset: bool = False  # Whether its values do not matter.
     source: tuple[Storage, Callable[[Place], Index]] | None = None  # If it is a view, where each element lies.
+    run: int = 1  # See `run_length`.
 
 
 Array = Tile | Stored | Formula
@@ -75,16 +76,47 @@ def minor_axis(x: Array) -> int:
     return max((axis for axis, size in enumerate(x.shape) if size > 1), default=len(x.shape) - 1)
 
 
+def strides_of(address: Callable[[Place], Index], ndim: int) -> list[int]:
+    """Of an affine `address`."""
+    start = address([FIRST] * ndim).static
+    return [int(address([FIRST.plus(i) for i in step]).static - start) for step in np.eye(ndim, dtype=int).tolist()]
+
+
+def _evenly_spaced(shape: Shape, address: Callable[[Place], Index]) -> int:
+    """How many elements at the end of the shape lie at equal distances."""
+    axes = [(size, stride) for size, stride in zip(shape, strides_of(address, len(shape)), strict=True) if size > 1]
+    count = 1
+    for size, stride in axes[::-1]:
+        if stride != count * axes[-1][1]:
+            break
+        count *= size
+    return count
+
+
+def run_length(x: Array) -> int:
+    """The size of the last axes that can be gone through as one, by an index that runs on past the last long axis."""
+    if isinstance(x, np.ndarray):
+        return 1
+    if isinstance(x, Stored) or x.scalar is not None:
+        return math.prod(x.shape)
+    return x.run if x.source is None else _evenly_spaced(x.shape, x.source[1])
+
+
+def _merged(shape: Shape, run: int) -> Shape:
+    """With the axes of a `run` taken as one."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and math.prod(shape[axis:]) <= run]
+    return tuple(size if axis not in axes else run if axis == axes[-1] else 1 for axis, size in enumerate(shape))
+
+
 def at(code: Code, x: Array, place: Place) -> Tile:
-    """The elements at `place`, which must lie inside. The result broadcasts to the shape of the indices."""
+    """The elements at `place`, which must lie inside or in a run. The result broadcasts to the shape of the indices."""
     if isinstance(x, Formula):
         return x.evaluate(place)
     tile = x.tile if isinstance(x, Stored) else x
     moving = [axis for axis, index in enumerate(place) if index.dynamic is not None and x.shape[axis] > 1]
     if tile is not None and not moving:
-        found = tile[
-            tuple(index.static if size > 1 else 0 * index.static for index, size in zip(place, x.shape, strict=True))
-        ]
+        fixed = [index.static if size > 1 else 0 * index.static for index, size in zip(place, x.shape, strict=True)]
+        found = tile.flat[x.address(list(map(Index, fixed))).static] if isinstance(x, Stored) else tile[*fixed]
         return found if isinstance(found, np.ndarray) else tile_of([found], ())
     if isinstance(x, Stored):
         return load(code, x.storage, x.address(place))
@@ -113,21 +145,27 @@ def whole(code: Code, x: Array) -> Tile:
     return x if isinstance(x, np.ndarray) else spread(at(code, x, grid(x.shape)), x.shape)
 
 
-def visit_parts(code: Code, x: Array, visit: Callable[[Place, Tile], object]) -> None:
+def visit_parts(code: Code, x: Array, visit: Callable[[Place, Tile], object], run: int = 1) -> None:
     if not isinstance(x, np.ndarray):
+        shape = _merged(x.shape, run)
         # The processor overlaps the turns of a long formula by itself.
-        block = block_shape(x.shape, code.width * (4 if depth(x) < _LONG_FORMULA else 1))
+        block = block_shape(shape, code.width * (4 if depth(x) < _LONG_FORMULA else 1))
         outer, code.is_in_array = code.is_in_array, True
-        for_blocks(code, x.shape, lambda spans: visit(place := indices(spans), at(code, x, place)), block)
+        for_blocks(code, shape, lambda spans: visit(place := indices(spans), at(code, x, place)), block)
         code.is_in_array = outer
     elif x.size:
         visit(grid(x.shape), x)
 
 
 def write(code: Code, target: Stored, x: Array, placed: Callable[[Place], Place] = lambda place: place) -> None:
-    """Put each element of `x` where it is `placed`."""
+    """Put each element of `x` where it is `placed`, which is affine."""
+
+    def address(place: Place) -> Index:
+        return target.address(placed(place))
+
     if not (isinstance(x, Formula) and x.is_unset):
-        visit_parts(code, x, lambda place, tile: store(code, target.storage, target.address(placed(place)), tile))
+        run = min(run_length(x), _evenly_spaced(x.shape, address)) if len(x.shape) > 1 else 1
+        visit_parts(code, x, lambda place, tile: store(code, target.storage, address(place), tile), run)
 
 
 def empty(code: Code, shape: Shape, dtype: np.dtype, is_varying: bool) -> Stored:

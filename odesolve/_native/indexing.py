@@ -112,7 +112,10 @@ def _dynamic_update_slice(site: Site, x: Array, update: Array, *starts: Array) -
     update = whole(code, update) if math.prod(update.shape) <= code.limit else update
     moving = [axis for axis, index in enumerate(place) if index.dynamic is not None]
     target = whole(code, x).copy() if _fits_registers(site, update.shape, moving) else _writable(site, x, update)
-    visit_parts(code, update, lambda part, tile: _put(code, target, shifted(place)(part), tile))
+    if isinstance(target, Stored):
+        write(code, target, update, shifted(place))
+    else:
+        visit_parts(code, update, lambda part, tile: _put(code, target, shifted(place)(part), tile))
     return target
 
 

@@ -23,6 +23,7 @@ from .arrays import (
     minor_axis,
     moves,
     reads,
+    run_length,
     scalar_of,
     spread,
     whole,
@@ -89,7 +90,8 @@ def elementwise(name: str, site: Site, *operands: Array, **params: Any) -> Array
     operands = tuple(straightened(code, x) for x in operands)
     formula = site.formula(evaluate, *operands, cost=4 if name in _LONG else 1)
     assert isinstance(formula, Formula)
-    return replace(formula, moves=moves(*operands))
+    run = min((run_length(x) for x in operands if x.shape), default=1) if len(formula.shape) > 1 else 1
+    return replace(formula, moves=moves(*operands), run=run)
 
 
 def _constant(site: Site, data: bytes) -> Array:
@@ -99,7 +101,7 @@ def _constant(site: Site, data: bytes) -> Array:
 
 
 def _seeds(site: Site, colours: tuple[int, ...]) -> Array:
-    code, (_, dtype) = site.code, (site.out.shape, site.out.dtype)
+    code, dtype = site.code, site.out.dtype
     flags = np.arange(site.out.shape[0])[:, None] == np.array(colours)
     tile = tile_of([structural_zero(code, dtype), constant(code, dtype, 1)], (2,))[flags.astype(int)]
     return tile if site.is_small else Stored(table(code, flags.astype(dtype)), flags.shape, tile)
@@ -133,7 +135,8 @@ def _reshape(site: Site, x: Array) -> Array:
     if isinstance(x, Formula) and [x.shape[axis] for axis in old] == [shape[axis] for axis in new]:
         axes = dict(zip(old, new, strict=True))
         minor = axes.get(minor_axis(x), -1)
-        return site.view(x, lambda place: [place[axes[i]] if i in axes else FIRST for i in range(len(x.shape))], minor)
+        view = site.view(x, lambda place: [place[axes[i]] if i in axes else FIRST for i in range(len(x.shape))], minor)
+        return replace(view, run=run_length(x)) if isinstance(view, Formula) else view
     stored = in_memory(site.code, x)
     return replace(stored, shape=shape, tile=None if stored.tile is None else stored.tile.reshape(shape))
 

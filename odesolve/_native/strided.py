@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import Array, Formula, empty, in_memory
+from .arrays import Array, Formula, empty, in_memory, strides_of
 from .blocks import Span, for_blocks
 from .code import Code
 from .memory import FIRST, Storage, allocate, load_vector, pointer_to, store_vector, touch
@@ -40,11 +40,8 @@ def strided(code: Code, x: Array, labels: Sequence[Label]) -> Strided:
     offset = None if start.dynamic is None else start.dynamic.item()
     if offset is not None and offset.width > 1:
         return strided(code, in_memory(code, x), labels)
-    lanes, steps = code.lanes if storage.is_varying else 1, np.eye(len(labels), dtype=int).tolist()
-    strides = {LANE: int(lanes > 1)} | {
-        label: lanes * int(address([FIRST.plus(i) for i in step]).static - start.static)
-        for label, step in zip(labels, steps, strict=True)
-    }
+    lanes, steps = code.lanes if storage.is_varying else 1, strides_of(address, len(labels))
+    strides = {LANE: int(lanes > 1)} | {label: lanes * step for label, step in zip(labels, steps, strict=True)}
     return Strided(storage, pointer_to(code, storage, int(start.static), offset), strides)
 
 

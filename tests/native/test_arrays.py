@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from odesolve._native.kernel import build
+from odesolve._native.target import host
 from tests.native.harness import alone, batched, needs_native
 
 pytestmark = needs_native
@@ -51,6 +53,14 @@ OPERATIONS = {
         a.reshape(-1)[1:] + 1,
         jnp.tile(x, (2, 2)),
         (a + x[:, None]).T.ravel(),
+    ],
+    "runs": lambda a, x, i: [
+        (a * np.arange(a.size).reshape(a.shape))[None, :, None, :, None] + 1,
+        jnp.stack([a, -a]) * x[:2, None, None] + a,
+        a[1:] - a[:-1] * jnp.arange(len(a)),
+        a[::-1, ::-1] + a,
+        lax.dynamic_update_slice(jnp.stack([a, a]), 2 * a[None], (i, 0 * i, 0 * i)),
+        lax.pad(2 * a, x[0], [(1, 2, 0), (0, 0, 0)]),
     ],
     "joins": lambda a, x, i: [
         jnp.vstack([a, x, a[:0]]),
@@ -140,6 +150,14 @@ def check(operation, size, dtype):
 def test_real(name, size):
     size = min(size, 60) if name == "NaN" else size  # For more, XLA calls a library whose `max` drops NaN.
     check((OPERATIONS | REAL_OPERATIONS)[name], size, float)
+
+
+def test_arithmetic_on_whole_arrays_is_one_loop_whatever_their_shape():
+    def loops(shape):
+        closed = jax.make_jaxpr(lambda x, y: [jnp.tanh(x) * y + 1])(*np.ones((2, *shape)))
+        return build(closed, host()).text.count(" phi i64 ")
+
+    assert loops((50, 7, 1, 7, 3)) == loops((7350,)) == 1
 
 
 @pytest.mark.slow

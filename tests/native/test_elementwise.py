@@ -67,6 +67,7 @@ EXACT |= with_constant(lax.mul, 0, 1, -1) | with_constant(lax.div, 0, 1, 2)
 FLOATS = EXACT | unary(named("abs floor ceil round is_finite sqrt")) | named("nextafter")
 FLOATS |= unary({"even": jnp.round, "bits": lambda x: lax.bitcast_convert_type(jnp.where(x == x, x, 0), np.uint16)})
 FLOATS |= {"total order": lambda x, y: jnp.searchsorted(jnp.array([-1.0, 0, 2], x.dtype), x, method="scan_unrolled")}
+FLOATS |= {name: getattr(lax, f"{name}_p").bind for name in ("eq_to", "le_to", "lt_to")}
 BITS = named("bitwise_and bitwise_or bitwise_xor") | unary(named("bitwise_not"))
 WHOLE = EXACT | BITS | named("shift_left shift_right_logical shift_right_arithmetic") | unary(named("population_count"))
 WHOLE |= {
@@ -98,6 +99,16 @@ def pairs(values):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_exact_operations_on_floats(dtype, form):
     agree(FLOATS, form, pairs(awkward(dtype)))
+
+
+@forms
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="This JAX has no fused multiply-add.")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_fused_multiply_add_rounds_once(dtype, form):
+    x, y = pairs(awkward(dtype))
+    agree(named("fma fmuladd"), form, [x, y, -y[::-1]])
+    eps = np.full(9, np.finfo(dtype).eps)
+    same(*form(lambda *x: [lax.fma(*x)])(1 + eps, 1 - eps, -np.ones_like(eps)), -(eps**2))
 
 
 @forms
@@ -160,13 +171,10 @@ def test_no_primitive_is_left_out():
             tested |= set(str(jax.make_jaxpr(fn)(*np.ones(2, dtype))).replace("[", " ").split())
     elsewhere = {
         "add_any",
-        "eq_to",
         "fma",
         "fmuladd",
-        "le_to",
         "lgamma",
         "log2",
-        "lt_to",
         "odesolve_power",
         "odesolve_quantile",
         "odesolve_rarely",
