@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr, Literal
 
+from .._core.jaxprs import CALLS, callee, opened, walk
 from .._core.norms import largest
 from .._core.random import scattered
-from .._core.trees import any_nonzero, cast, put, scale
+from .._core.trees import any_nonzero, cast, pick, put, scale
 from .._core.types import Leaves
 
 Rate = Callable[[Leaves, Array, Leaves], Leaves]
 
-# So many points are probed. An influence counts only if a few of them see it, and so not in the far tail of a pulse.
-_PROBES, _AGREEING, _COMPARABLE = 16, 3, 1e-3
+# So many points are probed, and so many if the field does not read the time.
+_PROBES, _AUTONOMOUS_PROBES = 16, 4
+# An influence counts only if a few of them see it, and so not in the far tail of a pulse.
+_AGREEING, _COMPARABLE = 3, 1e-3
 _REACH = 10
 # A vector may mix units. The entries of a matrix, such as a network's weights, are best left in proportion, unless one
 # would then have less than this share of a say.
@@ -54,15 +59,21 @@ class Probes:
     guide: off a stiff system's slow manifold it is huge, and the parameter that got that change would hide all others.
     """
 
-    def __init__(self, rate: Rate, params: Leaves, y0: Leaves, unit: Array, t0: Array, t1: Array) -> None:
+    def __init__(
+        self, rate: Rate, params: Leaves, y0: Leaves, unit: Array, t0: Array, t1: Array, is_autonomous: bool
+    ) -> None:
         def displaced(y: Array) -> Array:
             return y + 0.1 * scattered(y, 2.3) * y + scale(0.1 * unit, cast(abs(scattered(y, 4.1)), y.dtype))
 
         self.rate, self.params, self.unit, self.span = rate, params, unit, t1 - t0
+        self.count = _AUTONOMOUS_PROBES if is_autonomous else _PROBES
         self.points = (
-            t0 + self.span * cast(np.r_[_GOLDEN, fractions(_PROBES - 1)], t0.dtype),
-            [displaced(_copies(y)) for y in y0],
+            t0 + self.span * cast(np.r_[_GOLDEN, fractions(self.count - 1)], t0.dtype),
+            [displaced(self._copies(y)) for y in y0],
         )
+
+    def _copies(self, x: Array) -> Array:
+        return jnp.broadcast_to(x, (self.count, *x.shape))
 
     def _speed(self, rates: Leaves) -> Array:
         """The state may be driven far beyond `y0`. The first two probes share a time, and so tell how it is damped."""
@@ -78,7 +89,7 @@ class Probes:
     def of_entries(self, places: Sequence[int]) -> Leaves:
         """For each entry of these parameters. It is never less than the entry."""
         chosen, rates_at = [self.params[i] for i in places], jax.vmap(functools.partial(self._with, places))
-        rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(_copies, chosen)))
+        rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(self._copies, chosen)))
         slopes = pull([jnp.where(jnp.isfinite(f), scattered(f, 5.9), 0) for f in rates])[0]
         return list(map(functools.partial(_change, self._speed(rates)), chosen, slopes))
 
@@ -87,17 +98,33 @@ class Probes:
         chosen, dtype = [self.params[i] for i in places], self.unit.dtype
         rates_at = jax.vmap(functools.partial(self._with, places), (None, 0, 0))
         rates, changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))
-        slopes = sum(cast(abs(x).reshape(_PROBES, -1).max(axis=1), dtype) for x in changes)
+        slopes = sum(cast(abs(x).reshape(self.count, -1).max(axis=1), dtype) for x in changes)
         return _change(self._speed(rates), cast(any_nonzero(chosen), dtype), jnp.asarray(slopes))
+
+
+def makes_kernels(jaxpr: Jaxpr) -> list[bool]:
+    """For each argument, whether the kernel of a convolution may depend on it.
+
+    `Probes.of_entries` would find a kernel's gradient for each probe of each member of a batch. XLA:CPU takes time
+    quadratic in their number for that.
+    """
+    sources: set[Any] = set()
+    for equation in reversed(jaxpr.eqns):
+        name, operands = equation.primitive.name, equation.invars
+        if sources.isdisjoint(equation.outvars):
+            if name in CALLS:
+                operands = pick(operands, makes_kernels(opened(callee(equation))[0]))
+            elif name == "conv_general_dilated":
+                operands = operands[1:]
+            elif all(x.primitive.name != "conv_general_dilated" for x in walk([equation])):
+                continue
+        sources.update(x for x in operands if not isinstance(x, Literal))
+    return [x in sources for x in jaxpr.invars]
 
 
 def fractions(count: int) -> np.ndarray:
     """They fall evenly between 0 and 1, and in step with no period."""
     return np.arange(1, count + 1) * _GOLDEN % 1
-
-
-def _copies(x: Array) -> Array:
-    return jnp.broadcast_to(x, (_PROBES, *x.shape))
 
 
 def _change(speed: Array, param: Array, slopes: Array) -> Array:

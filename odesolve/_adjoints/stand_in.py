@@ -17,7 +17,7 @@ from .._driver.carry import Attempt
 from .._loop.program import Inputs
 from .._solvers.method import Point
 from .._terms.tables import rows_read
-from .direction import Probes, magnitude
+from .direction import Probes, magnitude, makes_kernels
 from .tables import Tables
 
 # The influence of parameters is probed if there are so few of them, or else that of the scalars, in a state so small.
@@ -75,23 +75,32 @@ class StandIn:
         """Of the constants that move. The times of a table's rows stay."""
         params, probes = inputs.params, self._probes(inputs, times, unit)
         sizes = {i: magnitude(x) * int(i not in self.tables.axes) for i, x in enumerate(params) if self.moved[i]}
-        if probes and (probed := self._probed(params)):
-            sizes |= zip(probed, probes.of_entries(probed), strict=True)
+        entries, kernels = self._probed(params)
+        if probes and entries:
+            sizes |= zip(entries, probes.of_entries(entries), strict=True)
         found = {i: scattered(params[i], 1.3 + 0.37 * i) * cast(size, params[i].dtype) for i, size in sizes.items()}
+
+        def weigh(places: list[int], changes: Leaves) -> None:
+            size = probes.along(places, changes) if probes and places and not self.is_reverse_only else 1
+            found.update({i: scale(size, x) for i, x in zip(places, changes, strict=True)})
+
+        weigh(kernels, [found[i] for i in kernels])
         for read, group in self.tables.groups.items():
             places = sorted(group)
-            changes = self.tables.changes(read, [params[i] for i in places], [found[i] for i in places], follows_knots)
-            size = probes.along(places, changes) if probes and not self.is_reverse_only else 1
-            found |= {i: scale(size, x) for i, x in zip(places, changes, strict=True)}
+            tables, changes = ([x[i] for i in places] for x in (params, found))
+            weigh(places, self.tables.changes(read, tables, changes, follows_knots))
         return list(found.values())
 
     def _free(self, params: Leaves) -> dict[int, int]:
         """The size of each constant that moves and is no table."""
         return {i: x.size for i, x in enumerate(params) if self.moved[i] and x.size and i not in self.tables.places}
 
-    def _probed(self, params: Leaves) -> list[int]:
+    def _probed(self, params: Leaves) -> tuple[list[int], list[int]]:
+        """The constants that are weighed entry by entry, and those that make kernels, which are weighed as one."""
         free, reads = self._free(params), self.functions.rate.reads_constants()
-        return [i for i, size in free.items() if reads[i] and (size == 1 or sum(free.values()) <= _PROBED_PARAMS)]
+        probed = [i for i, size in free.items() if reads[i] and (size == 1 or sum(free.values()) <= _PROBED_PARAMS)]
+        is_kernel = makes_kernels(self.functions.rate.jaxpr)
+        return [i for i in probed if not is_kernel[i]], [i for i in probed if is_kernel[i]]
 
     def _probes(self, inputs: Inputs, times: Times, unit: Array) -> Probes | None:
         """`None` if there is nothing to weigh, or if that would be dear or might not end."""
@@ -105,7 +114,7 @@ class StandIn:
         def at(params: Leaves, t: Array, y: Leaves) -> Leaves:
             return rate(params, *self._arguments(Point(t, y, point.memory)))
 
-        return Probes(at, inputs.params, list(point.y), unit, *times[:2])
+        return Probes(at, inputs.params, list(point.y), unit, *times[:2], not rate.reads_arguments()[0].t)
 
     def first(self, inputs: Inputs, direction: Leaves, unit: Array) -> Leaves:
         point = inputs.state

@@ -46,6 +46,10 @@ class Converted:
         used = partial_eval.dce_jaxpr(self.jaxpr, True)[1]
         return used[: len(used) - len(jax.tree.leaves(self.in_avals))]
 
+    def reads_arguments(self) -> PyTree:
+        used, structure = partial_eval.dce_jaxpr(self.jaxpr, True)[1], jax.tree.structure(self.in_avals)
+        return jax.tree.unflatten(structure, used[len(used) - structure.num_leaves :])
+
     def part(self, index: int) -> "Converted":
         """The function that computes one entry of this one's tuple of results, from the same constants."""
         used = [i == index for i, part in enumerate(self.out_avals) for _ in jax.tree.leaves(part)]

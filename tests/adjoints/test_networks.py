@@ -161,6 +161,17 @@ def test_a_convolutional_field():
     agree(gradient(batch_loss, model, ode, images), gradient(batch_loss, model, diffrax, images, rtol=1e-6), 1e-3)
 
 
+@slow
+def test_a_learned_stencil_takes_work_in_proportion_to_the_batch():
+    def loss(params, starts, lib=ode, rtol=1e-5):
+        return batch_loss(lambda y: jnp.convolve(y, params[0], "same") - params[1] * y**3, lib, starts, rtol=rtol)
+
+    params, starts = (jnp.array([1.0, -2, 1]), jnp.array(0.5)), jax.random.normal(KEY, (160, 8))
+    few, many = (jax.jit(jax.grad(loss)).lower(params, x).compile() for x in (starts[:16], starts))
+    assert many.cost_analysis()["flops"] < 12 * few.cost_analysis()["flops"]
+    agree(many(params, starts), gradient(loss, params, starts, diffrax, rtol=1e-6), 1e-3)
+
+
 @needs_native
 class TestOneGradientForAllLanes:
     def test_a_member_that_fails_and_is_left_out_adds_nothing(self, pooled):

@@ -67,6 +67,28 @@ def test_a_small_influence_beside_a_large_one(as_array):
         close(gradient(np.full(2, value) if as_array else (value, value)), [10, 1e-9 * WAVE], 1e-2, atol=0)
 
 
+def test_a_small_influence_through_the_kernel_of_a_convolution():
+    def field(t, y, p):
+        return p[0] + jnp.convolve(jnp.ones(3), 1e-9 * p[1] * jnp.cos(5 * t), "valid")[0]
+
+    gradient = jit(grad(lambda p: waved(p, 1e-6, field)))
+    for value in (0.0, 1.0):
+        drift, kernel = gradient((value, np.full(2, value)))
+        close([drift, *kernel], [10, 1e-9 * WAVE, 1e-9 * WAVE], 1e-2, atol=0)
+
+
+def test_a_small_influence_in_a_field_that_does_not_read_the_time():
+    def final(p):
+        def field(t, y, p):
+            return jnp.stack([1.0, p[0] + 1e-9 * p[1] * jnp.cos(5 * y[0])])
+
+        return solve(field, 0, 10, np.array([0.0, 1]), p, controller=pid(1e-6)).ys[0, 1]
+
+    gradient = jit(grad(final))
+    for value in (0.0, 1.0):
+        close(gradient(np.full(2, value)), [10, 1e-9 * WAVE], 1e-2, atol=0)
+
+
 def test_a_state_that_is_driven_far_beyond_its_start():
     gradient = jit(grad(lambda p: waved(p, 1e-6, lambda t, y, p: p[0] + p[1] * jnp.cos(5 * t))))
     for drive in (1e3, 1e6):
