@@ -104,7 +104,9 @@ def test_both_back_ends_take_the_same_steps(solver, dtype):
     for name in ("native", "xla"):
         with ode.backend(name):
             found.append(jax.grad(run, has_aux=True)(1.5))
-    jax.tree.map(lambda a, b: close(a, b, 1e-8 if dtype == np.float64 else 1e-3), *found)
+    # In single precision, one ulp of `k` changes either back end's count by up to 2 in 90.
+    values, steps = (1e-8, 0) if dtype == np.float64 else (1e-3, 0.05)
+    jax.tree.map(close, *found, (values, (values, steps)))
 
 
 def test_under_scan_checkpoint_and_shard_map():
