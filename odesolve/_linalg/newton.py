@@ -62,7 +62,7 @@ class Policy:
     """
 
     tolerance: Scalar
-    noise: float
+    noise: Scalar
     iterations: int
     slack: float
     usual: int

@@ -51,3 +51,19 @@ def test_a_root_finders_failure_names_the_right_argument():
     terms, solver = ode.ODETerm(field), ode.ImplicitEuler(root_finder=optx.Newton(1e-8, 1e-8))
     assert "`root_find_max_steps`" in solved(ode, terms, solver, "no root").message
     assert solved(ode, terms, solver, "iterates outside the domain").result == ode.RESULTS.nonfinite
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-3), ("float64", 1e-6)])
+def test_slow_convergence_is_not_taken_for_rounding(dtype, tolerance):
+    """The step solves y = 1 − k y², where Newton's iteration halves y until it nears the root, if there is one."""
+    solver = ode.ImplicitEuler(root_finder=ode.VeryChord(tolerance, tolerance))
+    terms = ode.ODETerm(lambda t, y, k: -k * y**2)
+
+    def step(k):
+        return ode.diffeqsolve(terms, solver, 0, 1, 1, jnp.ones((), dtype), jnp.array(k, dtype), throw=False)
+
+    for k in (1e1, 1e2, 1e4, 1e8):
+        sol = step(k)
+        assert sol.result == ode.RESULTS.successful
+        assert sol.ys[0] == pytest.approx(2 / (1 + (1 + 4 * k) ** 0.5), abs=tolerance), k
+    assert step(-1e2).result == ode.RESULTS.nonlinear_divergence

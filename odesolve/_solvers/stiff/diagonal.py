@@ -25,7 +25,7 @@ from ..method import Accuracy, Interval, Trial, Work
 from ..root_finder import FromController, VeryChord, with_tolerances
 from ..tableau import ButcherTableau, MultiButcherTableau
 from .base import Cache, mix, node_times
-from .iterating import IteratingMethod, Stage
+from .iterating import NEGLIGIBLE, IteratingMethod, Stage
 
 Field = Callable[[Array, Array], Array]
 # (the stage's index, its equation, a guess, a state) to its root and the next state.
@@ -111,9 +111,20 @@ class DiagonalMethod(IteratingMethod):
         self.reuses_slope = self.tableau.fsal and equation.has_field and not self.is_additive
         self._first_is_explicit = self.tableau.a_diagonal[0] == 0  # type: ignore[index]
 
+    def _finder_has_tolerances(self) -> bool:
+        return not all(isinstance(getattr(self.finder, name), FromController) for name in ("rtol", "atol", "norm"))
+
+    def constant_step_noise(self) -> Scalar:
+        """Rounding does not grow with the root finder's own tolerances."""
+        most = super().constant_step_noise()
+        if not self._finder_has_tolerances():
+            return most
+        finder = with_tolerances(self.finder, self.accuracy, self.equation)
+        return jnp.clip(self.flat.eps**0.5 / jnp.max(jnp.maximum(finder.rtol, finder.atol)), NEGLIGIBLE, most)
+
     def newton_size(self, v: Array, y0: Array, y1: Array) -> Scalar:
         """By the root finder's own tolerances, where it has any."""
-        if all(isinstance(getattr(self.finder, name), FromController) for name in ("rtol", "atol", "norm")):
+        if not self._finder_has_tolerances():
             return self.size(v, y0, y1)
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
         scale = cast(finder.atol, v.dtype) + cast(finder.rtol, v.dtype) * jnp.maximum(abs(y0), abs(y1))

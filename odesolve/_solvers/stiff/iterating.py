@@ -17,6 +17,8 @@ from .base import Cache, StiffMethod
 
 # Below this cost, a Jacobian is renewed more often in any case.
 _CHEAP = 8
+# A correction of this fraction of the user's tolerance does no harm, whether or not the iteration converges.
+NEGLIGIBLE = 0.03
 
 
 class Stage(NamedTuple):
@@ -75,10 +77,14 @@ class IteratingMethod(StiffMethod):
         cost = self.system.traits.pencil.cost
         slack = 0.0 if cost == 0 else 0.02 if cost < solves else 0.3 if cost < 30 * solves else 0.5
         persistent = not self.is_adaptive or self.is_trapped(cache)
-        noise = 0.03 if self.is_adaptive else self.flat.eps**-0.15
+        noise = NEGLIGIBLE if self.is_adaptive else self.constant_step_noise()
         return Policy(
             tolerance, noise, iterations, slack, usual, max(2 * cost, 10), persistent, not self.dynamics.is_constrained
         )
+
+    def constant_step_noise(self) -> Scalar:
+        """Half the digits, in units of the tight tolerance: such a step has no shorter one to fall back on."""
+        return self.flat.eps**-0.15
 
     def factors(self, system: System, jacobian: PyTree, tau: Array) -> PyTree:
         return system.factor(jacobian, tau)
