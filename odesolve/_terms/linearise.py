@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters import partial_eval
 from jax.tree_util import Partial
 
 from .._core.checks import show
@@ -109,7 +108,8 @@ def _nudged(function: Partial, amount: Array, change: Array, control: PyTree, t:
 
 
 def _reads_time(function: Partial) -> bool:
-    return partial_eval.dce_jaxpr(function.func.jaxpr, True)[1][-2]  # type: ignore[attr-defined]
+    _, t, _ = function.func.reads_arguments()  # type: ignore[attr-defined]
+    return t
 
 
 def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> Mode:

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import partial_eval
 
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
@@ -55,5 +54,5 @@ def reads_state(term: AbstractTerm, t: Scalar, y: PyTree, args: PyTree) -> bool:
     def field(y: PyTree) -> list[Any]:
         return list(filter(is_numeric, jax.tree.leaves(undirect(term)[0].vf(t, y, args))))
 
-    converted, constants = closure_convert(field, y)
-    return any(partial_eval.dce_jaxpr(converted.jaxpr, True)[1][len(constants) :])
+    converted, _ = closure_convert(field, y)
+    return any(jax.tree.leaves(converted.reads_arguments()))
