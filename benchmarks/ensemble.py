@@ -1,14 +1,13 @@
 """Print the seconds that an ensemble takes on one core, on two, and at ten times the size; then the peak memory."""
 
 import functools
-import resource
 
 import jax
 import numpy as np
 
 import odesolve
 
-from .timing import one_core, race
+from .timing import one_core, peak_memory, race
 from .workloads import saved_lorenz
 
 
@@ -21,7 +20,7 @@ def main() -> None:
     with one_core():
         times = race({"one": calls[10**5]}, 6, burst=1)
     times |= race({"two": calls[10**5]}, 6, burst=1) | race({"million": calls[10**6]}, burst=1)
-    print(*times.values(), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print(*times.values(), peak_memory())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +60,11 @@ def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call") -> 
 
     rounds = [[once(*run) for run in runs] for _ in range(3)]
     return list(map(min, zip(*rounds, strict=True)))
+
+
+def peak_memory() -> int:
+    """In bytes, of this process alone. `ru_maxrss` would start from the peak of the process that launched it."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def duration(seconds: float) -> str:

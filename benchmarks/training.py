@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import resource
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .networks import TASKS, Task, first_state, solver, training_step
-from .timing import Row, duration, race, versus
+from .timing import Row, duration, peak_memory, race, versus
 
 _LIBRARIES = ("odesolve", "diffrax")
 
@@ -99,7 +98,7 @@ def _first_step(library: str, name: str) -> None:
     step, state = training_step(task, lib), jax.block_until_ready(first_state(task))
     start = time.perf_counter()
     jax.block_until_ready(step(task.model, state, *task.data))
-    print(time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print(time.perf_counter() - start, peak_memory())
 
 
 if __name__ == "__main__":
