@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-core test-xla test-install lint docs bench report
+.PHONY: demo test test-slow test-core test-xla test-install lint docs bench report accelerator
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +46,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group peers
 	$(BIN)/python -m benchmarks
+
+# JAX's build depends on the device, so this alone uses the environment that it finds. For options, pass ARGS=--help.
+accelerator:
+	$(PYTHON) .ci/accelerator $(ARGS)
 
 report:
 	$(MAKE) bench PYTHON=$$(.ci/python 3.11) VENV=.venv

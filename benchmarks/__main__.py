@@ -1,8 +1,10 @@
 """Run the benchmarks, store their figures and rewrite the report. Name sections to run those; `report` runs none."""
 
+import argparse
 import itertools
-import sys
+import shutil
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -52,9 +54,9 @@ def _verdict(row: Any) -> list[str]:
     return [f"{'misses' if row.missed else 'meets'} {row.target}"] if getattr(row, "target", "") else []
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], copy_to: Path | None) -> None:
     jax.config.update("jax_enable_x64", True)
-    sections = _ON_CPU if jax.default_backend() == "cpu" else {"accelerator": accelerator.accelerator}
+    sections = _ON_CPU if jax.default_backend() == "cpu" else accelerator.SECTIONS
     if unknown := set(names) - {*sections, "report"}:
         raise SystemExit(f"Unknown sections {sorted(unknown)}. On this device, choose from {list(sections)}.")
     for name in [x for x in names or sections if x != "report"]:
@@ -62,10 +64,15 @@ def main(names: list[str]) -> None:
         for row in sections[name]():
             print(*row[:2], *_verdict(row), sep=": ", flush=True)
             rows.append(row)
-        results.store(name, rows)
+            stored = results.store(name, rows)
+            if copy_to:
+                shutil.copy(stored, copy_to)
         jax.clear_caches()
     report.rewrite(results.load())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--copy-to", type=Path, help="a folder that also gets the results file, after every row")
+    main(**vars(parser.parse_args()))

@@ -37,7 +37,7 @@ def _setting() -> Run:
     return {"device": jax.default_backend(), "jax": jax.__version__, "hardware": _hardware(), "versions": versions}
 
 
-def store(section: str, rows: Sequence[Any]) -> None:
+def store(section: str, rows: Sequence[Any]) -> Path:
     """Figures from other hardware or versions go, so that a file never mixes two settings."""
     setting = _setting()
     path = _FOLDER / "{}-jax-{}.{}.json".format(setting["device"], *jax.__version_info__)
@@ -47,6 +47,7 @@ def store(section: str, rows: Sequence[Any]) -> None:
     _FOLDER.mkdir(exist_ok=True)
     text = json.dumps(run, ensure_ascii=False)
     path.write_text(re.sub(r'(?<=[\[ ])(?=\[")', "\n", text).replace(" \n", "\n") + "\n", "utf-8")
+    return path
 
 
 def load() -> list[Run]:

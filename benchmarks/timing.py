@@ -38,7 +38,7 @@ def race(calls: Mapping[str, Callable[[], Any]], seconds: float = 4.0, burst: in
 
 @contextlib.contextmanager
 def one_core() -> Iterator[None]:
-    """All threads of this process share one core. It needs Linux."""
+    """All threads of this process share one core, unless they drive an accelerator. It needs Linux."""
 
     def allow(cores: set[int]) -> None:
         for thread in os.listdir("/proc/self/task"):
@@ -46,7 +46,7 @@ def one_core() -> Iterator[None]:
                 os.sched_setaffinity(int(thread), cores)
 
     cores = os.sched_getaffinity(0)
-    allow({min(cores)})
+    allow({min(cores)} if jax.default_backend() == "cpu" else cores)
     yield
     allow(cores)
 

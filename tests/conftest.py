@@ -1,8 +1,26 @@
+import contextlib
+import os
+
 import jax
 import pytest
 
+# Otherwise each worker and child process would claim three quarters of a GPU's memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", choices=["threads", "lockstep"], help="lower every solve as for a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _as_gpu(request):
+    from tests.native import gpu
+
+    name = request.config.getoption("--as-gpu")
+    with getattr(gpu, name)() if name else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -50,9 +50,9 @@ def check_precision(problem: Problem) -> None:
 
 
 def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
-    """For `solve_ivp`, which like SciPy's raises a tolerance that float64 cannot meet."""
-    if (tolerance := _smallest(rtol)) < _LEAST_RTOL:
+    """For `solve_ivp`, which like SciPy's raises a tolerance that its precision cannot meet."""
+    if (tolerance := _smallest(rtol)) < (least := 10 * np.finfo(rtol.dtype).eps):
         warnings.warn(
-            f"`rtol` = {tolerance:.1e} is beyond the precision of float64. Using {_LEAST_RTOL:.1e}.", stacklevel=3
+            f"`rtol` = {tolerance:.1e} is beyond the precision of {rtol.dtype}. Using {least:.1e}.", stacklevel=3
         )
-    return np.maximum(rtol, _LEAST_RTOL)
+    return np.maximum(rtol, least)

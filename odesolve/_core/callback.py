@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .avals import vary, varying_axes
+from .experimental import direct_callback
 
 
 def callback(fn: Callable[..., np.ndarray], size: int, *operands: Any) -> Array:
@@ -24,12 +25,9 @@ def _public(*operands: Array, fn: Callable[..., np.ndarray], size: int) -> Array
 
 def _lower_on_cpu(context: Any, *operands: Any, fn: Callable[..., np.ndarray], size: int) -> Any:
     """Among several devices, the public form knows which should call."""
-    if getattr(context.module_context.axis_context, "num_devices", None) != 1:
-        return _lower(context, *operands, fn=fn, size=size)
-    return mlir.emit_python_callback(
-        context, lambda *x: (fn(*x),), None, list(operands), context.avals_in, context.avals_out,
-        has_side_effect=False, returns_token=False,
-    )[0]  # fmt: skip
+    is_alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
+    results = direct_callback(context, fn, operands) if is_alone else None
+    return _lower(context, *operands, fn=fn, size=size) if results is None else results
 
 
 def _batch(operands: Any, dims: Any, **params: Any) -> tuple[Array, int]:

@@ -1,8 +1,10 @@
 """The experimental JAX interfaces that we use, each with a fallback."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from jax.interpreters import mlir
 
 
 def _find_metadata_call() -> Callable[..., Any] | None:
@@ -27,3 +29,14 @@ def as_one_kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
 def never_inlined(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Ask XLA to keep `fn` as a call."""
     return fn if _metadata_call is None else _metadata_call(fn, inlineable="false")
+
+
+def direct_callback(context: Any, fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Lower a call of `fn` on NumPy arrays. It gives `None` if JAX has dropped this function, or changed it."""
+    try:
+        return mlir.emit_python_callback(
+            context, lambda *x: (fn(*x),), None, list(operands), context.avals_in, context.avals_out,
+            has_side_effect=False, returns_token=False,
+        )[0]  # fmt: skip
+    except (AttributeError, TypeError):
+        return None

@@ -69,6 +69,10 @@ class Op(abc.ABC):
         """If so, its operands go on with the `effort` of a tape."""
         return False
 
+    def own_tape_bytes(self, members: int) -> int:
+        """Of a tape that it records for itself, for so many members in lockstep."""
+        return 0
+
     def primal(self) -> "Op | None":
         """The op that gives this one's leading outputs from its leading operands, if the rest are by-products."""
         return None

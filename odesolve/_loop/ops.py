@@ -30,7 +30,7 @@ from .program import Operands, Outputs, Program, is_matrix
 from .pullback import Pool
 from .reverse import Sweep
 from .survey import is_dense
-from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, tape_avals, writable
+from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, plan_within, room_for_tape, tape_avals, writable
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -168,7 +168,7 @@ class RunWithTangents(Op):
         primals, tangents = operands[: self.num_loop_operands], operands[self.num_loop_operands :]
         plan = make_plan(self.program, members)
         what = f"The {plan.slots:,} checkpoints of this gradient"
-        require_memory(members * nbytes(tape_avals(self.program, plan)), what, "Lower `checkpoints` or `max_steps`.")
+        require_memory(nbytes(tape_avals(self.program, plan)), what, "Lower `checkpoints` or `max_steps`.")
         taping = Record(self.program, plan)
         outputs, out_tangents = taping.linearised(primals, self.mask, tangents)
         return [*outputs[: len(self.primal().out_avals)], *out_tangents]
@@ -178,8 +178,8 @@ class RunWithTangents(Op):
 class Record(Op):
     """`Operands` to `Outputs` and a `Tape`.
 
-    A batch that arrives after the plan was made may be too large for it. The tape is then `dropped`, which
-    `Derivative` can tell from its count being batched.
+    A batch may be too large for the device, or for a plan that was made before it arrived. The tape is then
+    `dropped`, which `Derivative` can tell from its count being batched.
     """
 
     plan: Plan
@@ -212,9 +212,9 @@ class Record(Op):
     def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
         tape = tape_avals(self.program, self.plan)
         size, fitted_size = nbytes(tape), nbytes(tape_avals(self.program, make_plan(self.program, members)))
-        too_large = members * (size - fitted_size) > 4 * TAPE_BYTES and not self.program.limits.rows_follow_steps
+        too_large = members * (size - fitted_size) > 4 * TAPE_BYTES or members * size > room_for_tape()
         outputs = _all_mapped((self.program.out_avals, tape.effort, tape.own))
-        if self.dropped or too_large:
+        if self.dropped or (too_large and not self.program.limits.rows_follow_steps):
             kinds = *outputs, *_all_mapped(tape.buffers, Out.SHARED), Out.MAPPED, Out.SHARED
             return dataclasses.replace(self, dropped=True), kinds
         return self, (*outputs, *_all_mapped(tape.buffers), Out.SHARED, Out.SHARED)
@@ -278,7 +278,8 @@ class Derivative(Op):
             tape = side_by_side(program, plan, members, given, jnp.where(wanted & ~is_lost, given.own, 0))
             wanted &= is_lost
         else:
-            tape = empty_tape(program, plan := make_plan(program, members.size))
+            plan = make_plan(program, members.size) if members.room is None else plan_within(program, members.room)
+            tape = empty_tape(program, plan)
         program, operands = only_if(program, operands, wanted)
         return plan, record_again(program, plan, members, operands, tape)
 
@@ -362,6 +363,10 @@ class Derivative(Op):
     @property
     def keeps_tape(self) -> bool:
         return True
+
+    def own_tape_bytes(self, members: int) -> int:
+        records = self.stale and not self.nests_loops
+        return records * members * nbytes(tape_avals(self.program, make_plan(self.program, members)))
 
     def for_lanes(self, summed: Mask) -> tuple[Op, Mask]:
         inputs, tables = jax.tree.leaves(self.program.avals.inputs), self.program.table_shapes

@@ -1,4 +1,4 @@
-"""Which back end compiles a solve on CPU."""
+"""Which back end compiles a solve."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 
 from .._core.errors import InputError
+from .._core.platform import default_platform
 from .target import host
 
 Backend = Literal["auto", "native", "xla"]
@@ -24,7 +25,7 @@ def _checked(name: str, source: str) -> Backend:
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     """Choose what compiles the solves that are called within a `with` block, in this thread.
 
-    `"auto"` takes odesolve's own compiler on CPU where it is the faster, and XLA elsewhere. `"xla"` always takes XLA.
+    `"auto"` takes odesolve's own compiler where it is the faster, and XLA elsewhere. `"xla"` always takes XLA.
     `"native"` raises where the own compiler cannot be used, with the reason. The environment variable
     `ODESOLVE_BACKEND` sets the default.
 
@@ -39,7 +40,7 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
 
 
 def may_be_native() -> bool:
-    return chosen_backend() != "xla" and jax.default_backend() == "cpu" and bool(host().vector_bytes)
+    return chosen_backend() != "xla" and default_platform() == "cpu" and bool(host().vector_bytes)
 
 
 def chosen_backend() -> Backend:

@@ -87,10 +87,10 @@ def touch(code: Code, storage: Storage) -> None:
         code.declare(storage.declaration)
 
 
-def place_in_scratch(code: Code, storages: Iterable[Storage]) -> int:
-    """Define their pointers, so that those in use at once do not overlap. Return the bytes that they need."""
+def place_in_scratch(code: Code, storages: Iterable[Storage], base: str) -> tuple[list[str], int]:
+    """The definitions of their pointers, such that those in use at once do not overlap, and the bytes in all."""
     taken: list[tuple[int, int, int]] = []
-    total = 0
+    lines, total = [], 0
     for storage in storages:
         if storage.last is None:
             continue
@@ -101,9 +101,9 @@ def place_in_scratch(code: Code, storages: Iterable[Storage]) -> int:
             if offset + size > start:
                 offset = max(offset, end)
         taken.append((offset, offset + size, storage.last.end))
-        code.prelude.append(f"{storage.pointer} = getelementptr i8, ptr %scratch, i64 {offset}")
+        lines.append(f"{storage.pointer} = getelementptr i8, ptr {base}, i64 {offset}")
         total = max(total, offset + size)
-    return total
+    return lines, total
 
 
 def lane_numbers(code: Code) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._core.platform import default_platform, host_device
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.types import PyTree
 from .._paths.dense import dense_output
@@ -18,14 +19,16 @@ from .result import OdeResult, OdeSolution, message_of, padded_length
 from .stretches import Job, Stretch, Stretches
 
 _STOPPED, _SPARSER = int(code_of(RESULTS.event_occurred)), int(code_of(RESULTS.invalid_sparsity))
-# A smaller state is solved on the CPU even if there is an accelerator, whose every launch takes longer than a step.
+# A smaller state is solved on the CPU even if there is a GPU, which takes longer for each step.
 _ACCELERATED_SIZE = 20_000
 _NO_NUMBERS: dict[str, Any] = dict.fromkeys("t0 t1 y0 t_eval rtol atol max_step max_steps max_events".split())  # noqa: SIM905
 
 
 def _job(functions: Functions, given: Arguments, sign: float, is_dense: bool) -> Job:
     steps = given.first_step or 0, given.max_step, given.min_step or 0
-    numbers = np.concatenate([[sign, sign * given.t0, sign * given.t1, *steps], given.rtol, given.atol])
+    numbers = np.concatenate(
+        [[sign, sign * given.t0, sign * given.t1, *steps], given.rtol, given.atol], dtype=given.t0.dtype
+    )
     ts = None
     if given.t_eval is not None:
         ts = np.full(padded_length(len(given.t_eval)), numbers[2])
@@ -34,12 +37,17 @@ def _job(functions: Functions, given: Arguments, sign: float, is_dense: bool) ->
     return Job(functions, given._replace(**_NO_NUMBERS, **flags), numbers, given.y0, ts, is_dense)
 
 
+def has_doubles() -> bool:
+    """Whether a solve can run in float64. A TPU has none, so it leaves all solves to the CPU if JAX has that."""
+    return default_platform() != "tpu" or host_device() is not None
+
+
 def _device(job: Job) -> Any:
     """The CPU, or `None` for JAX's own choice."""
-    if jax.default_backend() == "cpu":
+    if (platform := default_platform()) == "cpu":
         return None
     is_large = max(np.size(x) for x in jax.tree.leaves((job.y0, job.functions.field))) >= _ACCELERATED_SIZE
-    return None if is_large and not job.functions.is_on_host else jax.local_devices(backend="cpu")[0]
+    return None if is_large and not job.functions.is_on_host and platform != "tpu" else host_device()
 
 
 class _Occurrences:
@@ -106,7 +114,9 @@ def _dense(job: Job, stretches: list[Stretch], t_end: float, interpolation_cls: 
         (ts, np.int32(count + 1), infos, interpolation_cls, np.int32(1), t0, job.y0, padded(full_ends)),
         job.given.nonnegative,
     )
-    return OdeSolution(dense_output(fields, None if mask is None else Clipping(mask, np.zeros(()))), job.numbers[0])
+    return OdeSolution(
+        dense_output(fields, None if mask is None else Clipping(mask, np.zeros((), t0.dtype))), job.numbers[0]
+    )
 
 
 def solve_eagerly(binder: Binder, functions: Functions, events: Sequence[Any] | None, is_dense: bool) -> OdeResult:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._api.solution import describe
 from .._core.errors import InputError
+from .._core.platform import host_device
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.trees import is_traced
 from .._driver.positivity import NEGATIVE
@@ -87,9 +88,9 @@ class OdeSolution:
         t = np.asarray(t, np.float64)
         if t.ndim > 1:
             raise InputError(f"`t` must be a time or a vector of times, but it has shape {t.shape}.")
-        with jax.enable_x64(True), jax.core.eval_context():
+        with jax.enable_x64(self._dense.ts.dtype == np.float64), jax.core.eval_context():
             if not isinstance(self._dense.ts, jax.Array):
-                self._dense = jax.device_put(self._dense, jax.local_devices(backend="cpu")[0])
+                self._dense = jax.device_put(self._dense, host_device())
             ys = np.asarray(self._dense._extrapolate(np.resize(self._sign * t, padded_length(t.size))))
         return ys[: t.size].T.copy() if t.ndim else ys[0].copy()
 

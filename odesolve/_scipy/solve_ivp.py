@@ -16,7 +16,7 @@ from .._core.results import is_event, is_okay
 from .._driver.positivity import NEGATIVE
 from .._driver.saveat import SaveAt
 from .arguments import Arguments, checked
-from .eager import solve_eagerly
+from .eager import has_doubles, solve_eagerly
 from .functions import Binder, Functions, setting
 from .result import OdeResult, TracedSolution
 
@@ -80,7 +80,7 @@ def solve_ivp(
         raise ArgsError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
     listed = None if events is None else list(events) if isinstance(events, list | tuple) else [events]
     is_eager = _is_eager()
-    with jax.enable_x64(is_eager or jax.config.jax_enable_x64):  # type: ignore[attr-defined]
+    with jax.enable_x64((is_eager and has_doubles()) or jax.config.jax_enable_x64):  # type: ignore[attr-defined]
         given = checked(t_span, y0, method, t_eval, options)
         if is_eager:
             given = given._replace(rtol=attainable_rtol(given.rtol))

@@ -86,8 +86,10 @@ def _advance(job: Job, packed: Packed, attempts: Array) -> tuple[Packed, dict[st
         integrator.driver.events.equation.state(point.y),
         () if carry.balance is None else carry.balance.negative,
     )
-    parts = jnp.stack([point.t, *tallies.values()]), y, *negative
-    summary = jnp.concatenate([x.astype(job.y0.dtype) for x in parts])
+    summary = (
+        jnp.concatenate([x.astype(job.y0.dtype) for x in (point.t[None], y, *negative)]),
+        jnp.stack([*tallies.values()]),
+    )
     static = tuple(tallies), _Static(integrator.problem.solver.interpolation_cls)
     return layout.pack(State(point, carry)), named, summary, static
 
@@ -123,11 +125,11 @@ class Stretches:
         while True:
             began, is_single = time.perf_counter(), self.one_step_first and t == job.numbers[1]
             limit = min(attempts + (1 if is_single else pace), self.max_steps)
-            carry, rows, summary, (names, cls) = _advance(job, carry, np.int64(limit))
+            carry, rows, (summary, tallies), (names, cls) = _advance(job, carry, np.int64(limit))
             summary, self.interpolation_cls = np.asarray(summary), cls.value
             if self.errors:
                 raise self.errors[0]
-            counts = dict(zip(names, map(int, summary[1:].real), strict=False))
+            counts = dict(zip(names, np.asarray(tallies).tolist(), strict=True))
             taken, attempts, elapsed = counts["attempts"] - attempts, counts["attempts"], time.perf_counter() - began
             pace = pace if is_single else int(np.clip(taken * _SECONDS / elapsed, 1, _MOST_STEPS))
             if program is not None:
@@ -138,7 +140,7 @@ class Stretches:
                 for name, span in spans.items()
             }
             t, saved = summary[0].real, counts.get("times", 0)
-            end = 1 + len(names) + job.y0.size
-            yield Stretch(rows, t, summary[1 + len(names) : end], summary[end:], counts["code"], counts)
+            end = 1 + job.y0.size
+            yield Stretch(rows, t, summary[1:end], summary[end:], counts["code"], counts)
             if counts["code"] or t >= job.numbers[2] or attempts >= self.max_steps:
                 return

@@ -1,5 +1,7 @@
 """A failed solve ends, says why and when, and keeps what it saved."""
 
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -109,6 +111,14 @@ def test_failure_is_raised_under_transformations(transform):
 def test_the_failed_member_of_a_batch_is_named(wrap):
     with pytest.raises(eqx.EquinoxRuntimeError, match=r"member 1; 2 of 3 failed"):
         wrap(jax.vmap(blow_up))(jnp.array([0.1, 1.0, 2.0]))
+
+
+def test_a_failure_is_explained_without_equinoxs_private_module(monkeypatch):
+    wrapped = eqx.filter_jit(jax.vmap(blow_up))
+    monkeypatch.setattr(sys.modules["equinox._jit"], "last_error_info", None)
+    monkeypatch.delitem(sys.modules, "equinox._jit")
+    with pytest.raises((RuntimeError, ValueError), match=r"collapsed.*member 1; 2 of 3 failed"):
+        wrapped(jnp.array([0.1, 1.0, 2.0]))
 
 
 def test_messages_of_a_batch():

@@ -13,8 +13,9 @@ import scipy.sparse
 
 import odesolve as ode
 from odesolve import solve_ivp
-from odesolve._scipy import stretches
+from odesolve._scipy import eager, stretches
 from tests.common import close, decay, run_in_child
+from tests.native import gpu
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-10}
 SLOW = pytest.mark.slow
@@ -348,21 +349,60 @@ def test_warnings_of_unknown_options_and_of_a_tolerance_beyond_float64():
 
 
 @SLOW
-@pytest.mark.parametrize(("size", "stays"), [(2, False), (20_000, True)])
-def test_only_a_large_problem_stays_on_an_accelerator(size, stays, monkeypatch):
+@pytest.mark.parametrize(
+    ("platform", "size", "stays"), [("gpu", 2, False), ("gpu", 20_000, True), ("tpu", 20_000, False)]
+)
+def test_only_a_large_problem_stays_on_a_gpu(platform, size, stays, monkeypatch):
     accelerator, used, advance = jax.devices()[-1], set(), stretches._advance
 
     def watched(*arguments):
-        used.update((outputs := advance(*arguments))[2].devices())
+        used.update((outputs := advance(*arguments))[2][0].devices())
         return outputs
 
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(eager, "default_platform", lambda: platform)
     monkeypatch.setattr(stretches, "_advance", watched)
     rates = np.linspace(1, 2, size)
     with jax.default_device(accelerator):
         result = solve_ivp(decay, (0, 1), np.ones(size), "RK45", args=(jax.device_put(rates, accelerator),), **TIGHT)
     close(result.y[:, -1], np.exp(-rates))
     assert used == {accelerator if stays else jax.devices("cpu")[0]}
+
+
+@SLOW
+@pytest.mark.parametrize(("platform", "dtype"), [("gpu", "float64"), ("tpu", "float32")])
+def test_without_a_cpu_platform(platform, dtype):
+    """On a machine with a GPU that is so. Elsewhere the CPU poses as the accelerator."""
+    printed = run_in_child(
+        f"""
+        import jax, jax.numpy as jnp, numpy as np, warnings
+        from unittest import mock
+        from odesolve import solve_ivp
+
+        def no_cpu(*_, backend=None, local_devices=jax.local_devices):
+            if backend == "cpu":
+                raise RuntimeError("Unknown backend cpu")
+            return local_devices()
+
+        if {gpu.HAS_CUDA}:
+            jax.config.update("jax_platforms", "cuda")
+        else:
+            jax.local_devices = no_cpu
+        jax.default_backend = lambda: "{platform}"
+        warnings.filterwarnings("ignore", "JAX cannot trace")
+        traced, called_back = lambda t, y, w: [w * y[1], -w * y[0]], lambda t, y, w: w * np.array([y[1], -y[0]])
+        expected = [*np.cos(1.1 * np.array([2.2, 0.6, 0, 0.6, 2.2])), 0.1 + np.pi / 2.2]
+        for fun, method in (traced, None), (called_back, "RK45"):
+            options = dict(args=(1.1,), rtol=1e-5, atol=1e-6, events=lambda t, y, w: y[0])
+            steps = solve_ivp(fun, (0.1, 2.3), [1, 0], method, dense_output=True, **options)
+            times = solve_ivp(fun, (0.1, 2.3), [1, 0], method, t_eval=[0.1, 0.7, 2.3], **options)
+            assert steps.success and times.success
+            found = steps.y[0, -1], steps.sol(0.7)[0], *times.y[0], steps.t_events[0][0]
+            np.testing.assert_allclose(found, expected, 1e-4)
+            print(steps.y.dtype, times.y.dtype, steps.sol(0.7).dtype)
+    """,
+        300,
+    )
+    assert printed.split() == [dtype] * 6
 
 
 def test_under_transforms():

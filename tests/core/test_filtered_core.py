@@ -192,7 +192,7 @@ def test_export(platform):
     exported = jax.export.export(gradient, platforms=[platform])(1.0)
     assert "callback" not in exported.mlir_module()
     if platform == "cpu":
-        close(exported.call(1.0), -np.exp(-1))
+        close(exported.call(jax.device_put(1.0, jax.devices("cpu")[0])), -np.exp(-1))
     else:
         assert "xla_cpu" not in exported.mlir_module()
         assert "optimization_barrier" not in exported.mlir_module()

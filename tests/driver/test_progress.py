@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 from tqdm import tqdm
 
 import odesolve as ode
+from odesolve._core.callback import callback
 from tests.common import close, decay, solve
 
 TEXT = ode.TextProgressMeter(minimum_increase=0.2)
@@ -116,3 +118,12 @@ def test_bad_input():
         ode.TqdmProgressMeter(0)
     with pytest.raises(ValueError, match="`progress_meter`"):
         final(1.0, ode.TextProgressMeter)
+
+
+@pytest.mark.parametrize("changed", [None, lambda context: None], ids=["gone", "changed"])
+def test_a_callback_does_without_jaxs_direct_form(changed, monkeypatch):
+    monkeypatch.setattr(mlir, "emit_python_callback", changed)
+    if changed is None:
+        monkeypatch.delattr(mlir, "emit_python_callback")
+    doubled = jax.jit(lambda x: callback(lambda x: 2 * np.asarray(x), 3, x))
+    assert doubled(np.arange(3, dtype=np.uint32)).tolist() == [0, 2, 4]

@@ -1,5 +1,6 @@
 """dynamiqs, which subclasses Diffrax's solvers, controllers and meters, against closed forms."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -17,6 +18,8 @@ ADAPTIVE = 1e-5  # Ten times dynamiqs' default tolerances.
 
 @pytest.fixture(scope="module")
 def child():
+    if importlib.util.find_spec("dynamiqs") is None:
+        pytest.skip("dynamiqs is not installed.")
     command, root = [sys.executable, "-m", "tests.replace.qubit"], Path(__file__).parents[2]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600, cwd=root, check=False)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -1,0 +1,19 @@
+"""Where a computation will run, as far as can be told while it is traced."""
+
+from typing import Any
+
+import jax
+
+
+def default_platform() -> str:
+    """That of `jax.default_device`, if one is set."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def host_device() -> Any:
+    """The CPU, or `None` if `JAX_PLATFORMS` leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
