@@ -51,7 +51,8 @@ def _from_parameters(counts: dict[str, int]) -> list[str]:
     registers = {name: f"i32 @llvm.nvvm.read.ptx.sreg.{name}.x()" for name in ("tid", "ntid", "ctaid", "nctaid")}
     return [
         *(f"declare {function}" for function in registers.values()),
-        f"define ptx_kernel void @kernel({parameters}) nounwind {{",
+        "attributes #0 = { nounwind noinline }",
+        f"define ptx_kernel void @kernel({parameters}) #0 {{",
         "start:",
         "%counter = alloca i64",
         *(f"%{x}.short = call {function}\n%{x} = zext i32 %{x}.short to i64" for x, function in registers.items()),
