@@ -123,6 +123,11 @@ def reached(solution):
     return ts[np.isfinite(ts)]
 
 
+needs_sound_shard_map = pytest.mark.skipif(
+    jax.__version_info__[:2] == (0, 11), reason="This jaxlib crashes on an empty operand of `shard_map`."
+)
+
+
 def two_devices():
     return jax.devices()[:2] if jax.device_count() > 1 else jax.devices("cpu")[:2]
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import odesolve as ode
-from tests.common import close, decay, mesh_of_two, run_in_child, solve
+from tests.common import close, decay, mesh_of_two, needs_sound_shard_map, run_in_child, solve
 
 Pair = collections.namedtuple("Pair", "x v")
 
@@ -130,6 +130,7 @@ def test_a_solve_within_a_field():
     close(jax.jit(jax.value_and_grad(outer))(0.7), jax.value_and_grad(lambda k: (1 - jnp.exp(-k)) / k)(0.7), 1e-6)
 
 
+@needs_sound_shard_map
 @pytest.mark.parametrize(("passed", "check_vma"), [("closure", True), ("args", True), ("closure", False)])
 def test_inside_shard_map(passed, check_vma):
     """The devices take different numbers of steps, so a collective in the loop would deadlock."""

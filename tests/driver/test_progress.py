@@ -46,7 +46,8 @@ def test_one_meter_under_a_transform(capsys, transform, rate, sign):
 
 
 def test_meter_changes_no_result_and_closes_after_a_failure(capsys):
-    assert final(1.0) == final(1.0, ode.NoProgressMeter())
+    # On a GPU, a meter also changes the back end.
+    close(final(1.0), final(1.0, ode.NoProgressMeter()), 0 if jax.default_backend() == "cpu" else 1e-13)
     capsys.readouterr()
     with pytest.raises(Exception, match="maximum number"):
         final(1.0, max_steps=3)
