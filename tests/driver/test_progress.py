@@ -34,7 +34,7 @@ def test_text_shows_each_rise(capsys, t1):
     [
         (jax.vmap, np.array([1.0, 2.0, 5.0]), 1),
         (jax.grad, 2.0, -1),
-        pytest.param(jax.vmap, np.linspace(1, 5, 300), 1, marks=pytest.mark.slow),
+        pytest.param(jax.vmap, np.linspace(1, 5, 40_000), 1, marks=pytest.mark.slow),
         pytest.param(jax.jacfwd, 2.0, -1, marks=pytest.mark.slow),
         pytest.param(lambda f: jax.jit(jax.vmap(jax.grad(f))), np.array([1.0, 2.0]), -1, marks=pytest.mark.slow),
     ],
