@@ -44,8 +44,10 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "switches": switches.switches,
     "driven": driven.driven,
     "ivp": ivp.ivp,
+    "odeint": ivp.odeint,
+    "ivp_first": ivp.first,
     "meters": meters.meters,
-    "first": lambda: itertools.chain(single.first(), stiff.stiff_first(), driven.first(), ivp.first()),
+    "first": lambda: itertools.chain(single.first(), stiff.stiff_first(), driven.first()),
     "scaling": lambda: itertools.chain(single.scaling(), tables.scaling(), stiff.banded()),
 }
 

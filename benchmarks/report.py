@@ -12,7 +12,7 @@ _ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 # The README's name for each of its rows, and the row's own.
 _HEADLINES = {
-    "`solve_ivp`'s default method, against SciPy's": "Lorenz to t = 100 with each library's default method",
+    "Twelve SciPy scripts, called again: the median against SciPy": "Median of the scripts",
     "Small stiff systems, against compiled libraries": "Geometric mean against the fastest compiled peer",
     "Small stiff systems, against Diffrax": "Geometric mean against Diffrax",
     "The Lorenz system, against Diffrax": "Lorenz to t = 100",

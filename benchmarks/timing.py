@@ -51,12 +51,12 @@ def one_core() -> Iterator[None]:
     allow(cores)
 
 
-def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call") -> list[float]:
+def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call", folder: str | None = None) -> list[float]:
     """For each library and workload, the best time of three fresh processes."""
 
     def once(library: str, name: str) -> float:
         command = [sys.executable, "-m", f"benchmarks.{module}", library, name]
-        return float(subprocess.run(command, capture_output=True, check=True).stdout)
+        return float(subprocess.run(command, capture_output=True, check=True, cwd=folder).stdout)
 
     rounds = [[once(*run) for run in runs] for _ in range(3)]
     return list(map(min, zip(*rounds, strict=True)))

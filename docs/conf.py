@@ -38,7 +38,18 @@ _PAGES = {
     "Interpolation": ("_paths",),
 }
 _ORDER = ["Solving", "Terms", "ODE solvers", "Stiff solvers", "SDE solvers", "Step control", "Events", "Ensembles"]
-_FIRST = ["solve_ivp", "diffeqsolve", "Solution", "SaveAt", "ODETerm", "Tsit5", "PIDController", "Event", "ensemble"]
+_FIRST = [
+    "solve_ivp",
+    "odeint",
+    "diffeqsolve",
+    "Solution",
+    "SaveAt",
+    "ODETerm",
+    "Tsit5",
+    "PIDController",
+    "Event",
+    "ensemble",
+]
 
 
 def _entry(name: str) -> str:

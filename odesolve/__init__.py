@@ -47,6 +47,7 @@ from ._paths.missing import backward_hermite_coefficients, linear_interpolation,
 from ._paths.path import AbstractPath
 from ._paths.splines import AbstractGlobalInterpolation, CubicInterpolation, LinearInterpolation
 from ._replace.install import replace_diffrax
+from ._scipy.odeint import odeint
 from ._scipy.solve_ivp import solve_ivp
 from ._solvers.base import (
     AbstractAdaptiveSolver,
@@ -235,6 +236,7 @@ __all__ = [
     "is_okay",
     "is_successful",
     "linear_interpolation",
+    "odeint",
     "rectilinear_interpolation",
     "replace_diffrax",
     "solve_ivp",

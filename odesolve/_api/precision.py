@@ -1,6 +1,5 @@
 """Warning of tolerances that the floating-point precision cannot meet."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -8,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._control.base import AbstractAdaptiveStepSizeController
+from .._core.errors import warn
 from .._core.trees import is_traced, real_dtype, widest_dtype
+from .._core.types import Leaves
 from .._driver.problem import Problem
 
 _SWITCH = 'Switch to float64 with `jax.config.update("jax_enable_x64", True)` at the start, and pass float64 values'
@@ -40,19 +41,38 @@ def check_precision(problem: Problem) -> None:
     if problem.t0.dtype == np.float64 and tolerance >= _LEAST_RTOL * size:
         return
     dtype = max((real_dtype(widest_dtype([x, problem.t0.dtype])) for x in leaves), key=lambda x: -x.itemsize)
+    _check_tolerance(name, tolerance, size, dtype)
+
+
+def _check_tolerance(name: str, tolerance: float, size: float, dtype: np.dtype) -> None:
     if tolerance < (eps := float(jnp.finfo(dtype).eps)) / 2 * size:
         cure = "Loosen it" if dtype == np.float64 else f"{_SWITCH}, or loosen it"
-        warnings.warn(
+        warn(
             f"`{name}` = {tolerance:.1e} is beyond the precision of {dtype}, {eps:.1e}, so the solve will be slower "
-            f"and less accurate than you asked for. {cure}.",
-            stacklevel=4,
+            f"and less accurate than you asked for. {cure}."
+        )
+
+
+def check_rtol(rtol: Any, dtype: np.dtype) -> None:
+    _check_tolerance("rtol", _smallest(rtol), 1, real_dtype(dtype))
+
+
+def check_range(arrays: Leaves, dtype: np.dtype) -> None:
+    """For a SciPy program, whose units were chosen with float64 in mind. A cube is common, as in gravity."""
+    sizes = np.concatenate([[1], *(abs(x).ravel() for x in arrays if not is_traced(x))])
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if real_dtype(dtype) == np.float32 and (sizes.max() > 5e12 or sizes.min() < 1e-30):
+        extreme = sizes.max() if sizes.max() > 5e12 else sizes.min()
+        warn(
+            f"Under a transform this solve is in float32, whose range of 1e-38 to 3e38 a product with its number "
+            f"{extreme:.1e} may leave unnoticed. {_SWITCH}, or choose units in which the numbers are nearer to 1."
         )
 
 
 def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
     """For `solve_ivp`, which like SciPy's raises a tolerance that its precision cannot meet."""
-    if (tolerance := _smallest(rtol)) < (least := 10 * np.finfo(rtol.dtype).eps):
-        warnings.warn(
-            f"`rtol` = {tolerance:.1e} is beyond the precision of {rtol.dtype}. Using {least:.1e}.", stacklevel=3
-        )
+    if min(rtol.tolist(), default=1) >= (least := 10 * np.finfo(rtol.dtype).eps):
+        return rtol
+    if (tolerance := _smallest(rtol)) < least:
+        warn(f"`rtol` = {tolerance:.1e} is beyond the precision of {rtol.dtype}. Using {least:.1e}.")
     return np.maximum(rtol, least)

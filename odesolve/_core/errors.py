@@ -1,7 +1,17 @@
-"""The error for bad input."""
+"""The error for bad input, and warnings that point at the user's line."""
+
+import sys
+import warnings
 
 import equinox as eqx
 
 
 class InputError(ValueError, eqx.EquinoxRuntimeError):
     """A bad argument. Diffrax reports some as `ValueError` and some as `EquinoxRuntimeError`; this is both."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("odesolve."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,5 +1,6 @@
 """A whole solve: assemble the driver and flatten once, loop, unflatten once."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -37,6 +38,13 @@ class State(NamedTuple):
     point: Point
     carry: Carry
     rows: dict[Any, PyTree] | None = None  # Each recorder's buffer, as the last `advance` filled it.
+
+
+class Pause(NamedTuple):
+    """A stretch ends after so many attempts in all, or so many rows at given times, or when a buffer is full."""
+
+    attempts: Scalar
+    times: Scalar
 
 
 def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
@@ -149,22 +157,24 @@ class Integrator:
             running |= self.times.empty & (counts.attempts == 0)
         return running & (carry.code == SUCCESS)
 
-    def advance(self, state: State, limit: Scalar | None = None) -> State:
-        """Step to the end. With a `limit`, empty the buffers and pause after so many attempts, or when one is full."""
+    def advance(self, state: State, pause: Pause | None = None) -> State:
+        """Step to the end, or to a `pause`. Then the buffers begin empty, and their unused rows hold anything."""
         driver, (point, carry, _), output, switches = self.driver, state, self.driver.output, self.driver.switches
-        if limit is not None:
+        if pause is not None:
             seen = carry.conditions and carry.conditions._replace(count=jnp.int32(0))
-            carry = carry._replace(rows=output.emptied(carry.rows), conditions=seen)
+            carry = carry._replace(rows=output.init(), conditions=seen)
 
         def cond(point: Point, carry: Carry) -> Scalar:
             running = self._is_running(point, carry)
-            return running if limit is None else running & (carry.counts.attempts < limit) & output.has_room(carry.rows)
+            if pause is None:
+                return running
+            return running & (carry.counts.attempts < pause.attempts) & output.has_room(carry.rows, pause.times)
 
         loop = Loop(
             cond,
             lambda point, carry: switches.holding(switches.mode(carry.switches), lambda: driver.step(point, carry)),
             lambda point, record: switches.holding(record.attempt.mode, lambda: driver.replay(point, record)),
-            [recorder.buffer for recorder in output.recorders],
+            [replace(recorder.buffer, is_padded=pause is None) for recorder in output.recorders],
             output.require_memory,
             driver.sensitivity.heeding(driver.replay_attempt),
             None if self._display is None else Meter(self._display, lambda point, _: driver.progress(point.t)),

@@ -66,13 +66,10 @@ class Output:
     def init(self) -> tuple[Array, ...]:
         return tuple(jnp.zeros((), jnp.int32) for _ in self.recorders)
 
-    def emptied(self, cursors: Sequence[Array]) -> tuple[Array, ...]:
-        """For a new stretch. The rows at given times keep their places."""
-        return tuple(i if isinstance(r, AtTimes) else 0 * i for r, i in zip(self.recorders, cursors, strict=True))
-
-    def has_room(self, cursors: Sequence[Array]) -> Scalar:
+    def has_room(self, cursors: Sequence[Array], times: Scalar) -> Scalar:
+        """The rows at given times have it until there are so many."""
         pairs = zip(self.recorders, cursors, strict=True)
-        return ~any_of(i >= r.buffer.length for r, i in pairs if not isinstance(r, AtTimes))
+        return ~any_of(i >= (times if isinstance(r, AtTimes) else r.buffer.length) for r, i in pairs)
 
     def require_memory(self, row_avals: Sequence[PyTree]) -> None:
         """The buffers are copied once as the result is put together."""

@@ -18,7 +18,7 @@ from .._core.display import Display, close_screen, open_screen, screen_of
 from .._core.errors import InputError
 from .._core.flow import when
 from .._core.overrides import keeps
-from .._core.screens import Lines, Tqdm
+from .._core.screens import Bar, Lines, Tqdm
 from .._core.trees import is_traced, stop_gradient
 from .._core.types import Scalar
 
@@ -121,6 +121,13 @@ def _as_increase(value: Scalar) -> float:
     if is_traced(value) or not value >= 0:
         raise InputError(f"`minimum_increase` must be a known number of at least 0, but got {show(value)}.")
     return float(value)
+
+
+class BarMeter(_AbstractOnHost):
+    """For `progress=True`."""
+
+    def _settings(self) -> Display:
+        return Display(Bar, steps=1)
 
 
 class TqdmProgressMeter(_AbstractOnHost):

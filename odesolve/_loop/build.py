@@ -17,16 +17,17 @@ from .._core.widening import with_constants_widened
 from .._native.choice import chosen_backend
 from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
-from .program import BoundHeeding, Constants, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
+from .program import UNSET, BoundHeeding, Constants, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """`length` rows, each written at most once as `row(feed, inputs[i])`. The others hold infinity."""
+    """`length` rows, each written at most once as `row(feed, inputs[i])`. If padded, the others hold infinity."""
 
     length: int
     row: Callable[[PyTree, PyTree], PyTree]
     inputs: PyTree = None
+    is_padded: bool = True
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,12 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         decide=lambda fixed, *carry: plain.with_rule(pass_values, fixed.decide, *carry),
         replay=replay,
         streams=tuple(
-            Stream(buffer.length, row, row.out_avals, jax.tree.map(padding, row.out_avals))
+            Stream(
+                buffer.length,
+                row,
+                row.out_avals,
+                jax.tree.map(padding if buffer.is_padded else lambda _: UNSET, row.out_avals),
+            )
             for buffer, (row, _) in zip(loop.buffers, rows, strict=True)
         ),
         avals=avals_of(operands),

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from .._core.avals import zeros_of
 from .._core.trees import cast, read_row, select, write_row
 from .._core.types import PyTree, Scalar
+from .._native.hints import unset
 from .batch import Batch
-from .program import Decision, Operands, Outputs, Program, Span, Step, Stream
+from .program import UNSET, Decision, Operands, Outputs, Program, Span, Step, Stream
 from .reporting import reporting_loop
 from .tape import Plan, Tape, empty_tape, load, read_control, record_step
 
@@ -97,7 +98,7 @@ def _run(
         return Outputs(step.state, rows, step.control), observe(log, before, step)
 
     def pad(zeros: Any, value: Any) -> Any:
-        return jnp.full_like(zeros, value) if value else zeros
+        return unset(zeros) if value is UNSET else jnp.full_like(zeros, value) if value else zeros
 
     rows = jax.tree.map(pad, zeros_of(program.out_avals.rows), tuple(s.padding for s in program.streams))
     init = Outputs(operands.inputs.state, rows, operands.control), log

@@ -22,6 +22,8 @@ from .._native.choice import Backend
 
 # To go through a whole array of so many entries costs no more than to pick a few of them.
 _SHORT = 256
+# The padding of rows that may hold anything.
+UNSET = object()
 
 
 def is_matrix(x: Any) -> bool:

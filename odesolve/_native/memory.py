@@ -83,8 +83,6 @@ def touch(code: Code, storage: Storage) -> None:
     """What was there before a loop began is needed until the loop ends."""
     now = Extent(len(code.lines), len(code.lines))
     storage.last = next((loop for loop in code.loops if loop.start >= storage.first), now)
-    if storage.declaration:
-        code.declare(storage.declaration)
 
 
 def place_in_scratch(code: Code, storages: Iterable[Storage], base: str) -> tuple[list[str], int]:
@@ -112,6 +110,8 @@ def lane_numbers(code: Code) -> Value:
 
 def pointer_to(code: Code, storage: Storage, static: int, dynamic: Value | None) -> str:
     """A vector of pointers, if `dynamic` differs between lanes."""
+    if storage.declaration:
+        code.declare(storage.declaration)
     scalar, pointer = type_of(storage.stored_dtype), storage.pointer
     element = f"[{code.lanes} x {scalar}]" if storage.is_varying else scalar
     if dynamic is not None and dynamic.width == 1:

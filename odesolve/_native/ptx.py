@@ -15,8 +15,8 @@ def libdevice() -> Path | None:
     """NVIDIA's elementary functions, which XLA needs too: from JAX's CUDA wheels, or from a toolkit."""
     wheels = [Path(folder, "nvidia", name) for folder in sys.path for name in ("cu13", "cuda_nvcc")]
     named = [os.environ[x] for x in ("CUDA_ROOT", "CUDA_HOME") if x in os.environ]
-    roots = (*wheels, *named, sys.prefix, "/usr/local/cuda", "/opt/cuda")
-    return next(filter(Path.is_file, (Path(x, "nvvm", "libdevice", "libdevice.10.bc") for x in roots)), None)
+    roots = *wheels, *map(Path, [*named, sys.prefix, "/usr/local/cuda", "/opt/cuda"])
+    return next((path for x in roots if (path := x / "nvvm/libdevice/libdevice.10.bc").is_file()), None)
 
 
 def _link_libdevice(module: llvm.ModuleRef, context: llvm.ContextRef) -> None:

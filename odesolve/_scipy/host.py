@@ -7,6 +7,7 @@ raw bits.
 import contextlib
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,9 +19,12 @@ from jax import Array, lax
 
 from .._core.callback import callback
 from .._core.errors import InputError
-from .._core.trees import real_dtype
+from .._core.jit import split_arrays
+from .._core.trees import cast, is_traced, real_dtype
 from .._core.types import Leaves
-from .tracing import Function
+from .recording import Caller, Function
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @jax.custom_jvp
@@ -31,7 +35,7 @@ def _without_derivative(x: Array) -> Array:
 
 @_without_derivative.defjvp
 def _(primals: Any, tangents: Any) -> Any:
-    raise InputError("A function that JAX cannot trace has no derivative. Write it with `jax.numpy`.")
+    raise InputError("A function that cannot be traced has no derivative. The warning says what to change.")
 
 
 def _to_bits(x: Array) -> Array:
@@ -45,22 +49,39 @@ def _from_bits(bits: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return (x if real == dtype else lax.complex(x[::2], x[1::2])).reshape(shape)
 
 
-def call_on_host(
-    fn: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype, t: Array, y: Array, *others: Any
-) -> Array:
-    """`fn(t, y, *others)` with a float and a NumPy array of its own, as an array of this shape and dtype."""
-    time, state, words = t.dtype, y.dtype, t.dtype.itemsize // 4
+class _OnHost:
+    """A program that calls `fn(t, y, *arrays)` with NumPy's values, for an array of this shape and dtype."""
 
-    def on_host(bits: Any, *others: Any) -> np.ndarray:
-        bits = np.array(bits)
-        with jax.enable_x64(real_dtype(state) == np.float64):
-            value = fn(float(bits[:words].view(time)[0]), bits[words:].view(state), *map(np.asarray, others))
-        return np.full(shape, value, dtype).ravel().view(np.uint32)
+    is_on_host = True
 
-    t, y, *operands = map(_without_derivative, (t, y, *others))
-    size = int(np.prod(shape)) * dtype.itemsize // 4
-    bits = callback(on_host, size, jnp.concatenate([_to_bits(t), _to_bits(y)]), *operands)
-    return _from_bits(bits, shape, dtype)
+    def __init__(self, fn: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._fn, self._shape, self._dtype = fn, shape, dtype
+
+    def _call(self, time: np.dtype, state: np.dtype, bits: Any, *others: Any) -> np.ndarray:
+        numbers, is_double = np.array(bits).view(time), time.itemsize == 8
+        with _AS_IT_IS if jax.config.jax_enable_x64 == is_double else jax.enable_x64(is_double):  # type: ignore[attr-defined]
+            value = self._fn(numbers[0], numbers[1:].view(state), *others)
+        value = np.full(self._shape, value, self._dtype) if type(value) is float else value
+        return np.ascontiguousarray(value, self._dtype).reshape(-1).view(np.uint32)
+
+    def bound(self, _: Any, arrays: Leaves) -> Callable[[Array, Array], Array]:
+        def evaluate(t: Array, y: Array) -> Array:
+            t, y, *others = map(_without_derivative, (cast(t, real_dtype(y.dtype)), y, *arrays))
+            size, call = (
+                math.prod(self._shape) * self._dtype.itemsize // 4,
+                functools.partial(self._call, t.dtype, y.dtype),
+            )
+            bits = callback(call, size, jnp.concatenate([_to_bits(t), _to_bits(y)]), *others)
+            return _from_bits(bits, self._shape, self._dtype)
+
+        return evaluate
+
+
+def on_host_with_tracers(caller: Caller, fn: Any, args: Any, shape: tuple[int, ...], dtype: np.dtype) -> Function:
+    """Those among its `args` get their values as it runs."""
+    operands, rest = split_arrays(args, is_traced)
+    program = _OnHost(lambda t, y, *x: caller(fn, t, y, rest.fill(list(map(np.asarray, x)))), shape, dtype)
+    return Function(program, np.zeros(0), operands)
 
 
 class Guest:
@@ -69,16 +90,9 @@ class Guest:
     After it has raised, it gives NaN, which ends the solve. The error is then raised again as it was.
     """
 
-    def __init__(self, fn: Callable[[float, np.ndarray], Any], errors: list[BaseException]) -> None:
-        self.fn, self.errors, self.number = fn, errors, next(_numbers) % 2**31
+    def __init__(self, caller: Caller, fn: Any, args: Any, errors: list[BaseException]) -> None:
+        self.caller, self.fn, self.args, self.errors, self.number = caller, fn, args, errors, next(_numbers) % 2**31
         _guests[self.number] = self
-
-    def __call__(self, t: float, y: np.ndarray) -> Any:
-        try:
-            return np.nan if self.errors else self.fn(t, y)
-        except BaseException as error:  # Ctrl-C too.
-            self.errors.append(error)
-            return np.nan
 
     def function(self, shape: tuple[int, ...], dtype: np.dtype) -> Function:
         return Function(_program(shape, dtype), np.zeros(0), [np.int32(self.number)])
@@ -99,14 +113,15 @@ _guests: weakref.WeakValueDictionary[int, Guest] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def _call_guest(t: float, y: np.ndarray, number: np.ndarray) -> Any:
+def _call_guest(t: Any, y: np.ndarray, number: np.ndarray) -> Any:
     guest = _guests.get(int(number))
-    return np.nan if guest is None else guest(t, y)  # A solve that was interrupted may still be running.
+    if guest is None or guest.errors:  # A solve that was interrupted may still be running.
+        return np.nan
+    try:
+        return guest.caller(guest.fn, t, y, guest.args)
+    except BaseException as error:  # Ctrl-C too.
+        guest.errors.append(error)
+        return np.nan
 
 
-@functools.lru_cache(64)
-def _program(shape: tuple[int, ...], dtype: np.dtype) -> Callable[..., Array]:
-    def program(numbers: Array, arrays: Leaves, t: Array, y: Array) -> Array:
-        return call_on_host(_call_guest, shape, dtype, t, y, *arrays)
-
-    return program
+_program = functools.lru_cache(64)(functools.partial(_OnHost, _call_guest))

@@ -1,39 +1,46 @@
 """A solve of any length, as compiled stretches of a fraction of a second, between which Ctrl-C is heard."""
 
+import functools
+import itertools
 import time
-import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from .._core.jit import cached_jit
 from .._core.layout import Layout
-from .._core.types import Packed, PyTree
-from .._driver.integrator import Integrator, State
+from .._core.platform import default_platform
+from .._core.trees import cast, select
+from .._core.types import Leaves, Packed, PyTree
+from .._driver.integrator import Integrator, Pause, State
 from .._driver.problem import Problem, Resume
 from .._driver.saveat import SaveAt
 from .._loop.native import with_its_loops
+from .._native.choice import chosen_backend
 from .arguments import Arguments
-from .functions import Functions, setting
+from .functions import Functions
+from .keys import key_of, remembered
+from .recording import Function
+from .result import padded_length
+from .samples import sampled
+from .setting import setting
 
 _SECONDS, _FIRST_STEPS, _MOST_STEPS = 0.2, 8, 2**24
-# A stretch has room for so many events, and for about so many numbers in the rows of its steps.
-_EVENTS, _NUMBERS = 128, 2**16
+# A stretch has room for so many events, and for about so many numbers in the rows of its steps and at `t_eval`.
+_EVENTS, _NUMBERS, _NUMBERS_AT_TIMES = 128, 2**17, 2**22
 
 
 class Job(NamedTuple):
-    """It runs forwards in `sign * t`. Its numbers are in one array, as each costs time to pass."""
+    """It runs forwards in `sign * t`, and its times are such."""
 
     functions: Functions
-    given: Arguments  # Without its numbers: `first_step` and `min_step` only say whether there is one.
-    numbers: np.ndarray  # `sign`, the two ends, `first_step`, `max_step`, `min_step`, then `rtol` and `atol`.
-    y0: np.ndarray
-    ts: np.ndarray | None
+    given: Arguments
+    sign: float
     is_dense: bool
+    starts_stiff: bool = False
 
 
 class Stretch(NamedTuple):
@@ -47,100 +54,162 @@ class Stretch(NamedTuple):
     counts: dict[str, int]
 
 
-def _integrator(job: Job) -> Integrator:
-    sign, t0, t1, first, longest, shortest = jnp.unstack(job.numbers[:6])
-    rtol, atol = job.numbers[6:].reshape(2, -1)
-    given = job.given._replace(
-        rtol=rtol, atol=atol, max_step=longest, min_step=shortest if job.given.min_step else None
-    )
-    parts = setting(job.functions, given, sign, _EVENTS)
-    saveat = SaveAt(ts=job.ts, steps=job.ts is None, dense=job.is_dense)
-    room = int(np.clip(_NUMBERS // ((job.y0.size + 1) * (8 if job.is_dense else 1)), 16, 2**14))
-    problem = Problem(
-        parts["terms"], parts["solver"], t0, t1, first if job.given.first_step else None, job.y0, None, saveat,
-        parts["stepsize_controller"], None, Resume(None, None, None), 1, None, parts["event"],
-        locates_switches=given.locates_switches, nonnegative=given.nonnegative,
-    )  # fmt: skip
-    return Integrator(problem, room=room)
+def _all_of(functions: Functions) -> list[Function]:
+    return [functions.field, *functions.events, *filter(None, [functions.jacobian])]
 
 
-@cached_jit
-@with_its_loops
-def _start(job: Job) -> Packed:
-    state = _integrator(job).init()
-    return Layout.of(state).pack(state)
+def _packed(job: Job, ts: np.ndarray) -> list[Any]:
+    """The parts of the one array that holds all numbers, as each costs time to pass. The first three change."""
+    given, steps = job.given, (job.given.first_step or 0, job.given.max_step, job.given.min_step or 0)
+    jump_ts = () if given.jump_ts is None else _padded(given.jump_ts, padded_length(len(given.jump_ts)), np.inf)
+    own = (0, 0, 0, job.sign, given.t0, given.t1, *steps), ts, given.y0.view(given.t0.dtype), given.rtol, given.atol
+    return [*own, jump_ts, *(x.numbers for x in _all_of(job.functions))]
 
 
-@cached_jit
-@with_its_loops
-def _advance(job: Job, packed: Packed, attempts: Array) -> tuple[Packed, dict[str, PyTree], PyTree, Any]:
-    """Go on until there have been so many `attempts`, or a buffer is full."""
-    integrator = _integrator(job)
-    layout = Layout.of(integrator.init())
-    point, carry, rows = integrator.advance(layout.unpack(packed), attempts)
-    named = {recorder.name: buffer for recorder, buffer in (rows or {}).items()}
-    tallies = {"attempts": carry.counts.attempts, "code": carry.code, **carry.counts.work}
-    tallies |= dict(zip(named, carry.rows, strict=True))
-    tallies |= {} if carry.pending.event is None else {"fired": carry.pending.event}
-    y, negative = (
-        integrator.driver.events.equation.state(point.y),
-        () if carry.balance is None else carry.balance.negative,
-    )
-    summary = (
-        jnp.concatenate([x.astype(job.y0.dtype) for x in (point.t[None], y, *negative)]),
-        jnp.stack([*tallies.values()]),
-    )
-    static = tuple(tallies), _Static(integrator.problem.solver.interpolation_cls)
-    return layout.pack(State(point, carry)), named, summary, static
+def _padded(x: np.ndarray, length: int, value: float) -> np.ndarray:
+    (padded := np.full(length, value, x.dtype))[: len(x)] = x[:length]
+    return padded
 
 
-class _Static:
-    """Carries a value past `jit` without its being flattened."""
+class _Stepper:
+    """The compiled stretch of all jobs of one form. It keeps none of their numbers."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, job: Job, sizes: list[int]) -> None:
+        given, self.ends = job.given, list(itertools.accumulate(sizes))[:-1]
+        self._programs, self._stops = [x.program for x in _all_of(job.functions)], job.functions.stops
+        self._job = job._replace(functions=None, given=given._replace(y0=given.y0[:0], t_eval=None))  # type: ignore[arg-type]
+        self.advance, self.pace = jax.jit(self._advance), _FIRST_STEPS
+        self.blank: Packed | None = None
+        self.names: tuple[str, ...] = ()
+        self.interpolation_cls: Any = None
+
+    def _unpacked(self, numbers: Array, arrays: list[Leaves]) -> tuple[Functions, Integrator, Leaves]:
+        own, ts, y0, rtol, atol, jump_ts, *rest = jnp.split(numbers, self.ends)
+        *flags, sign, t0, t1, first, longest, shortest = jnp.unstack(own)
+        (_, given, _, is_dense, starts_stiff), count = self._job, len(self._stops)
+        field, *others = map(Function, self._programs, rest, arrays)
+        functions = Functions(field, (*others, None)[count], tuple(others[:count]), self._stops)
+        y0 = lax.complex(y0[::2], y0[1::2]) if given.y0.dtype.kind == "c" else y0
+        given = given._replace(rtol=rtol, atol=atol, max_step=longest, min_step=shortest if given.min_step else None)
+        parts = setting(functions, given._replace(jump_ts=jump_ts if len(jump_ts) else None), sign, _EVENTS)
+        problem = Problem(
+            parts["terms"], parts["solver"], t0, t1, None if given.first_step is None else first, y0, None,
+            SaveAt(ts=ts if len(ts) else None, steps=True, dense=is_dense), parts["stepsize_controller"], None,
+            Resume((None, True) if starts_stiff else None, None, None), 1, None, parts["event"],
+            locates_switches=given.locates_switches, nonnegative=given.nonnegative,
+        )  # fmt: skip
+        room = int(np.clip(_NUMBERS // ((y0.size + 1) * (8 if is_dense else 1)), 16, 2**14))
+        return functions, Integrator(problem, room=room), [*flags, sign]
+
+    def blank_state(self, numbers: np.ndarray, arrays: list[Leaves]) -> Packed:
+        def start(*operands: Any) -> Packed:
+            state = self._unpacked(*operands)[1].init()
+            return Layout.of(state).pack(state)
+
+        return [jax.device_put(np.zeros(x.shape, x.dtype)) for x in jax.eval_shape(start, numbers, arrays)]
+
+    def _advance(self, *operands: Any) -> PyTree:
+        return with_its_loops(self._stretch)(*operands)
+
+    def _stretch(self, numbers: Array, arrays: list[Leaves], packed: Packed) -> PyTree:
+        functions, integrator, (is_first, attempts, times, sign) = self._unpacked(numbers, arrays)
+        layout, observed = Layout.of(first := integrator.init()), integrator.driver.events.equation.state
+        start = layout.unpack(select(is_first > 0, list(layout.pack(first)), list(packed)))
+        pause = Pause(start.carry.counts.attempts + cast(attempts, int), cast(times, np.int32))
+        point, carry, rows = integrator.advance(start, pause)
+        named = {recorder.name: buffer for recorder, buffer in (rows or {}).items()}
+        tallies = {"attempts": carry.counts.attempts, "code": carry.code, **carry.counts.work}
+        tallies |= dict(zip(named, carry.rows, strict=True))
+        tallies |= {} if carry.pending.event is None else {"fired": carry.pending.event}
+        ends = [(x.t, observed(x.y)) for x in (start.point, point)]
+        if compiled := [x for x in _all_of(functions) if not x.program.is_on_host]:
+            named["samples"], tallies["samples"] = sampled(compiled, sign, ends, named["steps"], tallies["steps"])
+        parts = point.t[None], ends[1][1], *(() if carry.balance is None else carry.balance.negative)
+        self.names, self.interpolation_cls = tuple(tallies), integrator.problem.solver.interpolation_cls
+        summary = jnp.concatenate([cast(x, ends[1][1].dtype) for x in parts])
+        return list(layout.pack(State(point, carry))), named, summary, jnp.stack([*tallies.values()])
 
 
-def _kept(buffer: np.ndarray, span: slice) -> np.ndarray:
+_steppers: dict[Hashable, _Stepper] = {}
+
+
+def _stepper(job: Job, sizes: list[int]) -> _Stepper:
+    given, functions = job.given, job.functions
+    static = map(key_of, (given.solver, given.sparsity, given.mass_matrix, given.nonnegative))
+    flags = given.first_step is None, not given.min_step, given.locates_switches, given.y0.dtype, *job[3:]
+    arrays = [(x.program, *[(y.shape, y.dtype) for y in x.arrays]) for x in _all_of(functions)]
+    key = *static, *flags, *arrays, *functions.stops, *sizes, default_platform(), chosen_backend()
+    return remembered(_steppers, key, functools.partial(_Stepper, job, sizes))
+
+
+def _kept(buffer: PyTree, count: int) -> PyTree:
     """A view would keep the whole buffer alive."""
-    return buffer[span] if 2 * (span.stop - span.start) > len(buffer) else buffer[span].copy()
-
-
-# How many attempts fitted in a stretch when each field was last solved.
-_paces: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    if type(buffer) is tuple:
+        return tuple([_kept(x, count) for x in buffer])
+    if isinstance(buffer, jax.Array):
+        return np.asarray(buffer)[:count].copy()
+    return jax.tree.map(lambda x: _kept(x, count), buffer)
 
 
 class Stretches:
-    """Iterate over it to run the solve."""
+    """Iterate over it to run the solve. Each stretch sees a window of the times that are still to come."""
 
-    def __init__(self, job: Job, max_steps: int | None, errors: list[BaseException], one_step_first: bool) -> None:
-        self.job, self.max_steps, self.errors = job, np.inf if max_steps is None else max_steps, errors
-        self.one_step_first = one_step_first
-        self.interpolation_cls: Any = None
+    def __init__(self, job: Job, errors: list[BaseException], one_step_first: bool) -> None:
+        given, self._job, self._errors, self._is_single = job.given, job, errors, one_step_first
+        self._ts = np.zeros(0, given.t0.dtype) if given.t_eval is None else given.t_eval
+        fitting = padded_length(_NUMBERS_AT_TIMES // max(given.y0.size, 1))
+        self._window = 0 if given.t_eval is None else min(padded_length(len(self._ts)), fitting)
+        parts = _packed(job, _padded(self._ts, self._window, given.t1))
+        self._numbers, self._arrays = (
+            np.concatenate(parts, dtype=given.t0.dtype),
+            [x.arrays for x in _all_of(job.functions)],
+        )
+        self.stepper = _stepper(job, list(map(len, parts)))
+        if self.stepper.blank is None:
+            self.stepper.blank = self.stepper.blank_state(self._numbers, self._arrays)
+
+    def _run(self, state: Packed | None, attempts: int) -> tuple[Packed, Stretch]:
+        numbers, stepper, size = self._numbers, self.stepper, self._job.given.y0.size
+        numbers[:3] = state is None, attempts, self._window // 2 if len(self._ts) > self._window else self._window + 1
+        state, rows, summary, tallies = stepper.advance(numbers, self._arrays, state or stepper.blank)
+        summary, counts = np.asarray(summary), dict(zip(stepper.names, np.asarray(tallies).tolist(), strict=True))
+        if self._errors:
+            raise self._errors[0]
+        if self._window:
+            counts["times"] = min(counts["times"], len(self._ts))
+            self._ts = self._ts[counts["times"] :]
+        if not self._job.given.keeps_steps:
+            del rows["steps"]
+        rows = {name: _kept(x, counts[name]) for name, x in rows.items()}
+        return state, Stretch(rows, summary[0].real, summary[1 : 1 + size], summary[1 + size :], counts["code"], counts)
+
+    def _next_window(self) -> None:
+        self._numbers = self._numbers.copy()
+        self._numbers[slice(*self.stepper.ends[:2])] = _padded(self._ts, self._window, self._job.given.t1)
+
+    def _stretch(self, state: Packed | None, attempts: int, before: int) -> tuple[Packed, Stretch]:
+        """One whose last step passed more times than the window holds is run again for the others."""
+        following, stretch = self._run(state, attempts)
+        more: list[Stretch] = []
+        while len(self._ts) and self._ts[0] <= stretch.t and (more[-1] if more else stretch).counts["times"]:
+            self._next_window()
+            more.append(self._run(state, stretch.counts["attempts"] - before)[1])
+        if more:
+            stretch.rows["times"] = np.concatenate([x.rows["times"] for x in (stretch, *more)])
+        return following, stretch
 
     def __iter__(self) -> Iterator[Stretch]:
-        job, attempts, saved, t = self.job, 0, 0, self.job.numbers[1]
-        program: Any = None if job.functions.is_on_host else job.functions.field.program  # type: ignore[attr-defined]
-        carry, pace = _start(job), _FIRST_STEPS if program is None else _paces.get(program, _FIRST_STEPS)
+        given, stepper, state, attempts = self._job.given, self.stepper, None, 0
+        most, pace = np.inf if given.max_steps is None else given.max_steps, stepper.pace
         while True:
-            began, is_single = time.perf_counter(), self.one_step_first and t == job.numbers[1]
-            limit = min(attempts + (1 if is_single else pace), self.max_steps)
-            carry, rows, (summary, tallies), (names, cls) = _advance(job, carry, np.int64(limit))
-            summary, self.interpolation_cls = np.asarray(summary), cls.value
-            if self.errors:
-                raise self.errors[0]
-            counts = dict(zip(names, np.asarray(tallies).tolist(), strict=True))
-            taken, attempts, elapsed = counts["attempts"] - attempts, counts["attempts"], time.perf_counter() - began
-            pace = pace if is_single else int(np.clip(taken * _SECONDS / elapsed, 1, _MOST_STEPS))
-            if program is not None:
-                _paces[program] = pace
-            spans = {name: slice(saved if name == "times" else 0, counts[name]) for name in rows}
-            rows = {
-                name: jax.tree.map(lambda x, span=span: _kept(np.asarray(x), span), rows[name])
-                for name, span in spans.items()
-            }
-            t, saved = summary[0].real, counts.get("times", 0)
-            end = 1 + job.y0.size
-            yield Stretch(rows, t, summary[1:end], summary[end:], counts["code"], counts)
-            if counts["code"] or t >= job.numbers[2] or attempts >= self.max_steps:
+            began, limit = time.perf_counter(), int(min(1 if self._is_single else pace, most - attempts))
+            state, stretch = self._stretch(state, limit, attempts)
+            taken, attempts = stretch.counts["attempts"] - attempts, stretch.counts["attempts"]
+            if not self._is_single:
+                pace = min(max(int(taken * _SECONDS / (time.perf_counter() - began)), 1), _MOST_STEPS)
+                stepper.pace = _FIRST_STEPS if self._job.functions.is_on_host else pace
+            self._is_single &= stretch.t == given.t0
+            yield stretch
+            if stretch.code or stretch.t >= given.t1 or attempts >= most:
                 return
+            self._next_window()

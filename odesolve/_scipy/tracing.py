@@ -1,11 +1,13 @@
-"""A user's function as a program and its numbers, so that new numbers need no compiling."""
+"""Tracing a function with JAX itself, if it uses too much of JAX to be recorded.
+
+Its jaxpr is split into its form, which is the key of its compiled program, and its numbers, which are operands.
+"""
 
 import contextlib
-import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +17,27 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .._core.closure import closure_convert
 from .._core.jaxprs import apply_equation, interpret, opened
-from .._core.jit import cached_jit, split_arrays
-from .._core.trees import is_array, pick, put
+from .._core.jit import split_arrays
+from .._core.trees import cast, is_array, is_traced, pick, put
 from .._core.types import Leaves, PyTree
-from .probe import Probe
-from .snapshot import Same, snapshot
-
-# Of `(fn, t, y, args)`: it calls the user's function, and makes what that returns one array.
-Caller = Callable[[Callable[..., Any], Any, Any, tuple[Any, ...]], Array]
-_KEPT = 128
+from .arguments import Arguments
+from .keys import Same, remembered
+from .probe import has_state
+from .recording import Caller, Function
 
 
 def _is_number(x: Any) -> bool:
-    return np.ndim(x) == 0 and np.result_type(x) == np.float64
+    return not is_traced(x) and np.ndim(x) == 0 and np.result_type(x) == np.float64
+
+
+def _is_double(aval: Any) -> bool:
+    return aval.shape == () and aval.dtype == np.float64
 
 
 def _hoisted(equation: JaxprEqn) -> list[bool]:
-    """Flags the operands that are literal numbers, except an exponent, which XLA turns into quicker operations."""
-    flags = [isinstance(x, Literal) and x.aval.shape == () and x.aval.dtype == np.float64 for x in equation.invars]  # type: ignore[attr-defined]
+    """Flags the operands that are literal numbers, except zeros and an exponent, from which much can be told."""
+    operands: Any = equation.invars
+    flags = [isinstance(x, Literal) and _is_double(x.aval) and x.val != 0 for x in operands]
     return [flags[0], False] if equation.primitive.name == "pow" else flags
 
 
@@ -66,55 +71,35 @@ def _parameter(x: Any) -> Hashable:
     return x if isinstance(x, Hashable) and not is_array(x) else Same(x)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Program:
     """Its operands are constants, the traced `args`, `t` and `y`. Those that are `scalars` join the numbers."""
 
     jaxpr: Jaxpr
     scalars: tuple[bool, ...]
+    has_switches = is_checked = is_on_host = is_recorded = False
 
-    def __call__(self, numbers: Array, arrays: Leaves, t: Array, y: Array) -> Array:
-        remaining, others = iter(jnp.unstack(numbers) if len(numbers) else ()), iter(arrays)
-        operands = [next(remaining if flag else others) for flag in self.scalars]
+    @property
+    def size(self) -> int:
+        return self.jaxpr.outvars[0].aval.size  # type: ignore[attr-defined]
 
-        def apply(equation: JaxprEqn, operands: Leaves) -> Any:
-            return apply_equation(equation, put(operands, _hoisted(equation), remaining))
+    def bound(self, numbers: Array, arrays: Leaves) -> Callable[[Array, Array], Array]:
+        scalars = jnp.unstack(numbers) if len(numbers) else ()
 
-        return interpret(self.jaxpr, [*operands, t, y], apply)[0]
+        def evaluate(*point: Array) -> Array:
+            remaining, others = iter(scalars), iter(arrays)
+            operands = [next(remaining if flag else others) for flag in self.scalars]
 
+            def apply(equation: JaxprEqn, operands: Leaves) -> Any:
+                return apply_equation(equation, put(operands, _hoisted(equation), remaining))
 
-class Function(NamedTuple):
-    """A pytree that can be called with `(t, y)`. `program` is the same object for every function of the same form."""
+            typed = (cast(x, var.aval.dtype) for x, var in zip(point, self.jaxpr.invars[-2:], strict=True))  # type: ignore[attr-defined]
+            return interpret(self.jaxpr, [*operands, *typed], apply)[0]
 
-    program: Callable[..., Array]
-    numbers: np.ndarray
-    arrays: Leaves
-
-    def __call__(self, t: Array, y: Array) -> Array:
-        return self.program(self.numbers, self.arrays, t, y)
-
-
-class _Trace(NamedTuple):
-    program: _Program
-    constants: Leaves
-    literals: list[float]
-
-    def given(self, operands: Leaves) -> Function:
-        values, scalars = [*self.constants, *operands], self.program.scalars
-        numbers = np.array([*pick(values, scalars), *self.literals], np.float64)
-        return Function(self.program, numbers, pick(values, [not flag for flag in scalars]))
+        return evaluate
 
 
 _programs: dict[Hashable, _Program] = {}
-_traces: dict[Hashable, _Trace] = {}
-
-
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    """The value that the cache has for `key`, or else this one. The least recently used entry makes room."""
-    cache[key] = value = cache.pop(key, value)
-    if len(cache) > _KEPT:
-        cache.pop(next(iter(cache.copy())), None)
-    return value
 
 
 def _is_operand(x: Any) -> bool:
@@ -122,13 +107,14 @@ def _is_operand(x: Any) -> bool:
     return is_array(x) or type(x) in (float, complex) or (type(x) is int and abs(x) < 2**53)
 
 
-def _trace(call: Callable[..., Array], operands: Leaves, y0: np.ndarray) -> _Trace:
-    converted, constants = closure_convert(call, operands, np.float64(0), y0)
-    scalars = tuple(map(_is_number, [*constants, *operands]))
-    jaxpr = converted.jaxpr
+def _traced(call: Callable[..., Array], operands: Leaves, given: Arguments) -> Function:
+    converted, constants = closure_convert(call, operands, given.t0, given.y0)
+    jaxpr, values = converted.jaxpr, [*constants, *operands]
+    scalars = tuple(map(_is_number, values))
     literals = [float(x.val) for eqn in jaxpr.eqns for x in pick(list(eqn.invars), _hoisted(eqn))]
-    program = _remember(_programs, (_form(jaxpr, True), scalars), _Program(jaxpr, scalars))
-    return _Trace(program, [np.array(x) if isinstance(x, np.ndarray) else x for x in constants], literals)
+    program = remembered(_programs, (_form(jaxpr, True), scalars), lambda: _Program(jaxpr, scalars))
+    numbers = np.array([*pick(values, scalars), *literals], np.float64)
+    return Function(program, numbers, pick(values, [not flag for flag in scalars]))
 
 
 def _typed(x: Any) -> Any:
@@ -151,37 +137,16 @@ def _in_order(tree: PyTree) -> PyTree:
     )
 
 
-@cached_jit
-def _evaluate(function: Function, t: Array, y: Array) -> Array:
-    return function(t, y)
-
-
-class Tracer:
-    """Of one function with its `args`. A trace is checked against the function on NumPy values before it is used."""
-
-    def __init__(self, caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], probe: Probe) -> None:
-        self.caller, self.fn, self.args, self.probe = caller, fn, args, probe
-
-    def _checked_trace(self, fill: Callable[[Leaves], Any], operands: Leaves) -> _Trace:
-        caller, fn = self.caller, self.fn
-        self.probe.require_no_state(lambda t, y: caller(fn, t, y, self.args), [fn, self.args])
-        trace = _trace(lambda xs, t, y: caller(fn, t, y, fill(xs)), list(map(_typed, operands)), self.probe.y0)
-        # The trace will serve other operands too, so no zero may hide a term.
-        tried = [x + (x == 0) * (np.result_type(x) != np.bool_) for x in operands]
-        function = trace.given(list(map(_typed, tried)))
-        self.probe.require_same(lambda t, y: caller(fn, t, y, fill(tried)), functools.partial(_evaluate, function))
-        return trace
-
-    def _attempt(self, fill: Callable[[Leaves], Any], operands: Leaves, constants: Any, structure: Any) -> Function:
-        typed, seen = list(map(_typed, operands)), snapshot([self.fn, constants])
-        key = seen and (self.caller, seen, structure, *[(x.shape, x.dtype) for x in (*typed, self.probe.y0)])
-        trace = _traces.get(key) or self._checked_trace(fill, operands)
-        return (trace if key is None else _remember(_traces, key, trace)).given(typed)
-
-    def function(self) -> Function:
-        """With the numbers in `args` as operands, or failing that as constants. The last attempt may raise."""
-        operands, rest = split_arrays(_in_order(self.args), _is_operand)
-        if operands:
-            with contextlib.suppress(Exception):
-                return self._attempt(rest.fill, operands, list(rest.leaves), rest.structure)
-        return self._attempt(lambda _: self.args, [], self.args, None)
+def traced_by_jax(
+    caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], given: Arguments, is_eager: bool
+) -> Function | None:
+    """With the numbers in `args` as operands, or failing that as constants."""
+    if is_eager and has_state(lambda t, y: caller(fn, t, y, args), [fn, args], given):
+        return None
+    operands, rest = split_arrays(_in_order(args), _is_operand)
+    if operands and is_eager:
+        with contextlib.suppress(Exception):
+            return _traced(lambda xs, t, y: caller(fn, t, y, rest.fill(xs)), list(map(_typed, operands)), given)
+    with contextlib.suppress(Exception):
+        return _traced(lambda _, t, y: caller(fn, t, y, args), [], given)
+    return None

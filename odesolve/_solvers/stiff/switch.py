@@ -14,7 +14,7 @@ from ..._core.checks import require_instance
 from ..._core.closure import closure_convert
 from ..._core.errors import InputError
 from ..._core.flow import when, zeros_unless
-from ..._core.results import SUCCESS
+from ..._core.results import RESULTS, SUCCESS, first_failure
 from ..._core.trees import all_finite, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
@@ -64,6 +64,10 @@ def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = N
         return jax.tree.map(jnp.asarray, converted(constants, None if cache is None else old.cache))
 
     return when(wanted, attempt, blank)
+
+
+def _is_limited(method: ExplicitMethod, trial: Trial) -> Scalar:
+    return exceeds_stability_fraction(method.tableau, trial.stages) | ~all_finite(trial.y1)
 
 
 def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
@@ -169,7 +173,7 @@ class _SwitchMethod(Method):
 
         mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
         comfortable = squared < (_COMFORTABLE * real_stability_bound(self.nonstiff.tableau)) ** 2
-        limited = exceeds_stability_fraction(self.nonstiff.tableau, nonstiff.stages) | ~all_finite(nonstiff.y1)
+        limited = _is_limited(self.nonstiff, nonstiff)
         change = jnp.where(
             cache.is_stiff, jnp.where(comfortable & (cache.stint >= cache.delay), 1, -2), jnp.where(limited, 1, -1)
         )
@@ -268,3 +272,28 @@ class AutoSwitch(AbstractBuiltInStiff):
             raise InputError(f"`stiff` must be a built-in stiff solver, such as `Rodas5P()`, but got `{name}`.")
         stiff.require_ode(self)
         return _SwitchMethod(nonstiff, stiff, self.error_order(equation.terms))
+
+
+class _UntilStiffMethod(ExplicitMethod):
+    """Its cache also holds the evidence."""
+
+    def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
+        memory, cache, work = super().init(first, y0, solver_state)
+        return memory, (cache, jnp.int32(0)), work
+
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
+        """It never gives up just after an event, which a new solve from there would find again."""
+        trial = super().attempt(step, y0, memory, cache[0])
+        evidence = jnp.maximum(cache[1] + jnp.where(_is_limited(self, trial), 1, -1), 0)
+        code = first_failure(
+            SUCCESS, (cache[1] >= _TO_STIFF) & jnp.logical_not(step.after_jump), RESULTS.max_steps_reached
+        )
+        return trial._replace(cache=(trial.cache, evidence), retry=(trial.retry, None), code=code)
+
+
+class UntilStiff(Tsit5):
+    """The explicit half of `AutoSwitch()`. Where that would switch, it ends the solve with `max_steps_reached`."""
+
+    def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
+        plain: Any = super()._bind(equation, accuracy)
+        return _UntilStiffMethod(equation, plain.tableau, plain.dense, plain.norm)

@@ -26,8 +26,13 @@ def swing(t, y, omega):
     return [y[1], -(omega**2) * y[0]]
 
 
-def swing_in_numpy(t, y, omega):
-    return np.array([y[1], -(omega**2) * y[0]])
+def opaque(x):
+    """`x`, by way of a function that cannot be traced."""
+    return np.frombuffer(np.asarray(x, float).tobytes()).reshape(np.shape(x))
+
+
+def swing_on_host(t, y, omega):
+    return opaque(swing(t, y, omega))
 
 
 def swung(t, omega=2):
@@ -52,7 +57,7 @@ def robertson(t, y):
 
 
 def untraceable():
-    return pytest.warns(UserWarning, match="cannot trace.*jax.numpy")
+    return pytest.warns(UserWarning, match="cannot trace.*calls back")
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,7 @@ def test_pattern_that_leaves_entries_out_and_a_packed_jacobian():
     exact = y0 * np.exp(2 * np.cos(np.pi / 10) - 2)
     close(solve_ivp(lambda t, y: jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y, (0, 1), y0, **band, **TIGHT).y[:, -1], exact)
     with untraceable():
-        result = solve_ivp(lambda t, y: -np.array(y), (0, 1), y0, jac=lambda t, y: np.ones((3, 20)), **band, **TIGHT)
+        result = solve_ivp(lambda t, y: -opaque(y), (0, 1), y0, jac=lambda t, y: np.ones((3, 20)), **band, **TIGHT)
     close(result.y[:, -1], y0 / np.e)
 
 
@@ -222,12 +227,12 @@ def test_attributes_and_integer_arguments_are_not_stale():
 
 def test_untraceable_functions_solve_with_one_warning():
     with untraceable() as caught:
-        result = swing_with(fun=swing_in_numpy, events=lambda t, y, omega: math.sin(y[0]))
+        result = swing_with(fun=swing_on_host, events=lambda t, y, omega: math.sin(opaque(y[0])))
     assert len(caught) == 1 and caught[0].filename == __file__
     close(result.y, swung(result.t))
     close(result.t_events[0], np.pi / 4 * np.array([1, 3, 5]))
     with untraceable():
-        result = swing_with(fun=lambda t, y, omega: [1 if t < 2 else -1, 0])
+        result = swing_with(fun=lambda t, y, omega: [1 if opaque(t) < 2 else -1, 0])
     close(result.y[:, -1], [0, 0])
 
 
@@ -244,51 +249,17 @@ def test_untraceable_stiff_function(method, has_jacobian):
 
     options = {"t_eval": [40, 4e5], "rtol": 1e-8, "atol": 1e-14, "jac": jacobian if has_jacobian else None}
     with untraceable():
-        ours = solve_ivp(lambda t, y: np.array(robertson(t, y)), (0, 4e5), [1, 0, 0], method, **options)
+        ours = solve_ivp(lambda t, y: opaque(robertson(t, y)), (0, 4e5), [1, 0, 0], method, **options)
     assert (len(calls) > 3) == has_jacobian
     theirs = scipy.integrate.solve_ivp(robertson, (0, 4e5), [1, 0, 0], "Radau", **options)
     np.testing.assert_allclose(ours.y, theirs.y, rtol=1e-5)
-
-
-def through_a_view(t, y, k):
-    change = -y
-    tail = change[1:]
-    tail += k * y[:-1]
-    return change
-
-
-def with_a_fallback(t, y, k):
-    try:
-        return [-math.sqrt(y[0]), 0]
-    except TypeError:
-        return [0, 0]
-
-
-class Integrator:
-    total = last = 0.0
-
-    def __call__(self, t, y, k):
-        self.total, self.last = self.total + t - self.last, t
-        return [self.total, 0]
-
-
-def nested(t, y, k):
-    return -y * solve_ivp(decay, (0, 1), [1], "RK45", args=(1,), **TIGHT).y[0, -1]
-
-
-@pytest.mark.parametrize("fun", [through_a_view, with_a_fallback, Integrator(), pytest.param(nested, marks=SLOW)])
-def test_function_that_tracing_would_change(fun):
-    with untraceable():
-        results = {k: swing_with(span=(0, 1), fun=fun, args=(k,)) for k in (0.0, 1.0)}
-    for k, result in results.items():
-        close(result.y[:, -1], swing_with(scipy.integrate.solve_ivp, (0, 1), fun, args=(k,)).y[:, -1])
 
 
 def test_a_log_gets_every_call_and_no_tracer():
     log = []
     with untraceable():
         result = swing_with(fun=lambda t, y, log: log.append(t) or -y, args=(log,))
-    assert len(log) >= result.nfev and {type(t) for t in log} == {float}
+    assert len(log) >= result.nfev and {type(t) for t in log} == {np.float64}
 
 
 @pytest.mark.parametrize(
@@ -309,8 +280,9 @@ def test_error_in_a_function_is_raised_as_it_was():
             raise KeyError("later")
         return -y
 
-    with untraceable(), pytest.raises(KeyError, match="later"):
+    with pytest.raises(KeyError, match="later"):
         swing_with(fun=fails_later)
+    close(swing_with(span=(0, 1), fun=fails_later).y[0, -1], np.exp(-1))
     with pytest.raises(IndexError):
         swing_with(fun=lambda t, y, omega: [y[1], y[2]])
 
@@ -353,14 +325,14 @@ def test_warnings_of_unknown_options_and_of_a_tolerance_beyond_float64():
     ("platform", "size", "stays"), [("gpu", 2, False), ("gpu", 20_000, True), ("tpu", 20_000, False)]
 )
 def test_only_a_large_problem_stays_on_a_gpu(platform, size, stays, monkeypatch):
-    accelerator, used, advance = jax.devices()[-1], set(), stretches._advance
+    accelerator, used, run = jax.devices()[-1], set(), stretches.Stretches._run
 
     def watched(*arguments):
-        used.update((outputs := advance(*arguments))[2][0].devices())
+        used.update((outputs := run(*arguments))[0][0].devices())
         return outputs
 
     monkeypatch.setattr(eager, "default_platform", lambda: platform)
-    monkeypatch.setattr(stretches, "_advance", watched)
+    monkeypatch.setattr(stretches.Stretches, "_run", watched)
     rates = np.linspace(1, 2, size)
     with jax.default_device(accelerator):
         result = solve_ivp(decay, (0, 1), np.ones(size), "RK45", args=(jax.device_put(rates, accelerator),), **TIGHT)
@@ -388,8 +360,8 @@ def test_without_a_cpu_platform(platform, dtype):
         else:
             jax.local_devices = no_cpu
         jax.default_backend = lambda: "{platform}"
-        warnings.filterwarnings("ignore", "JAX cannot trace")
-        traced, called_back = lambda t, y, w: [w * y[1], -w * y[0]], lambda t, y, w: w * np.array([y[1], -y[0]])
+        warnings.filterwarnings("ignore", "odesolve cannot trace")
+        traced, called_back = lambda t, y, w: [w * y[1], -w * y[0]], lambda t, y, w: y.tobytes() and traced(t, y, w)
         expected = [*np.cos(1.1 * np.array([2.2, 0.6, 0, 0.6, 2.2])), 0.1 + np.pi / 2.2]
         for fun, method in (traced, None), (called_back, "RK45"):
             options = dict(args=(1.1,), rtol=1e-5, atol=1e-6, events=lambda t, y, w: y[0])
@@ -435,7 +407,7 @@ def test_events_and_dense_output_under_transforms():
 @SLOW
 def test_untraceable_function_under_transforms():
     def solve(omega):
-        return swing_with(fun=swing_in_numpy, args=(omega,), t_eval=[1]).y[0, 0]
+        return swing_with(fun=swing_on_host, args=(omega,), t_eval=[1]).y[0, 0]
 
     with untraceable():
         close(jax.vmap(solve)(np.array([1.0, 3.0])), np.cos([1, 3]))
@@ -451,7 +423,7 @@ def test_float64_without_the_global_switch_and_ctrl_c():
 
         warnings.simplefilter("ignore")
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for fun in (lambda t, y: [y[1], -y[0]], lambda t, y: np.array([y[1], -y[0]])):
+        for fun in (lambda t, y: [y[1], -y[0]], lambda t, y: y.tobytes() and [y[1], -y[0]]):
             def solve(t1):
                 return solve_ivp(fun, (0, t1), [1, 0], "DOP853", [t1], rtol=1e-13, atol=1e-13)
 

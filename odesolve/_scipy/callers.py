@@ -1,0 +1,60 @@
+"""How each kind of function is called, and what it returns made one array. That is of the same sort as `y`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.checks import show
+from .._core.errors import InputError
+from .._core.trees import real_dtype
+from .recording import as_array_like
+
+Fn = Callable[..., Any]
+
+
+def _as_array(value: Any, y: Any) -> Any:
+    return np.asarray(value) if type(y) is np.ndarray else as_array_like(value, y, jnp.asarray)
+
+
+def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:
+    if value is None or isinstance(value, str | dict):
+        raise InputError(f"`{name}` must return numbers, but it returned {show(value)}. Is a `return` missing?")
+    value = _as_array(value.toarray() if len(shape) == 2 and hasattr(value, "toarray") else value, y)
+    if value.shape == shape and value.dtype == y.dtype and shape:
+        return value
+    dtype = y.dtype if shape else real_dtype(y.dtype)
+    if value.shape != shape and not (value.size == 1 and (len(shape) < 2 or shape == (1, 1))):
+        raise InputError(f"`{name}` must return shape {shape}, but it returned shape {value.shape}.")
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        cure = " Make `y0` complex, as in `y0 + 0j`." if shape else ""
+        raise InputError(f"`{name}` must return real values, but it returned complex ones.{cure}")
+    if value.shape != shape:
+        value = value.reshape(()) + _as_array(np.zeros(shape), y) if shape else value.reshape(())
+    return value.astype(dtype)
+
+
+def field(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("fun", fn(t, y, *args), y.shape, y)
+
+
+def vectorized(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("fun", _as_array(fn(t, y[:, None], *args), y).ravel(), y.shape, y)
+
+
+def event(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("events", fn(t, y, *args), (), y)
+
+
+def jacobian(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("jac", fn(t, y, *args) if callable(fn) else fn, y.shape * 2, y)
+
+
+def odeint_field(is_t_first: bool, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("func", fn(t, y, *args) if is_t_first else fn(y, t, *args), y.shape, y)
+
+
+def odeint_jacobian(is_t_first: bool, is_transposed: bool, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    matrix = _fitted("Dfun", fn(t, y, *args) if is_t_first else fn(y, t, *args), y.shape * 2, y)
+    return matrix.T if is_transposed else matrix

@@ -1,0 +1,36 @@
+"""The arguments of a call as a template, whose arrays are slots and whose other parts can be hashed."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .graph import Node
+
+_SLOT = object()
+
+
+def template(x: Any, node_of: Callable[[Any], Node | None], nodes: list[Node]) -> Hashable:
+    """`node_of` gives the node of an operand, or `None` for an option. Those are added to `nodes`."""
+    cls = type(x)
+    if cls is tuple or cls is list:
+        return cls, *[template(part, node_of, nodes) for part in x]
+    if cls is slice:
+        return cls, *[template(part, node_of, nodes) for part in (x.start, x.stop, x.step)]
+    if cls is dict:
+        return cls, *[template(pair, node_of, nodes) for pair in x.items()]
+    if (node := node_of(x)) is not None:
+        nodes.append(node)
+        return _SLOT
+    return (range, x.start, x.stop, x.step) if cls is range else x
+
+
+def _filled(x: Any, values: Iterator[Any]) -> Any:
+    if type(x) is not tuple:
+        return next(values) if x is _SLOT else x
+    cls, parts = x[0], [_filled(part, values) for part in x[1:]]
+    return slice(*parts) if cls is slice else np.arange(*parts) if cls is range else cls(parts)
+
+
+def filled(x: Any, values: Any) -> Any:
+    return _filled(x, iter(values))
