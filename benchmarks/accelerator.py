@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from . import workloads as work
-from .backends import native_against_xla
 from .batches import batch_of, checked_race, rober, varied
 from .compare import against_diffrax
 from .driven import paths
@@ -13,16 +12,13 @@ from .timing import Row, versus
 
 
 def small_systems() -> Iterator[Row]:
-    for members, target in ((4096, 50), (2**18, 20)):
+    yield against_diffrax("One Lorenz to t = 10", work.lorenz(10))
+    for members in (4096, 2**18):
         both = checked_race(batch_of(work.lorenz(10), varied(np.ones(3), members, 1)))
-        yield versus(f"{members:,} Lorenz systems", *both, target)
+        yield versus(f"{members:,} Lorenz to t = 10", *both)
     member = work.gradient(work.lotka_volterra(saves=20))
-    for members, target in ((4096, 10), (2**16, None)):
-        both = checked_race(batch_of(member, varied(member.x, members, 0.2)))
-        yield versus(f"{members:,} Lotka–Volterra gradients", *both, target)
-    yield against_diffrax("One Lorenz system", work.lorenz(10))
+    yield versus("4,096 Lotka–Volterra gradients", *checked_race(batch_of(member, varied(member.x, 4096, 0.2))))
     yield rober(4096)
-    yield paths("Euler", 2**16)
 
 
 def large_systems() -> Iterator[Row]:
@@ -31,12 +27,10 @@ def large_systems() -> Iterator[Row]:
     yield against_diffrax("Neural ODE gradient, width 512, 1,024 in one state", work.gradient(wide))
 
 
-def backends() -> Iterator[Row]:
-    workloads = {}
-    for size in (20, 70, 200):
-        member = workloads[f"Lorenz-96 with {size} states"] = work.lorenz_96(size)
-        workloads[f"4,096 of {size} states"] = batch_of(member, varied(member.x, 4096, 0.2))
-    return native_against_xla(workloads, 0.5)
+def driven_systems() -> Iterator[Row]:
+    yield paths("Euler", 2**16)
+    yield paths("ShARK", 2**16)
+    yield against_diffrax("Neural CDE gradient, adaptive steps", work.gradient(work.neural_cde(True)))
 
 
-SECTIONS = {"accelerator": small_systems, "accelerator_large": large_systems, "accelerator_backends": backends}
+SECTIONS = {"accelerator": small_systems, "accelerator_large": large_systems, "accelerator_driven": driven_systems}

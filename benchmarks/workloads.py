@@ -61,17 +61,6 @@ def saved_lorenz(saves: int) -> Workload:
     )
 
 
-def lorenz_96(size: int) -> Workload:
-    def field(t: Any, y: Array, args: None) -> Array:
-        return (jnp.roll(y, -1) - jnp.roll(y, 2)) * jnp.roll(y, 1) - y + 8
-
-    return Workload(
-        lambda lib, y0: solve(lib, field, 2, y0, None, 1e-8)[0],
-        jnp.cos(jnp.arange(size)),
-        lambda y0: accurate(field, [0, 2], y0, None)[1],
-    )
-
-
 def lotka_volterra_field(t: Any, y: dict[str, Array], rates: Array) -> dict[str, Array]:
     meetings = y["prey"] * y["predator"]
     return {

@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+from tests.loop.lockstep import as_on_an_accelerator
+
 # Otherwise each worker and child process would claim three quarters of a GPU's memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_enable_x64", True)
@@ -11,15 +13,12 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--as-gpu", choices=["threads", "lockstep"], help="lower every solve as for a GPU")
+    parser.addoption("--lockstep", action="store_true", help="lower every solve as for a GPU or a TPU")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _as_gpu(request):
-    from tests.native import gpu
-
-    name = request.config.getoption("--as-gpu")
-    with getattr(gpu, name)() if name else contextlib.nullcontext():
+def _lowering(request):
+    with as_on_an_accelerator() if request.config.getoption("--lockstep") else contextlib.nullcontext():
         yield
 
 

@@ -62,7 +62,6 @@ class Batch:
     lanes: int = 1  # Of a native worker, if they step together.
     is_worker: bool = False  # Whether it is a part of a batch, which has other parts on other threads.
     is_member: Scalar = True  # A lane with no member of its own repeats another.
-    room: int | None = None  # The bytes for a worker's tape, if they are few.
 
     def __bool__(self) -> bool:
         return bool(self.levels) or self.lanes > 1

@@ -1,4 +1,4 @@
-"""How an op runs: natively, in lockstep under XLA, or divided among devices."""
+"""How an op runs: natively on CPU, in lockstep under XLA, or divided among devices."""
 
 import functools
 from dataclasses import replace
@@ -34,30 +34,26 @@ def _decline(op: Op, reason: str) -> None:
         ) from None
 
 
-def _in_xla(platform: str, *operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    """A sweep cannot rely on the tape of a run that workers may have taken."""
-    apart = op.apart() if runs_apart(op.program, levels, platform) else None
-    op = apart if apart is not None and len(apart.out_avals) == len(keep) else op
-    if platform != "cpu":
-        return in_lockstep(*operands, op=op, levels=levels, keep=keep)
+def _in_xla_kernels(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    if runs_apart(op.program, levels) and (apart := op.apart()) is not None and len(apart.out_avals) == len(keep):
+        op = apart
     # XLA would move a table that is an `arange` into the loop, and fill it anew in each step.
     operands = tuple(materialise(x) if x.shape in op.program.table_shapes else x for x in operands)
     return with_kernels(functools.partial(in_lockstep, op=op, levels=levels, keep=keep), *operands)
 
 
-def _natively(platform: str, *operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    apart, members = op.apart() if runs_apart(op.program, levels, platform) else None, Batch(levels).size
+def _on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    apart = op.apart() if runs_apart(op.program, levels) else None
     try:
-        if apart is not None and not apart.nests_loops and members:
+        if apart is not None and not apart.nests_loops and Batch(levels).size:
             given = len(apart.out_avals)
             own = tuple(replace(level, outputs=level.outputs[:given]) for level in levels)
-            outputs = on_workers(apart, own, list(operands), keep[:given], platform)
-            return _with_by_products(outputs, op, levels, keep, given)
-        if apart is None and is_wanted(op.program, members, platform):
-            return in_one_kernel(list(operands), platform, op=op, levels=levels, keep=keep)
+            return _with_by_products(on_workers(apart, own, list(operands), keep[:given]), op, levels, keep, given)
+        if apart is None and is_wanted(op.program, Batch(levels).size):
+            return in_one_kernel(list(operands), op=op, levels=levels, keep=keep)
     except Unsupported as refusal:
         _decline(op, str(refusal))
-    return _in_xla(platform, *operands, op=op, levels=levels, keep=keep)
+    return _in_xla_kernels(*operands, op=op, levels=levels, keep=keep)
 
 
 def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask, devices: int) -> Leaves:
@@ -83,15 +79,14 @@ def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep
     return _with_by_products(pick(outputs, keep[:count]), op, levels, keep, count)
 
 
-def lower_on(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+def lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
     if is_exported(context):
         _decline(params["op"], "`jax.export` cannot hold its code")
-    chosen = functools.partial(_in_xla if is_exported(context) else _natively, platform)
-    return _lower(chosen, context, *operands, **params)
+    return _lower(_in_xla_kernels if is_exported(context) else _on_cpu, context, *operands, **params)
 
 
 def lower_elsewhere(context: Any, *operands: Any, **params: Any) -> Any:
-    _decline(params["op"], "it runs only on CPU and on NVIDIA's GPUs")
+    _decline(params["op"], "it runs only on CPU")
     return _lower(in_lockstep, context, *operands, **params)
 
 

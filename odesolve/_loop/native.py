@@ -17,7 +17,7 @@ from .._core.jit import split_arrays
 from .._core.trees import is_traced, pick
 from .._core.types import Leaves, Mask, PyTree
 from .._native.batches import Members, call_members
-from .._native.call import GPU_SCRATCH_BYTES, call
+from .._native.call import call
 from .._native.choice import may_be_native
 from .._native.fusing import fused
 from .._native.graph import Unsupported
@@ -30,14 +30,12 @@ from .program import Program
 from .reporting import reporting_loop
 from .survey import is_dense, is_wanted, lanes_for, require_room_for_sums, runs_apart
 
-# So many threads keep a large GPU busy.
-_BUSY = 2**14
 # A meter sees a batch in so many slabs, of at least so many members.
-_SLABS, _SMALLEST_SLAB = 50, {"cpu": 32, "cuda": _BUSY}
+_SLABS, _SMALLEST_SLAB = 50, 32
 
 
-def in_one_kernel(operands: Leaves, platform: str, **params: Any) -> Leaves:
-    return call(jax.make_jaxpr(functools.partial(in_lockstep, **params))(*avals_of(operands)), operands, platform)
+def in_one_kernel(operands: Leaves, **params: Any) -> Leaves:
+    return call(jax.make_jaxpr(functools.partial(in_lockstep, **params))(*avals_of(operands)), operands)
 
 
 def _inlined(equation: JaxprEqn) -> Any:
@@ -86,32 +84,28 @@ def _one_of(aval: Any, axes: int) -> Any:
     return functools.reduce(lambda aval, _: mapped_aval(aval.shape[0], 0, aval), range(axes), aval)
 
 
-def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask, platform: str) -> Leaves:
+def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask) -> Leaves:
     """The kept outputs of an op whose members run apart."""
     batch, program = _Apart(op.program, levels), op.program
     members = Members(batch.shape, [[level.mapped[i] for level in batch.levels] for i in range(len(operands))])
     fronted, total = [batch.fronted(i, x) for i, x in enumerate(operands)], math.prod(batch.shape)
-    lanes, room = (
-        (lanes_for(program, levels), None) if platform == "cpu" else (1, GPU_SCRATCH_BYTES // min(total, _BUSY))
-    )
-    pooled = (False,) * len(keep)
+    lanes, pooled = lanes_for(program, levels), (False,) * len(keep)
     if lanes > 1 and is_dense(program) and program.meter is None:
         op, pooled = op.for_lanes(tuple(map(batch.sums, range(len(keep)))))
-    require_room_for_sums(op, levels, pooled, lanes, platform)
+    require_room_for_sums(op, levels, pooled, lanes)
 
     def member(is_member: Array, *leaves: Any) -> Leaves:
         # Lanes that sweep a tape step together, so that each checkpoint is one contiguous read.
-        together = Batch(batch.others.levels, lanes if op.keeps_tape else 1, True, is_member, room)
+        together = Batch(batch.others.levels, lanes if op.keeps_tape else 1, True, is_member)
         return pick(batch.others.lift(lambda leaves: [op.evaluate(together, leaves)])(list(leaves))[0], keep)
 
     avals = (_one_of(jax.typeof(x), sum(f)) for x, f in zip(fronted, members.flags, strict=True))
     closed, kept = jax.make_jaxpr(member)(True, *avals), np.flatnonzero(keep).tolist()
     used = {kept.index(i): kept.index(count) for i, count in op.used_rows.items() if i in kept and count in kept}
     rows = Rows(tuple(pick(pooled, keep)), {} if batch.others else used)
-    refills = not (op.keeps_tape or op.used_rows)
-    run = functools.partial(call_members, closed, fronted, members, lanes, refills, rows, platform=platform)
+    run = functools.partial(call_members, closed, fronted, members, lanes, not (op.keeps_tape or op.used_rows), rows)
     if program.meter is not None:
-        found = _in_slabs(program, run, closed.out_avals, total, _SMALLEST_SLAB[platform])
+        found = _in_slabs(program, run, closed.out_avals, total)
     elif op.keeps_tape and 1 < lanes < total / 2 and (efforts := fronted[op.num_loop_operands]).shape == batch.shape:
         # Lanes wait for the slowest among them, so members of like effort go together.
         order = jnp.argsort(-efforts.ravel()).astype(np.int32)
@@ -122,9 +116,9 @@ def on_workers(op: Op, levels: tuple[Level, ...], operands: Leaves, keep: Mask, 
     return list(map(batch.collected, kept, found))
 
 
-def _in_slabs(program: Program, run: Callable[[Array], Leaves], avals: Leaves, total: int, smallest: int) -> Leaves:
+def _in_slabs(program: Program, run: Callable[[Array], Leaves], avals: Leaves, total: int) -> Leaves:
     """The last slab overlaps the one before it."""
-    size = min(max(math.ceil(total / _SLABS), smallest), total)
+    size = min(max(math.ceil(total / _SLABS), _SMALLEST_SLAB), total)
 
     def slab(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
         start = jnp.minimum(carry[0], total - size)

@@ -30,7 +30,7 @@ from .program import Operands, Outputs, Program, is_matrix
 from .pullback import Pool
 from .reverse import Sweep
 from .survey import is_dense
-from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, plan_within, room_for_tape, tape_avals, writable
+from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, room_for_tape, tape_avals, writable
 
 # Below this size, a gradient for each member and one sum at the end is as fast as pooling.
 _POOLED_SIZE = 64
@@ -278,8 +278,7 @@ class Derivative(Op):
             tape = side_by_side(program, plan, members, given, jnp.where(wanted & ~is_lost, given.own, 0))
             wanted &= is_lost
         else:
-            plan = make_plan(program, members.size) if members.room is None else plan_within(program, members.room)
-            tape = empty_tape(program, plan)
+            tape = empty_tape(program, plan := make_plan(program, members.size))
         program, operands = only_if(program, operands, wanted)
         return plan, record_again(program, plan, members, operands, tape)
 

@@ -1,6 +1,5 @@
 """The rules of the one JAX primitive behind every loop. An `Op` says what it computes, so they are generic."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from .._core.trees import nbytes, pick, spread
 from .._core.types import Leaves, Mask
 from .batch import Batch, Level, Out
 from .lockstep import in_lockstep
-from .lowering import lower_elsewhere, lower_on
+from .lowering import lower_elsewhere, lower_on_cpu
 from .op import Op, batched_out_avals, loop_p
 
 
@@ -139,8 +138,7 @@ def _transpose(cotangents: Leaves, *operands: Any, op: Op, levels: tuple[Level, 
 loop_p.def_impl(in_lockstep)
 loop_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(loop_p, lower_elsewhere)
-mlir.register_lowering(loop_p, functools.partial(lower_on, "cpu"), platform="cpu")
-mlir.register_lowering(loop_p, functools.partial(lower_on, "cuda"), platform="cuda")
+mlir.register_lowering(loop_p, lower_on_cpu, platform="cpu")
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.fancy_primitive_batchers[loop_p] = _batch

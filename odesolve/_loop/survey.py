@@ -16,7 +16,7 @@ from .._native.graph import Unsupported, all_nodes
 from .._native.kernel import checked_graph
 from .._native.translate import computes
 from .batch import Batch, Level, Out, steps_apart
-from .op import Op, loop_p
+from .op import Op
 from .program import Program
 
 # XLA divides larger operations among threads. That matters less where products, which a kernel divides too, prevail.
@@ -27,13 +27,11 @@ _DENSE_PRODUCT = 512
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
 # A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
 _FEWEST_COUNTED = 16
-_MOST_SUMMED_BYTES = {"cpu": 2**25, "cuda": 2**26}
+_MOST_SUMMED_BYTES = 2**25
 # The lanes of a dense step fill a cache line.
 _DENSE_LANE_BYTES = 64
 # XLA hands larger factorisations to LAPACK.
 _LARGEST_FACTORISED = 40
-# One thread of a GPU takes as long for so many elements as XLA does to launch the kernels of a step.
-_MOST_IN_THREAD = 20_000
 
 
 class Sizes(NamedTuple):
@@ -74,19 +72,10 @@ def sizes_of(program: Program) -> Sizes:
     return program.memo[Sizes]
 
 
-def _fits_thread(program: Program, members: int) -> bool:
-    """Of a GPU. XLA gives a dense product to many."""
-    inner = [x.params for jaxpr in program.jaxprs for x in walk(jaxpr.eqns) if x.primitive is loop_p]
-    is_short = members * int(sizes_of(program).operations.sum()) <= _MOST_IN_THREAD and not is_dense(program)
-    return is_short and all(_fits_thread(x["op"].program, members * Batch(x["levels"]).size) for x in inner)
-
-
-def is_wanted(program: Program, members: int = 1, platform: str = "cpu") -> bool:
+def is_wanted(program: Program, members: int = 1) -> bool:
     """For so many members in lockstep."""
     if program.backend != "auto":
         return program.backend == "native"
-    if platform == "cuda":
-        return _fits_thread(program, members)
     sizes = sizes_of(program)
     largest = int(sizes.operations.max())
     most = _LARGEST_BESIDE_PRODUCTS if sizes.product >= 16 * largest else _LARGEST_OPERATION
@@ -101,35 +90,34 @@ def is_dense(program: Program) -> bool:
     return sizes_of(program).product >= _DENSE_PRODUCT
 
 
-def _suits_workers(program: Program, platform: str) -> bool:
-    if (key := (_suits_workers, platform)) not in program.memo:
+def _suits_workers(program: Program) -> bool:
+    if _suits_workers not in program.memo:
         try:
-            graphs = [checked_graph(jaxpr, native_target(platform))[0] for jaxpr in program.jaxprs]
-            program.memo[key] = all(x.name != "odesolve_host" for graph in graphs for x in all_nodes(graph))
+            graphs = [checked_graph(jaxpr, native_target().vector_bytes // 8)[0] for jaxpr in program.jaxprs]
+            program.memo[_suits_workers] = all(x.name != "odesolve_host" for graph in graphs for x in all_nodes(graph))
         except Unsupported:
-            program.memo[key] = False
-    return program.memo[key]
+            program.memo[_suits_workers] = False
+    return program.memo[_suits_workers]
 
 
 def members_apart(program: Program, levels: Sequence[Level]) -> int:
     return math.prod(level.size for level in levels if steps_apart(program, level))
 
 
-def runs_apart(program: Program, levels: Sequence[Level], platform: str = "cpu") -> bool:
+def runs_apart(program: Program, levels: Sequence[Level]) -> bool:
     """Whether workers take the members, each with its own tape.
 
     It stays true under a further `vmap`, so a sweep can tell whether its run may have left no tape.
     """
     fewest = 2 if program.meter is None else _FEWEST_COUNTED
-    are_many = members_apart(program, levels) >= fewest
-    return are_many and is_wanted(program, 1, platform) and _suits_workers(program, platform)
+    return members_apart(program, levels) >= fewest and is_wanted(program) and _suits_workers(program)
 
 
-def require_room_for_sums(op: Op, levels: tuple[Level, ...], pooled: Mask, lanes: int, platform: str) -> None:
+def require_room_for_sums(op: Op, levels: tuple[Level, ...], pooled: Mask, lanes: int) -> None:
     """Workers give each member's or group's own gradient of what all share, where XLA sums it as it goes."""
     summed = [any(level.outputs[i] is Out.SUMMED for level in levels) for i in range(len(pooled))]
     sizes = [nbytes(x) / (lanes if flag else 1) for x, flag in zip(op.out_avals, pooled, strict=True)]
-    if op.program.backend != "native" and Batch(levels).size * sum(pick(sizes, summed)) > _MOST_SUMMED_BYTES[platform]:
+    if op.program.backend != "native" and Batch(levels).size * sum(pick(sizes, summed)) > _MOST_SUMMED_BYTES:
         raise Unsupported("the gradients of its members would take too much memory")
 
 

@@ -30,8 +30,6 @@ MAX_DEFAULT_SLOTS = 4096
 # The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
 ASSUMED_STEPS = 4096
 LOG_BYTES = 2**20
-# With so many, a sweep of 100,000 steps takes each again at most 6 times.
-_FEWEST_SLOTS = 19
 
 
 @dataclass(frozen=True)
@@ -73,15 +71,6 @@ def make_plan(program: Program, members: int = 1) -> Plan:
     unlogged_bytes = slots * (state_bytes + members * nbytes(program.avals.control))
     logged = bound and (limits.rows_follow_steps or bound * decision_bytes <= max(LOG_BYTES, unlogged_bytes))
     return Plan(slots | 1, complete=False, log=bound if logged else None)
-
-
-def plan_within(program: Program, room: int) -> Plan:
-    """For one member, in about so many bytes. The user's own count of checkpoints holds."""
-    plan = make_plan(program)
-    if program.limits.checkpoints is not None or nbytes(tape_avals(program, plan)) <= room:
-        return plan
-    each = nbytes(tape_avals(program, Plan(1, False, None))) // 3
-    return Plan(max(room // each - 4, _FEWEST_SLOTS) | 1, complete=False, log=None)
 
 
 def room_for_tape() -> float:

@@ -122,7 +122,6 @@ def call_members(
     refills: bool,
     rows: Rows = Rows(),
     numbers: Array | None = None,
-    platform: str = "cpu",
 ) -> Leaves:
     """The outputs of one member's jaxpr, with a row for each member, or for each of those with these `numbers`.
 
@@ -146,4 +145,4 @@ def call_members(
         program = jax.make_jaxpr(work)(*jax.tree.map(lambda x: _plain(jax.typeof(x)), (numbers, *operands)))
     groups, outputs = math.ceil(total / lanes), itertools.zip_longest(closed.out_avals, rows.pooled)
     avals = [jax.core.ShapedArray((groups if is_pooled else total, *x.shape), x.dtype) for x, is_pooled in outputs]
-    return call_workers(program, jax.tree.leaves((numbers, operands)), avals, lanes, groups, platform)
+    return call_workers(program, jax.tree.leaves((numbers, operands)), avals, lanes, groups)

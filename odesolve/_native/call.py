@@ -1,6 +1,5 @@
 """Calling a jaxpr as one kernel, from a program that is being lowered."""
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,26 +9,18 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._core.trees import nbytes
 from .._core.types import Leaves
-from .cuda import WARP
 from .graph import Unsupported
 from .kernel import Kernel, build, out_avals
 from .objects import compiled
-from .ptx import libdevice
 from .runtime import TARGET, Calls, attribute
-from .target import CUDA, Target, host
-
-# For all threads together. Where each needs much, fewer of them take the members in turn.
-GPU_SCRATCH_BYTES = 96 * 2**20
+from .target import Target, host
 
 
-def native_target(platform: str = "cpu") -> Target:
+def native_target() -> Target:
     if not host().vector_bytes:
         raise Unsupported("it needs Linux or macOS, on ARM64 or on x86-64 with AVX2")
-    if platform == "cuda" and libdevice() is None:
-        raise Unsupported("it cannot find CUDA's `nvvm/libdevice`, whose parent folder `CUDA_ROOT` may name")
-    return CUDA if platform == "cuda" else host()
+    return host()
 
 
 def is_exported(context: Any) -> bool:
@@ -42,28 +33,21 @@ def is_local(context: Any) -> bool:
     return not is_exported(context) and getattr(context.module_context.axis_context, "num_devices", None) == 1
 
 
-def call(closed: Any, operands: Leaves, platform: str = "cpu") -> Leaves:
-    kernel = build(closed, native_target(platform))
-    if kernel.calls and platform != "cpu":
-        raise Unsupported("on a GPU it cannot call Python")
-    return _launch(kernel, operands, out_avals(closed), 1, platform)
+def call(closed: Any, operands: Leaves) -> Leaves:
+    return _launch(build(closed, native_target()), operands, out_avals(closed), 1)
 
 
-def call_workers(closed: Any, operands: Leaves, rows: Sequence[Any], lanes: int, most: int, platform: str) -> Leaves:
+def call_workers(closed: Any, operands: Leaves, rows: Sequence[Any], lanes: int, most: int) -> Leaves:
     """Run a worker on at `most` so many threads. It fills the outputs, whose types are `rows`."""
-    kernel = build(closed, native_target(platform), lanes, rows)
+    kernel = build(closed, native_target(), lanes, rows)
     if kernel.calls:
         raise Unsupported("a batch on several threads cannot call Python")
-    if platform == "cpu":
-        return _launch(kernel, operands, rows, min(most, os.cpu_count() or 1), platform)
-    # A member's rows are built in scratch, which may therefore be as large as they are.
-    fitting = max(GPU_SCRATCH_BYTES, nbytes(list(rows))) // max(WARP * kernel.scratch, 1)
-    return _launch(kernel, operands, rows, WARP * min(math.ceil(most / WARP), max(fitting, 1)), platform)
+    return _launch(kernel, operands, rows, min(most, os.cpu_count() or 1))
 
 
-def _launch(kernel: Kernel, operands: Leaves, avals: Sequence[Any], workers: int, platform: str) -> Leaves:
-    compiled(kernel.text, platform)
-    scratch = jax.core.ShapedArray((workers, kernel.scratch), np.uint8)
+def _launch(kernel: Kernel, operands: Leaves, avals: Sequence[Any], workers: int) -> Leaves:
+    compiled(kernel.text)
+    scratch = jax.core.ShapedArray((workers * kernel.scratch,), np.uint8)
     values = [*operands, *kernel.constants]
     return _kernel_p.bind(*(values[i] for i in kernel.taken), kernel=kernel, avals=(*avals, scratch), workers=workers)[
         :-1

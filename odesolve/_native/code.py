@@ -66,7 +66,7 @@ class Code:
         return f"v{next(self._numbers)}"
 
     def define(self, instruction: str) -> str:
-        if len(self.lines) - self._began > _LONGEST_BLOCK and not self.target.is_gpu:
+        if len(self.lines) - self._began > _LONGEST_BLOCK:
             self._split()
         name = f"%v{next(self._numbers)}"
         self.lines.append(f"{name} = {instruction}")

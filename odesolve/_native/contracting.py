@@ -74,7 +74,7 @@ def _dot(site: Site, a: Array, b: Array, *addend: Array, labels: Labels, sums_la
     is_routine = (
         out.dtype.kind == "f" and not out.is_sparse and math.prod(sizes.values()) * min(code.lanes, 4) >= LEAST_ROUTINE
     )
-    if sums_lanes or (is_routine and not code.target.is_gpu):
+    if sums_lanes or is_routine:
         adds = any(is_spare(code, x, out.is_varying, site.busy() | reads(a, b)) and code.mask is None for x in addend)
         target = Stored(addend[0].storage, out.shape) if adds else site.empty()  # type: ignore[union-attr]
         if sums_lanes and (code.mask is not None or out.is_varying):

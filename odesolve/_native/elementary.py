@@ -46,7 +46,7 @@ def _pieces(exact: Fraction, dtype: np.dtype, count: int) -> list[float]:
 
 
 def outlined(name: str, fn: Callable[..., Value], *arguments: Value) -> Value:
-    """`fn` as a function of its own that is compiled once."""
+    """`fn` on vectors, as a function of its own that is compiled once."""
     code, dtype, width = arguments[0].code, arguments[0].dtype, max(x.width for x in arguments)
     name, kind = f"{name}.{suffix(dtype, width)}", type_of(dtype, width)
     if name not in code.functions:

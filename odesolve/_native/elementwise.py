@@ -14,7 +14,7 @@ from jax import lax
 
 from .._core.random import quantile, threefry
 from . import elementary
-from .elementary import absolute, libm, outlined
+from .elementary import absolute, libm
 from .power import single_log, single_power, softplus_rest
 from .values import (
     BOOL,
@@ -158,12 +158,6 @@ def _round(x: Value, rounding_method: Any) -> Value:
     return intrinsic("round" if rounding_method == lax.RoundingMethod.AWAY_FROM_ZERO else "roundeven", x)
 
 
-def _threefry(*words: Value, rounds: int, word: int) -> Value:
-    """For a GPU, LLVM 22 would spend minutes on trying to reduce the strength of its chains of additions."""
-    hashed = functools.partial(threefry, rounds=rounds, word=word)
-    return outlined(f"threefry.{rounds}.{word}", hashed, *words) if words[0].code.target.is_gpu else hashed(*words)
-
-
 def _plain(fn: Callable[..., Value]) -> Callable[..., Value]:
     """For a primitive whose parameters change nothing here."""
     return lambda *operands, **_: fn(*operands)
@@ -209,6 +203,6 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {name: _plain(fn) for name, fn in
     "bitcast_convert_type": lambda x, new_dtype: bitcast(x, new_dtype),
     "convert_element_type": convert,
     "integer_pow": _integer_power,
-    "odesolve_threefry": _threefry,
+    "odesolve_threefry": threefry,
     "round": _round,
 }

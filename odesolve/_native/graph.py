@@ -54,7 +54,7 @@ class Var:
     def fits_registers(self, code: Code) -> bool:
         """A loop over long rows is as fast, and far shorter. But it cannot skip zeros."""
         return self.size <= code.limit and (
-            code.width == 1 or self.is_sparse or max(self.shape, default=0) <= 8 * code.width or not self.size
+            code.lanes > 1 or self.is_sparse or max(self.shape, default=0) <= 8 * code.width or not self.size
         )
 
 

@@ -1,4 +1,4 @@
-"""From a jaxpr to the text of an LLVM module."""
+"""From a jaxpr to the text of an LLVM module, whose function `kernel` reads XLA's call frame."""
 
 import contextlib
 import functools
@@ -14,18 +14,20 @@ from . import analysis, arrays
 from .code import Code
 from .contracting import absorb
 from .emitter import Emitter
-from .entry import buffer, module
 from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
-from .memory import Storage
+from .memory import Storage, place_in_scratch
 from .target import Target
 from .translate import INLINED, Translator, part_dtypes
 from .values import F64, TYPES
 from .workers import emit_claim, emit_count, emit_put
 
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
-# The most elements of an array in registers: without lanes, with them, and on a GPU.
-_MOST_ALONE, _MOST_IN_LANES, _MOST_ON_GPU = 128, 32, 64
+# The most elements of an array in registers: without lanes, and with them.
+_LIMITS = 128, 32
+# Where `xla/ffi/api/c_api.h` puts the lists of arguments and results in a call frame, and the data in a buffer.
+_ARGUMENTS, _RESULTS, _DATA = 72, 112, 24
+_ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +47,10 @@ def _refusal(node: Node) -> str | None:
     )
 
 
-def _width(target: Target, lanes: int) -> int:
-    """Of a vector of doubles."""
-    return 1 if lanes > 1 or target.is_gpu else target.vector_bytes // 8
-
-
-def checked_graph(closed: Any, target: Target, lanes: int = 1) -> tuple[Block, list[Any]]:
+def checked_graph(closed: Any, width: int) -> tuple[Block, list[Any]]:
     """With the constants that it takes as operands."""
     require_no_effects(closed)
-    translator = Translator(len(opened(closed)[0].invars), _width(target, lanes), "cuda" if target.is_gpu else "cpu")
+    translator = Translator(len(opened(closed)[0].invars), width)
     analysis.prune(graph := translator.graph(closed))
     for node in sorted(all_nodes(graph), key=lambda node: node.name == "input"):
         if (refusal := _refusal(node)) is not None:
@@ -61,9 +58,20 @@ def checked_graph(closed: Any, target: Target, lanes: int = 1) -> tuple[Block, l
     return graph, translator.passed
 
 
+def _buffer(code: Code, side: str, place: int, name: str | None = None) -> str:
+    name = name or f"%{code.name()}"
+    code.prelude += [
+        f"{name}.entry = getelementptr ptr, ptr %{side}, i64 {place}",
+        f"{name}.buffer = load ptr, ptr {name}.entry",
+        f"{name}.data = getelementptr i8, ptr {name}.buffer, i64 {_DATA}",
+        f"{name} = load ptr, ptr {name}.data",
+    ]
+    return name
+
+
 def _input(code: Code, taken: dict[int, int], node: Node) -> list[arrays.Array]:
     (x,), params = node.outputs, node.params
-    pointer = buffer(code, "arguments", taken.setdefault(params["place"], len(taken)))
+    pointer = _buffer(code, "arguments", taken.setdefault(params["place"], len(taken)))
     storage = Storage(pointer, x.dtype, x.size * params["parts"], is_constant=True)
     return [arrays.Stored(storage, x.shape, None, params["parts"], params["part"])]
 
@@ -73,7 +81,7 @@ def _outputs(code: Code, avals: Sequence[Any]) -> tuple[list[arrays.Stored], lis
     outputs, places = [], []
     for place, aval in enumerate(avals):
         dtypes = part_dtypes(aval)
-        storage = Storage(buffer(code, "results", place), dtypes[0], aval.size * len(dtypes))
+        storage = Storage(_buffer(code, "results", place), dtypes[0], aval.size * len(dtypes))
         outputs += [arrays.Stored(storage, aval.shape, None, len(dtypes), i) for i in range(len(dtypes))]
         places += [place] * len(dtypes)
     return outputs, places
@@ -86,7 +94,7 @@ def _deliver(
     for output, place, x in zip(outputs, places, values, strict=True):
         if isinstance(x, arrays.Stored) and x.storage in code.storages and output.stride == 1:
             code.storages.remove(x.storage)
-            buffer(code, "results", place, x.storage.pointer)
+            _buffer(code, "results", place, x.storage.pointer)
         else:
             arrays.write(code, output, x)
 
@@ -110,17 +118,16 @@ def _without_collections() -> Iterator[None]:
 @_without_collections()
 def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | None = None) -> Kernel:
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
-    graph, constants = checked_graph(closed, target, lanes)
-    width = _width(target, lanes)
+    width = target.vector_bytes // 8 if lanes == 1 else 1
+    graph, constants = checked_graph(closed, width)
     absorb(graph)
     has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
-    width *= 2 if width > 1 and not has_doubles else 1
+    width *= 2 if lanes == 1 and not has_doubles else 1
     if lanes > 1:
         analysis.mark_varying(graph)
     analysis.mark_indexed(graph)
     analysis.mark_live(graph, set())
-    limit = _MOST_ON_GPU if target.is_gpu else _MOST_IN_LANES if lanes > 1 else _MOST_ALONE
-    code, calls, taken = Code(lanes, width, limit, target, has_doubles), list[HostCall](), dict[int, int]()
+    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], target, has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
         "input": functools.partial(_input, code, taken),
@@ -133,4 +140,25 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
         results = Emitter(code, special).run(graph)
         if rows is None:
             _deliver(code, outputs, places, results)
-    return Kernel(*module(code, len(taken), len(avals)), constants, list(taken), calls)
+    return Kernel(*_module(code, len(avals)), constants, list(taken), calls)
+
+
+def _module(code: Code, outputs: int) -> tuple[str, int]:
+    pointers, code.prelude = code.prelude, []
+    size = place_in_scratch(code, code.storages)
+    places, code.prelude = code.prelude, []
+    lines = [
+        *code.declarations,
+        *code.functions.values(),
+        f"attributes #0 = {{ {_ATTRIBUTES} }}",
+        "define ptr @kernel(ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide) #0 {",
+        "start:",
+        f"%arguments.at = getelementptr i8, ptr %frame, i64 {_ARGUMENTS}",
+        "%arguments = load ptr, ptr %arguments.at",
+        f"%results.at = getelementptr i8, ptr %frame, i64 {_RESULTS}",
+        "%results = load ptr, ptr %results.at",
+    ]
+    _buffer(code, "results", outputs, "%scratches")
+    own = f"%scratch = getelementptr [{size} x i8], ptr %scratches, i64 %worker"
+    body = [*pointers, *code.prelude, own, *places, *code.preparations, *code.lines]
+    return "\n".join([*lines, *body, "ret ptr null", "}"]), size

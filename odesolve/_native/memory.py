@@ -85,10 +85,10 @@ def touch(code: Code, storage: Storage) -> None:
     storage.last = next((loop for loop in code.loops if loop.start >= storage.first), now)
 
 
-def place_in_scratch(code: Code, storages: Iterable[Storage], base: str) -> tuple[list[str], int]:
-    """The definitions of their pointers, such that those in use at once do not overlap, and the bytes in all."""
+def place_in_scratch(code: Code, storages: Iterable[Storage]) -> int:
+    """Define their pointers, so that those in use at once do not overlap. Return the bytes that they need."""
     taken: list[tuple[int, int, int]] = []
-    lines, total = [], 0
+    total = 0
     for storage in storages:
         if storage.last is None:
             continue
@@ -99,9 +99,9 @@ def place_in_scratch(code: Code, storages: Iterable[Storage], base: str) -> tupl
             if offset + size > start:
                 offset = max(offset, end)
         taken.append((offset, offset + size, storage.last.end))
-        lines.append(f"{storage.pointer} = getelementptr i8, ptr {base}, i64 {offset}")
+        code.prelude.append(f"{storage.pointer} = getelementptr i8, ptr %scratch, i64 {offset}")
         total = max(total, offset + size)
-    return lines, total
+    return total
 
 
 def lane_numbers(code: Code) -> Value:

@@ -8,13 +8,11 @@ import os
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import llvmlite.binding as llvm
 
-from .ptx import ptx
-from .target import CUDA, Target, host
+from .target import Target, host
 
 _libraries = itertools.count()
 _compiler = ThreadPoolExecutor(1, "odesolve_llvm")
@@ -34,8 +32,6 @@ def optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    if target.is_gpu:
-        return ptx(text)
     machine = target.machine()
     return machine.emit_object(optimised(text, machine))
 
@@ -44,15 +40,15 @@ def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _cached_object_code(text: str, target: Target, folder: str | None) -> bytes:
+def _cached_object_code(text: str, folder: str | None) -> bytes:
     """A file begins with the digest of the rest, since LLVM would abort on a damaged one."""
     if folder is None:
-        return object_code(text, target)
-    path = Path(folder, "odesolve", _digest(f"{llvm.llvm_version_info}{target}{text}".encode()).hex())
+        return object_code(text, host())
+    path = Path(folder, "odesolve", _digest(f"{llvm.llvm_version_info}{host()}{text}".encode()).hex())
     with contextlib.suppress(OSError):
         if (stored := path.read_bytes())[:32] == _digest(stored[32:]):
             return stored[32:]
-    data = object_code(text, target)
+    data = object_code(text, host())
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
@@ -81,14 +77,12 @@ def loaded(data: bytes, *symbols: str) -> llvm.ResourceTracker:
 
 
 @functools.lru_cache(64)
-def compiled(text: str, platform: str) -> Future[Any]:
-    """A loaded library, or PTX for "cuda". It is made on another thread, while JAX goes on tracing."""
-    folder, done = _cache_folder(), Future[Any]()
+def compiled(text: str) -> Future[llvm.ResourceTracker]:
+    """On another thread, while JAX goes on tracing."""
+    folder, done = _cache_folder(), Future[llvm.ResourceTracker]()
 
-    def load() -> Any:
-        if platform == "cuda":
-            return _cached_object_code(text, CUDA, folder)
-        return loaded(_cached_object_code(text, host(), folder), "kernel")
+    def load() -> llvm.ResourceTracker:
+        return loaded(_cached_object_code(text, folder), "kernel")
 
     with contextlib.suppress(RuntimeError):  # Once the main thread has ended, Python starts no other.
         return _compiler.submit(load)

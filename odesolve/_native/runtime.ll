@@ -1,14 +1,12 @@
 ; The FFI handler behind every kernel. The offsets are those of `xla/ffi/api/c_api.h`, version 0.3.
 
-%Instance = type { ptr, ptr, i64, i64 }  ; kernel, its Python function or launch, workers, whether XLA has released it
+%Instance = type { ptr, ptr, i64, i64 }  ; kernel, Python function, workers, whether XLA has released it
 %Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
-%Launch = type { ptr, ptr, i64, i64 }  ; cuLaunchKernel, CUDA's kernel, blocks, threads in each
 %Pieces = type { <3 x ptr>, <3 x i64>, i64, ptr }  ; arrays, their steps, count, routine
 
 @type_id = global i64 0
 @load = global ptr null
 @describe = global ptr null
-@refuse = global ptr null
 @three_numbers = private constant [4 x i8] c"KKK\00"
 @one_object = private constant [4 x i8] c"(O)\00"
 @interrupted = private constant [19 x i8] c"\0AKeyboardInterrupt\00"
@@ -326,59 +324,6 @@ define internal void @divide(ptr %x, ptr %y, ptr %z, i64 %i, i64 %j, i64 %k, i64
   store %Instance %made, ptr %instance
   call ptr @launch(ptr %frame, ptr %instance)
   ret void
-}
-
-; Note where each buffer in the frame's list at `offset` keeps its data. Return the place after the last note.
-define internal ptr @note_buffers(ptr %frame, i64 %offset, ptr %notes) {
-start:
-  %list = getelementptr i8, ptr %frame, i64 %offset
-  %count = load i64, ptr %list
-  %buffers = call ptr @field(ptr %list, i64 16)
-  br label %test
-test:
-  %i = phi i64 [0, %start], [%next, %note]
-  %note.at = getelementptr ptr, ptr %notes, i64 %i
-  %more = icmp slt i64 %i, %count
-  br i1 %more, label %note, label %done
-note:
-  %buffer.at = getelementptr ptr, ptr %buffers, i64 %i
-  %buffer = load ptr, ptr %buffer.at
-  %data.at = getelementptr i8, ptr %buffer, i64 24
-  store ptr %data.at, ptr %note.at
-  %next = add i64 %i, 1
-  br label %test
-done:
-  ret ptr %note.at
-}
-
-; It takes the place of a kernel, and puts one of CUDA's on XLA's stream, with every buffer as a parameter.
-define ptr @on_stream(ptr %frame, ptr %python, ptr %launch.at, ptr %counter, i64 %worker, ptr %divide) {
-  %arguments = alloca [4 x i64]
-  %parameters = alloca [512 x ptr]
-  %missing = call ptr @api(ptr %frame, i64 80, ptr %arguments, i64 32)
-  %has.stream = icmp eq ptr %missing, null
-  br i1 %has.stream, label %queue, label %done
-queue:
-  %stream = call ptr @field(ptr %arguments, i64 24)
-  %rest = call ptr @note_buffers(ptr %frame, i64 56, ptr %parameters)
-  call ptr @note_buffers(ptr %frame, i64 96, ptr %rest)
-  %launch = load %Launch, ptr %launch.at
-  %function = extractvalue %Launch %launch, 0
-  %kernel = extractvalue %Launch %launch, 1
-  %blocks.long = extractvalue %Launch %launch, 2
-  %threads.long = extractvalue %Launch %launch, 3
-  %blocks = trunc i64 %blocks.long to i32
-  %threads = trunc i64 %threads.long to i32
-  %status = call i32 %function(ptr %kernel, i32 %blocks, i32 1, i32 1, i32 %threads, i32 1, i32 1, i32 0, ptr %stream, ptr %parameters, ptr null)
-  %queued = icmp eq i32 %status, 0
-  br i1 %queued, label %done, label %fail
-fail:
-  %refuse = load ptr, ptr @refuse
-  %number = zext i32 %status to i64
-  %error = call ptr @python(ptr %refuse, ptr %frame, i64 %number, ptr null)
-  ret ptr %error
-done:
-  ret ptr %missing
 }
 
 define ptr @execute(ptr %frame) {

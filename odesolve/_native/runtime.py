@@ -6,19 +6,17 @@ keeps an instance for each call, and releases it with the executable. `runtime.l
 
 import base64
 import ctypes
-import functools
 import threading
 import traceback
 import uuid
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NoReturn
 
 import jax
 
-from . import cuda
 from .host import HostCall
 from .objects import compiled, loaded, object_code
 from .target import host
@@ -31,7 +29,7 @@ _Pointer = ctypes.c_void_p
 
 
 class _Instance(ctypes.Structure):
-    _fields_ = (("kernel", _Pointer), ("context", _Pointer), ("workers", _Pointer), ("is_released", _Pointer))
+    _fields_ = (("kernel", _Pointer), ("calls", ctypes.py_object), ("workers", _Pointer), ("is_released", _Pointer))
 
 
 class Calls:
@@ -65,45 +63,30 @@ def attribute(text: str, workers: int, calls: Calls | None) -> str:
     return f"{workers} {calls.key if calls else '-'} {base64.b64encode(zlib.compress(text.encode(), 1)).decode()}"
 
 
-def _on_cpu(text: str, workers: int, calls: Calls | None) -> tuple[_Instance, Any]:
-    library = compiled(text, "cpu").result()
-    return _Instance(library["kernel"], calls and id(calls), workers, 0), (library, calls)
-
-
-def _on_gpu(on_stream: int, text: str, workers: int, _: None) -> tuple[_Instance, Any]:
-    launch = cuda.launch_of(compiled(text, "cuda").result(), workers)
-    return _Instance(on_stream, ctypes.addressof(launch), 1, 0), launch
-
-
-def _load(instantiate: Callable[..., tuple[_Instance, Any]], frame: int, _: int, slot: int) -> None:
-    """`instantiate` also gives what the instance points to."""
+def _load(frame: int, _: int, slot: int) -> None:
     span = _word(_word(frame, _ATTRIBUTES).value).value
     workers, key, packed = ctypes.string_at(_word(span).value, _word(span, 8).value).decode().split()
     if key != "-" and key not in _calls:
         raise RuntimeError(_CALLS_PYTHON)
-    kept = instantiate(zlib.decompress(base64.b64decode(packed)).decode(), int(workers), _calls.get(key))
+    library, calls = compiled(zlib.decompress(base64.b64decode(packed)).decode()).result(), _calls.get(key)
+    instance = _Instance(library["kernel"], calls, int(workers), 0)
     with _lock:
-        _instances[:] = [*(x for x in _instances if not x[0].is_released), kept]
-    _word(slot).value = ctypes.addressof(kept[0])
+        _instances[:] = [*(x for x in _instances if not x[0].is_released), (instance, library)]
+    _word(slot).value = ctypes.addressof(instance)
 
 
-def _register(handler: bytes, platform: str) -> None:
-    """A GPU's plugin holds another XLA, which numbers its types anew. So each platform has its own copy."""
-    hooks, stages = ("describe", "load", "refuse"), ("instantiate", "execute")
-    library = loaded(handler, *hooks, *stages, "on_stream", "release", "type_id")
-    instantiate = _on_cpu if platform == "cpu" else functools.partial(_on_gpu, library["on_stream"])
-    functions = _describe, functools.partial(_load, instantiate), lambda _, status, __: cuda.refuse(status)
-    for name, function in zip(hooks, functions, strict=True):
-        _word(library[name]).value = id(function)
+def _register() -> None:
+    text = resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
+    library = loaded(object_code(text, host()), "describe", "execute", "instantiate", "load", "release", "type_id")
+    _word(library["load"]).value, _word(library["describe"]).value = id(_load), id(_describe)
     type_info = (ctypes.c_size_t * 3)(24, 0, library["release"])
     addresses = {"type_id": library["type_id"], "type_info": ctypes.addressof(type_info)}
-    jax.ffi.register_ffi_type(TARGET, {x: jax.ffi.pycapsule(_Pointer(at)) for x, at in addresses.items()}, platform)  # type: ignore[arg-type]
-    jax.ffi.register_ffi_target(TARGET, {x: jax.ffi.pycapsule(_Pointer(library[x])) for x in stages}, platform)
+    jax.ffi.register_ffi_type(TARGET, {x: jax.ffi.pycapsule(_Pointer(at)) for x, at in addresses.items()})  # type: ignore[arg-type]
+    stages = {x: jax.ffi.pycapsule(_Pointer(library[x])) for x in ("instantiate", "execute")}
+    jax.ffi.register_ffi_target(TARGET, stages, platform="cpu")
     # XLA releases its executables after Python has freed its modules, so these must never be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, functions, type_info, _instances)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _load, _describe, type_info, _instances)))
 
 
 if host().vector_bytes:
-    _handler = object_code(resources.files(__package__).joinpath("runtime.ll").read_text("utf-8"), host())
-    _register(_handler, "cpu")
-    _register(_handler, "CUDA")
+    _register()

@@ -161,7 +161,7 @@ def transposed(code: Code, x: Strided, sizes: Mapping[Label, int], last: Label) 
 
 def straightened(code: Code, x: Array) -> Array:
     """A view that lies across its source's rows is copied in squares, and not read element by element."""
-    if not (isinstance(x, Formula) and x.source and code.width > 1 and x.dtype.kind == "f"):
+    if not (isinstance(x, Formula) and x.source and code.lanes == 1 and x.dtype.kind == "f"):
         return x
     sizes: dict[Label, int] = {axis: size for axis, size in enumerate(x.shape) if size > 1}
     source = strided(code, x, range(len(x.shape)))

@@ -12,13 +12,9 @@ class Target:
     cpu: str
     features: str
 
-    @property
-    def is_gpu(self) -> bool:
-        return self.triple.startswith("nvptx")
-
     @functools.cached_property
     def vector_bytes(self) -> int:
-        """The size of a SIMD register. It is 0 for a GPU, and for a processor or system that is not supported."""
+        """The size of a SIMD register, or 0 for a processor or system that is not supported."""
         features = self.features.split(",")
         if "linux" not in self.triple and "darwin" not in self.triple:
             return 0
@@ -31,17 +27,9 @@ class Target:
         return 16 if self.vector_bytes == 32 else 32
 
     def machine(self) -> llvm.TargetMachine:
-        if self.is_gpu:
-            llvm.initialize_all_targets()
-            llvm.initialize_all_asmprinters()
-            return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=2)
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True
         )
-
-
-# The driver compiles the code of an old GPU for every later one.
-CUDA = Target("nvptx64-nvidia-cuda", "sm_70", "")
 
 
 @functools.cache

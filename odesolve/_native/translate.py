@@ -66,8 +66,8 @@ def instructions(closed: Any, width: int) -> int:
 class Translator:
     """`passed` gathers the constants that the kernel takes after its own operands."""
 
-    def __init__(self, operands: int, width: int, platform: str) -> None:
-        self.builder, self._width, self._operands, self._platform = Builder(), width, operands, platform
+    def __init__(self, operands: int, width: int) -> None:
+        self.builder, self._width, self._operands = Builder(), width, operands
         self.passed: list[Any] = []
         self._places: dict[int, int] = {}
 
@@ -146,7 +146,7 @@ class Translator:
     def _cond(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
         branches, blocks = equation.params["branches"], []
         if (platforms := equation.params.get("branches_platforms")) is not None:
-            chosen = next(i for i, names in enumerate(platforms) if names is None or self._platform in names)
+            chosen = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
             return self._run(branches[chosen], operands[1:])
         for branch in branches:
             with self.builder.scope(), self.builder.block() as block:

@@ -78,18 +78,10 @@ def emit_count(code: Code, _: Node, flag: np.ndarray) -> list[arrays.Array]:
     return [tile_of([convert(intrinsic("ctpop", _bits(_flags(code, flag))), I32)], ())]
 
 
-def _first_claimed(code: Code, count: Value) -> Value:
-    """A GPU's threads share no counter. Each steps over the members of all the others."""
-    if not code.target.is_gpu:
-        return Value(code, code.define(f"atomicrmw add ptr %counter, {count.typed} monotonic"), I64)
-    first = Value(code, code.define("load i64, ptr %counter"), I64)
-    code.do(f"store {(first + count * Value(code, '%workers', I64)).typed}, ptr %counter")
-    return first
-
-
 def emit_claim(code: Code, _: Node, wanted: np.ndarray) -> list[arrays.Array]:
     flags = _flags(code, wanted)
-    first = _first_claimed(code, intrinsic("ctpop", _bits(flags)))
+    count = intrinsic("ctpop", _bits(flags))
+    first = Value(code, code.define(f"atomicrmw add ptr %counter, {count.typed} monotonic"), I64)
     if code.lanes > 1:
         first = first + intrinsic("ctpop", _bits(flags) & ((constant(code, I64, 1) << lane_numbers(code)) - 1))
     return [tile_of([select(flags & (first < NOBODY), convert(first, I32), NOBODY)], ())]

@@ -60,7 +60,7 @@ def agree(found, expected, tolerance):
 def pooled(monkeypatch):
     """For each batch that workers take, whether its lanes share a gradient."""
     flags, run = [], native.call_members
-    monkeypatch.setattr(native, "call_members", lambda *x, **on: flags.append(any(x[5].pooled)) or run(*x, **on))
+    monkeypatch.setattr(native, "call_members", lambda *x: flags.append(any(x[5].pooled)) or run(*x))
     with ode.backend("native"):
         yield flags
 

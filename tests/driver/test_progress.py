@@ -34,7 +34,7 @@ def test_text_shows_each_rise(capsys, t1):
     [
         (jax.vmap, np.array([1.0, 2.0, 5.0]), 1),
         (jax.grad, 2.0, -1),
-        pytest.param(jax.vmap, np.linspace(1, 5, 40_000), 1, marks=pytest.mark.slow),
+        pytest.param(jax.vmap, np.linspace(1, 5, 300), 1, marks=pytest.mark.slow),
         pytest.param(jax.jacfwd, 2.0, -1, marks=pytest.mark.slow),
         pytest.param(lambda f: jax.jit(jax.vmap(jax.grad(f))), np.array([1.0, 2.0]), -1, marks=pytest.mark.slow),
     ],
@@ -46,7 +46,7 @@ def test_one_meter_under_a_transform(capsys, transform, rate, sign):
 
 
 def test_meter_changes_no_result_and_closes_after_a_failure(capsys):
-    # On a GPU, a meter also changes the back end.
+    # A GPU may fuse the two programs differently.
     close(final(1.0), final(1.0, ode.NoProgressMeter()), 0 if jax.default_backend() == "cpu" else 1e-13)
     capsys.readouterr()
     with pytest.raises(Exception, match="maximum number"):

@@ -9,10 +9,9 @@ from jax import lax
 import odesolve as ode
 from odesolve._loop import native
 from tests.common import FAMILIES, close, decay, each, solve
-from tests.native import gpu
 from tests.native.harness import needs_native
 
-pytestmark = gpu.needs_threads if gpu.HAS_CUDA else needs_native
+pytestmark = needs_native
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 3, 131)
 TS = np.array([0, 0.3, 1])
@@ -22,12 +21,7 @@ TS = np.array([0, 0.3, 1])
 def runs(monkeypatch):
     """The arguments of each batch that workers take."""
     runs, run = [], native.call_members
-
-    def noted(*arguments, platform):
-        runs.append((platform, *arguments))
-        return run(*arguments, platform=platform)
-
-    monkeypatch.setattr(native, "call_members", noted)
+    monkeypatch.setattr(native, "call_members", lambda *arguments: runs.append(arguments) or run(*arguments))
     with ode.backend("native"):
         yield runs
     assert runs
@@ -112,7 +106,7 @@ def test_stragglers_among_quick_members(derivative, runs):
     gradients, rows = jax.jit(jax.vmap(derivative(final, has_aux=True)))(w)
     close(gradients, np.cos(w), 1e-6)
     close(rows, np.sin(np.outer(w, TS)), 1e-6)
-    assert all(on == "cuda" or (lanes > 1 and (refills or order)) for on, _, _, _, lanes, refills, *order in runs)
+    assert all(lanes > 1 and (refills or order) for _, _, _, lanes, refills, *order in runs)
 
 
 def test_a_failed_member_spoils_no_other():

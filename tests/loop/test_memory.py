@@ -11,7 +11,7 @@ import pytest
 import odesolve as ode
 from odesolve._loop import lockstep, ops, tape
 from tests.common import close, decay, mesh_of_two, solve
-from tests.native import gpu
+from tests.loop.lockstep import as_on_an_accelerator
 
 slow = pytest.mark.slow
 RATES = np.random.default_rng(0).uniform(0.1, 3, 131)
@@ -23,8 +23,7 @@ RATES = np.random.default_rng(0).uniform(0.1, 3, 131)
     [
         pytest.param(contextlib.nullcontext, True, id="vmap(grad)"),
         pytest.param(contextlib.nullcontext, False, id="grad(vmap)"),
-        pytest.param(gpu.threads, True, id="vmap(grad) in threads", marks=gpu.needs_threads),
-        pytest.param(gpu.lockstep, True, id="vmap(grad) in lockstep"),
+        pytest.param(as_on_an_accelerator, True, id="vmap(grad) in lockstep"),
         pytest.param(lambda: ode.backend("xla"), False, id="grad(vmap) under XLA"),
     ],
 )
@@ -38,7 +37,7 @@ def test_long_gradients_recompute_and_memory_counts_the_batch(form, is_inside):
         close(gradient(RATES) / 300, np.cos(300 * RATES), 1e-5)
         compiled = gradient.lower(np.ones(10**5)).compile()
     # In lockstep an accelerator takes a share of its memory, as it is idle with few members.
-    is_shared = jax.default_backend() != "cpu" and "odesolve_kernel" not in compiled.as_text()
+    is_shared = jax.default_backend() != "cpu"
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27 + is_shared * tape.room_for_sweep()
 
 

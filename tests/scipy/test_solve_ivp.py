@@ -15,7 +15,6 @@ import odesolve as ode
 from odesolve import solve_ivp
 from odesolve._scipy import eager, stretches
 from tests.common import close, decay, run_in_child
-from tests.native import gpu
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-10}
 SLOW = pytest.mark.slow
@@ -355,7 +354,7 @@ def test_without_a_cpu_platform(platform, dtype):
                 raise RuntimeError("Unknown backend cpu")
             return local_devices()
 
-        if {gpu.HAS_CUDA}:
+        if {jax.default_backend() == "gpu"}:
             jax.config.update("jax_platforms", "cuda")
         else:
             jax.local_devices = no_cpu
