@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow test-core test-xla test-install lint docs bench report accelerator
+.PHONY: demo test test-slow test-core test-xla test-lockstep test-install lint docs bench report accelerator
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,11 @@ test-core: $(READY)
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow" \
 		tests/adjoints tests/control tests/driver tests/events tests/solvers tests/stiff tests/stochastic
+
+# Batches, as a GPU or a TPU runs them.
+test-lockstep: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --lockstep -m "not slow" -k "(batch or vmap or member) and not Lanes" \
+		tests/adjoints tests/api tests/driver/test_events.py tests/events tests/stiff tests/stochastic
 
 # The README's example, from a wheel and from a git URL, each in an empty environment outside the checkout.
 test-install: $(READY)
