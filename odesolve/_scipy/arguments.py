@@ -83,7 +83,7 @@ def as_numbers(name: str, value: Any) -> Any:
         return value.copy()
     try:
         x = jnp.asarray(value) if is_traced(*jax.tree.leaves(value)) else np.asarray(value)
-        x = np.array(x.tolist()) if x.dtype == object else x
+        x = np.array([1.0 * y for y in x.ravel()]).reshape(x.shape) if x.dtype == object else x
     except (TypeError, ValueError):
         x = np.asarray(None)
     if not (x.dtype.kind in "biufc" or jnp.issubdtype(x.dtype, jnp.floating)):

@@ -9,7 +9,7 @@ import numpy as np
 from .._core.checks import show
 from .._core.errors import InputError
 from .._core.trees import real_dtype
-from .recording import as_array_like
+from .recording import as_array_like, as_python
 
 Fn = Callable[..., Any]
 
@@ -51,10 +51,22 @@ def jacobian(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
     return _fitted("jac", fn(t, y, *args) if callable(fn) else fn, y.shape * 2, y)
 
 
+def lsoda_field(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return _fitted("fun", _as_lsoda_calls(True, fn, t, y, args), y.shape, y)
+
+
+def _as_lsoda_calls(is_t_first: bool, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    """Its time is Python's float, whose comparisons add up as integers. But it seldom lands on a pole at the end."""
+    try:
+        return fn(as_python(t), y, *args) if is_t_first else fn(y, as_python(t), *args)
+    except ZeroDivisionError:
+        return fn(t, y, *args) if is_t_first else fn(y, t, *args)
+
+
 def odeint_field(is_t_first: bool, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
-    return _fitted("func", fn(t, y, *args) if is_t_first else fn(y, t, *args), y.shape, y)
+    return _fitted("func", _as_lsoda_calls(is_t_first, fn, t, y, args), y.shape, y)
 
 
 def odeint_jacobian(is_t_first: bool, is_transposed: bool, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
-    matrix = _fitted("Dfun", fn(t, y, *args) if is_t_first else fn(y, t, *args), y.shape * 2, y)
+    matrix = _fitted("Dfun", _as_lsoda_calls(is_t_first, fn, t, y, args), y.shape * 2, y)
     return matrix.T if is_transposed else matrix

@@ -24,7 +24,7 @@ class Checker:
     def __call__(self, rows: np.ndarray, is_last: bool) -> None:
         rows, start = self._chosen(rows, is_last), VALUES + len(self._binder.given.y0)
         points = list(zip(rows[:, TIME].real, rows[:, VALUES:start], strict=True))
-        for source, (function, _, uses_jax, _) in self._binder.compiled.values() if points else ():
+        for source, (function, _, uses_jax, *_) in self._binder.compiled.values() if points else ():
             program = function.program
             compiled, start = rows[:, start : start + program.size], start + program.size
             if not (uses_jax and program.is_checked):  # JAX takes long for each operation outside `jit`.

@@ -71,6 +71,16 @@ class _Occurrences:
                 self._add(index, self._job.given.t0, self._job.given.y0)
         self.at_zero = []
 
+    def _add_end(self, last: Stretch) -> None:
+        """Events at one time take a step each, and after the end there is none."""
+        has_fired = [bool(rows) and rows[-1][0] >= last.t for rows in self.found]
+        for index, source in enumerate(self._binder.events if any(has_fired) else ()):
+            before, now = (
+                self._binder.call(source, self._job.sign * t, last.y) for t in (np.nextafter(last.t, -np.inf), last.t)
+            )
+            if not has_fired[index] and now == 0 and before * self._stops[index].direction <= 0:
+                self._add(index, last.t, last.y)
+
     def add(self, stretch: Stretch) -> None:
         if self.at_zero and stretch.t > self._job.given.t0:
             self._add_start(stretch)
@@ -82,6 +92,8 @@ class _Occurrences:
                 self._add(index, t, y)
         elif stretch.code == _STOPPED:
             self._add(stretch.counts["fired"], stretch.t, stretch.y)
+        if stretch.code == SUCCESS and stretch.t >= self._job.given.t1:
+            self._add_end(stretch)
 
 
 class Run:
@@ -207,7 +219,7 @@ def _attempt(binder: Binder, functions: Functions, is_dense: bool) -> Run | None
         return None
     raising = [name for name, (_, recorded) in binder.compiled.items() if recorded.may_raise]
     if raising and code not in (SUCCESS, _STOPPED, _UNFINISHED):
-        binder.call_back(raising[0], "the solve failed, perhaps where it raises an exception")
+        binder.call_back(raising[0], "it can raise an exception, and the compiled solve failed")
         return None
     return run
 

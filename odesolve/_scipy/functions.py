@@ -10,8 +10,22 @@ from .._core.trees import real_dtype
 from . import callers
 from .arguments import Arguments
 from .host import Guest, on_host_with_tracers
-from .recording import Caller, Function, Recorded, SideEffectError, TooManyPathsError, UntraceableError, record
+from .recording import (
+    Caller,
+    Function,
+    Recorded,
+    SideEffectError,
+    TooManyPathsError,
+    UntraceableError,
+    place_of,
+    record,
+)
 from .tracing import traced_by_jax
+
+_WRITES_STATE = (
+    "it writes to its `y`. That changes what it returns, but never the solution's state, which some of SciPy's methods "
+    "let it do. Work on `y.copy()`. To change the state, stop at an event and solve on, or use `nonnegative=True`."
+)
 
 
 class Stop(NamedTuple):
@@ -90,9 +104,8 @@ class Binder:
         except SideEffectError:
             if not self.is_eager:
                 raise
-        self.call(
-            source, self.given.t0, self.given.y0
-        )  # What only a first call does, such as filling a cache, is harmless.
+        # What only a first call does, such as filling a cache, is harmless.
+        self.call(source, self.given.t0, self.given.y0)
         return record(source.caller, source.fn, self.args, self.given.y0)
 
     def _compiled(self, source: Source) -> Recorded:
@@ -113,13 +126,16 @@ class Binder:
     def _try_to_compile(self, source: Source) -> None:
         if source.name not in self.reasons and source.name not in self.compiled:
             try:
-                self.compiled[source.name] = source, self._compiled(source)
+                recorded = self._compiled(source)
             except UntraceableError as error:
                 self.reasons[source.name] = str(error)
+                return
+            self.compiled[source.name] = source, recorded
+            if recorded.writes_state:
+                warn(f"For `{source.name}`: {place_of(source.fn)}{_WRITES_STATE}")
 
     def call_back(self, name: str, reason: str) -> None:
-        del self.compiled[name]
-        self.reasons[name] = reason
+        self.reasons[name] = place_of(self.compiled.pop(name)[0].fn) + reason
 
     def _function(self, source: Source) -> Function:
         if source.name in self.compiled:
@@ -134,10 +150,9 @@ class Binder:
 
     def _call_back_readers(self) -> None:
         """A function that is called back may change anything."""
-        for name in [
-            name for name, (_, x) in self.compiled.items() if x.reads_outside and self.reasons and self.is_eager
-        ]:
-            self.call_back(name, f"it reads what `{next(iter(self.reasons))}` could change")
+        if self.reasons and self.is_eager:
+            for name in [name for name, (_, x) in self.compiled.items() if x.reads_outside]:
+                self.call_back(name, f"it reads what `{next(iter(self.reasons))}` could change")
 
     def functions(self) -> Functions:
         """A compiled field has an exact Jacobian of its own."""

@@ -90,7 +90,8 @@ def solve_ivp(
     if not (args is None or hasattr(args, "__iter__")) or getattr(args, "shape", None) == ():
         raise ArgsError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
     listed = None if events is None else list(events) if isinstance(events, list | tuple) else [events]
-    field = "fun", callers.vectorized if vectorized else callers.field, fun
+    is_lsoda = getattr(method, "__name__", method if isinstance(method, str) else None) == "LSODA"
+    field = "fun", callers.vectorized if vectorized else callers.lsoda_field if is_lsoda else callers.field, fun
     # With a band, LSODA's `jac` is packed. Differences over the band take few calls.
     jac = "jac", callers.jacobian, options.get("jac") if options.get("lband") is options.get("uband") is None else None
     args = () if args is None else tuple(args)

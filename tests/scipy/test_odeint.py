@@ -98,3 +98,18 @@ def test_under_transforms():
 def test_bad_input(options, words):
     with pytest.raises(ValueError, match=words):
         odeint(**{"func": pendulum, "y0": [1, 0], "t": [0, 1], "args": (0.1,)} | options)
+
+
+def test_the_time_is_pythons_float():
+    def stairs(y, t):
+        return [(t > 1) + (t > 2) + np.exp(-1 / (3 - t) ** 2) * 0]
+
+    close(odeint(stairs, 0, [0, 3])[1], 3)
+
+
+@slow
+def test_the_gradient_of_a_tank_that_runs_dry():
+    def total(inflow):
+        return odeint(lambda y, t: (inflow if t < 3 else 0) - np.sqrt(max(y[0], 0)), 1, [0, 3, 6]).sum()
+
+    close(jax.grad(total)(1.0), 2 * (1 - np.exp(-1.5)), 1e-4)

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import itertools
 import logging
 import math
 import operator
@@ -143,12 +144,33 @@ def local_import(t, y):
 
 
 def by_type(t, y):
-    assert isinstance(y, np.ndarray) and isinstance(t, float | int) and np.isscalar(t) and y.dtype == float
+    assert (
+        isinstance(y, np.ndarray)
+        and type(y) is np.ndarray
+        and isinstance(t, float | int)
+        and np.isscalar(t)
+        and y.dtype == float
+    )
     try:
         with np.errstate(divide="ignore"):
             return math.cos(y[0]) * np.ones(np.shape(y))
     except TypeError:
         return 0 * y
+
+
+def python_numbers(t, y):
+    wave = math.sin(3 * t)
+    count = (wave > 0) + (float(y[0]) > 0.2) + (y[1].item() > 0) + ~(math.cos(t) > 0)
+    return [count, (wave > 0) - (wave < 0), (y[0] > 0) + (wave > 0), isinstance(round(t), int) + (type(wave) is float)]
+
+
+def with_handlers(t, y):
+    try:
+        return math.sqrt(y[0]) / math.floor(t) * TABLE[int(3 * t)] * INTERPOLANTS["linear"](t + 1) * y
+    except ValueError:
+        return -y
+    except (IndexError, ZeroDivisionError):
+        return 2 * y
 
 
 class Mode(enum.Enum):
@@ -199,7 +221,7 @@ SPARSE, SCATTERED = scipy.sparse.diags([1.0, -2, 1], [-1, 0, 1], (4, 4)), scipy.
 VECTORISED = np.vectorize(lambda x: x if x > 0 else math.sin(x))
 FUNCTIONS = {
     **{x.__name__: x for x in (filled_in, through_views, aliases, masked, loops, branches, incomplete)},
-    **{x.__name__: x for x in (local_import, by_type)},
+    **{x.__name__: x for x in (local_import, by_type, python_numbers, with_handlers)},
     "arithmetic": lambda t, y: (2 - y) / (3 + t) * +(y**2) - 2**y + abs(y) ** 1.5 + y % 0.7 + y // 0.9 - 1 / (y + 9),
     "ufuncs": lambda t, y: np.tanh(y) + np.arctan2(y, t) + np.hypot(y, 1) + np.maximum(y, 0) + np.heaviside(y, 0.5),
     "math": lambda t, y: [math.log(t, 2), math.atan2(*y[:2]), math.erf(y[2]) + math.gamma(t), math.floor(t) * math.pi],
@@ -229,6 +251,8 @@ FUNCTIONS = {
     "sparse matrix": lambda t, y: (SPARSE.tocsc() * np.stack([y, t * y], 1)).sum(1),
     "jax": lambda t, y: jnp.array([jnp.sin(t), np.cos(t), *jax.nn.softplus(y[2:])]).at[1].add(1 if t > 2 else y[0]),
     "operator": lambda t, y: functools.reduce(operator.mul, y) * np.ones(4) + list(map(math.exp, y)),
+    "doses": lambda t, y: sum(math.exp(d - t) for d in np.linspace(0.1, 3.9, 12) if t >= d) * y,
+    "floors": lambda t, y: np.sqrt(2 * np.maximum(y, 0)) + max(y[0], 0) ** 0.3 + np.poly1d([1, 2, 3])(t),
     "one number": lambda t, y: t * y[0],
 }
 
@@ -343,6 +367,7 @@ EFFECTS = {
     "an attribute": lambda t, y, model=Model(A): setattr(model, "last", t),
     "a print": lambda t, y: print(t),
     "logging": lambda t, y: logging.getLogger("model").warning("called"),
+    "an iterator": lambda t, y, numbers=itertools.count(): next(numbers),
     "the clock": lambda t, y: time.time(),
     "random": lambda t, y: random.random(),
     "np.random": lambda t, y: np.random.rand(),
@@ -377,6 +402,7 @@ def caught(t, y):
         (caught, 2, "calls `jv`"),
         (lambda t, y: [1, 2, 3, 4, 5][int(t)] * y, 0, "indexes with"),
         (lambda t, y: np.linalg.eigvals(np.diag(y)), 0, "calls `eigvals`"),
+        (lambda t, y: {0: 1, 1: 2}[int(t)] * y, 0, "looks up in a dictionary"),
         (lambda t, y: y * len(y[y > 0]), 0, "length of an array"),
         (lambda t, y: np.pad(y[1:], (0, 1), lambda *_: None) + np.unique(y), 0, "`unique`"),
     ],

@@ -91,7 +91,7 @@ def test_a_field_that_reads_what_an_event_changes_is_called_back():
             heater["power"] = 0
         return 1
 
-    with pytest.warns(UserWarning, match=r"events\[0\].*changes a variable.*`fun`: it reads what"):
+    with pytest.warns(UserWarning, match=r"events\[0\].*changes a variable.*`fun`: .* it reads what"):
         result = solve_ivp(
             lambda t, y: [heater["power"] - y[0]], (0, 2), [0], "RK45", events=thermostat, max_step=0.005
         )
@@ -252,3 +252,21 @@ def test_progress(wrap, capfd):
     close(wrap(lambda y0: solve(y0).y)(np.ones(1)), np.exp(-1))
     jax.effects_barrier()
     assert capfd.readouterr().err.endswith("100%\n")
+
+
+def test_a_function_that_writes_to_the_state_is_told_that_it_changes_nothing():
+    def clamped(t, y):
+        y[0] = min(y[0], 1)
+        return [y[0]]
+
+    with pytest.warns(UserWarning, match=r"test_scripts.py:\d+ it writes to its `y`"):
+        close(solve_ivp(clamped, (0, 2), [1], "RK45").y[0, -1], 3)
+
+
+@slow
+def test_two_events_at_the_end_and_a_huge_integer():
+    first, second = (lambda t, y: t - 1), (lambda t, y: 1 - t)
+    second.terminal = True
+    result = solve_ivp(lambda t, y: -y, (0, 1), [10**24], "RK45", events=[first, second], **TIGHT)
+    assert result.status == 1
+    close([*np.ravel(result.t_events), result.y[0, -1]], [1, 1, 1e24 / np.e])

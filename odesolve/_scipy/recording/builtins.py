@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import operations
-from .values import Array, Scalar, StandIn, Value
+from .values import Array, Scalar, StandIn, Value, as_python
 
 # These do more than compute, or would see through the stand-ins.
 REFUSED = frozenset("breakpoint eval exec exit input open print quit".split())  # noqa: SIM905
@@ -32,7 +32,7 @@ class NumberType(StandIn):
         if not any(isinstance(x, Value) and not x.node.is_known for x in args):
             return self._original(*map(operations.plain, args))
         x = args[0] + 1j * args[1] if len(args) == 2 else args[0]
-        return (x if issubclass(self._original, np.generic) else x.item()).astype(self._original)
+        return x.astype(self._original) if issubclass(self._original, np.generic) else x.astype(self._original).item()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
@@ -51,7 +51,9 @@ class NumberType(StandIn):
 
 def _as_in_scipy(x: Any) -> Any:
     """An object of the type that a call from SciPy would have."""
-    return x.like if type(x) is Array else x.like[()] if type(x) is Scalar else operations.revealed(x)
+    if type(x) is Scalar:
+        return x.like.item() if x.is_python else x.like[()]
+    return x.like if type(x) is Array else operations.revealed(x)
 
 
 def _isinstance(x: Any, kinds: Any) -> bool:
@@ -66,9 +68,10 @@ def _extreme(builtin: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., Any]
             return ufunc.reduce(args[0])
         items = list(args[0]) if len(args) == 1 else args
         is_plain = not options and all(isinstance(x, Scalar | int | float | np.number) for x in items)
-        return (
-            functools.reduce(ufunc, items) if is_plain and operations.is_unknown(items) else builtin(items, **options)
-        )
+        if not (is_plain and operations.is_unknown(items)):
+            return builtin(items, **options)
+        found = functools.reduce(ufunc, items)
+        return as_python(found) if all(getattr(x, "is_python", not isinstance(x, np.number)) for x in items) else found
 
     return extreme
 
@@ -85,7 +88,7 @@ class _Super:
         return self._find(name)
 
 
-def stand_in_super(view: Any, *args: Any) -> Any:
+def _super(view: Any, *args: Any) -> Any:
     if not args:
         frame = sys._getframe(1)
         args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
@@ -103,5 +106,6 @@ REPLACED: dict[Any, Any] = {
     max: _extreme(max, np.maximum),
     min: _extreme(min, np.minimum),
     sum: _sum,
-    type: lambda x: type(_as_in_scipy(x)),
 }
+# These take the `View` first.
+WITH_VIEW: dict[Any, Callable[..., Any]] = {super: _super, type: lambda view, x: view(type(_as_in_scipy(x)))}

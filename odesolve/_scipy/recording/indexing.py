@@ -39,7 +39,7 @@ def element(recording: Recording, node: Node, place: int) -> Any:
 def as_element(value: Any, dtype: np.dtype) -> Any:
     """`None` if it is no scalar."""
     if type(value) is values.Scalar:
-        return value if value.node.like is DOUBLE and dtype == DOUBLE.dtype else value.astype(dtype)
+        return value.copy() if value.node.like is DOUBLE and dtype == DOUBLE.dtype else value.astype(dtype)
     return dtype.type(value) if isinstance(value, int | float | np.generic) else None
 
 
@@ -104,12 +104,22 @@ class _Slice(NamedTuple):
         write(self.base, self.index, operations.value_of(self.base.recording, node))
 
 
+def _require_inside(array: "values.Value", index: Any) -> None:
+    if not isinstance(index, values.Value):
+        array.recording.refuse("could catch the error of an index that depends on `t` or `y`, beside other indices")
+    if np.any((index < -array.shape[0]) | (index >= array.shape[0])):
+        raise IndexError
+
+
 def read(array: "values.Value", index: Any) -> Any:
     if masks.is_mask(array, index):
         return masks.selected(array, index)
     recording, (arguments, nodes), node = array.recording, _parsed(array.recording, index), array.node
     like = np.asarray(node.like if node.is_known else array.like)[filled(arguments, map(operations.placeholder, nodes))]
-    recording.may_raise |= not all(x.is_known for x in nodes)
+    if not all(x.is_known for x in nodes):
+        recording.may_raise = True
+        if recording.catches:
+            _require_inside(array, index)
     value = operations.result(recording, _read, [node, *nodes], like, arguments)
     if nodes or type(value) is not values.Array or type(array) is not values.Array:
         return value

@@ -12,8 +12,8 @@ import numpy as np
 
 from . import constructors, operations, sparse, splines
 from .graph import SideEffectError
-from .rules import FUNCTIONS, MATH, SPECIAL_MATH
-from .values import StandIn, Value
+from .rules import FUNCTIONS, MATH, MATH_ERRORS, SPECIAL_MATH
+from .values import StandIn, Value, as_python
 
 # Their functions compute from their arguments alone, other than those that these words name.
 LIBRARIES = frozenset("cmath dataclasses equinox jax jaxlib math numpy odesolve pandas scipy sympy".split())  # noqa: SIM905
@@ -74,6 +74,10 @@ class Foreign(StandIn):
                 return self._call_of_math(home[0], name, args, options)
             if splines.is_interpolant(fn):
                 return splines.interpolated(recording, fn, *args, **options)
+            if isinstance(fn, np.poly1d):
+                return operations.function(recording, np.polyval, (fn.coeffs, *args), options)
+            if home[:2] == ["scipy", "integrate"] and name == "trapezoid":
+                return operations.function(recording, np.trapezoid, args, options)
             if home[:2] == ["scipy", "linalg"] and name in _SCIPY_AS_NUMPY:
                 return operations.function(recording, _SCIPY_AS_NUMPY[name], args, options)
             if home[:2] == ["scipy", "fft"] and hasattr(np.fft, name):
@@ -83,17 +87,18 @@ class Foreign(StandIn):
         return self._view.made(operations.foreign(recording, fn, args, options))
 
     def _call_of_math(self, module: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Outside its domain it gives NaN, unless the function may catch the error."""
         recording = self._view.recording
-        args = tuple(
-            operations.own(recording, x) + 0j if module == "cmath" else operations.own(recording, x) for x in args
-        )
+        args = tuple([operations.own(recording, x) for x in args])
+        if module == "cmath":
+            args = tuple(x + 0j for x in args)
+        elif recording.catches and name in MATH_ERRORS and MATH_ERRORS[name][1](*args):
+            raise MATH_ERRORS[name][0]
         if name in SPECIAL_MATH:
-            return operations.of_jax(recording, SPECIAL_MATH[name], args, options)
-        return (
-            MATH[name](*args, **options)
-            if name in MATH
-            else operations.foreign(recording, self._original, args, options)
-        )
+            return as_python(operations.of_jax(recording, SPECIAL_MATH[name], args, options))
+        if name in MATH:
+            return as_python(MATH[name](*args, **options))
+        return operations.foreign(recording, self._original, args, options)
 
     def _call_of_jax(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """What NumPy has too is recorded as NumPy's. A function of the user's that JAX has wrapped is left to JAX."""

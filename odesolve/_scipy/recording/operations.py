@@ -62,7 +62,11 @@ def own(recording: Recording, x: Any) -> Any:
     """NumPy's or JAX's array as one of ours. Anything else stays as it is."""
     if isinstance(x, jax.core.Tracer):
         node = recording.tracers.setdefault(id(x), Node(TRACER, (), x))
-        return values.Array(recording, node, np.zeros(*kind(node))) if x.shape else values.Scalar(recording, node)
+        if x.shape:
+            return values.Array(recording, node, np.zeros(*kind(node)))
+        return values.as_python(values.Scalar(recording, node)) if x.weak_type else values.Scalar(recording, node)
+    if isinstance(x, values.StandIn) and hasattr(type(x._original), "__array__"):  # Such as a column of a table.
+        x = np.asarray(x._original)
     if isinstance(x, jax.Array):
         x, recording.uses_jax = np.asarray(x)[()], True
     return values.Array(recording, known(recording, x)) if type(x) is np.ndarray and x.dtype.kind in "biufc" else x
@@ -227,7 +231,7 @@ class _View(NamedTuple):
 def _as_arrays(recording: Recording, fn: Any, place: Any, x: Any) -> Any:
     """JAX takes no list in place of an array."""
     if type(x) not in (list, tuple, range):
-        return revealed(x)
+        return revealed(own(recording, x))
     if fn in OF_SEQUENCES and place in range(OF_SEQUENCES[fn]):
         return [constructors.array(recording, part) for part in x]
     is_option = place != 0 and fn not in OF_ARRAYS and all(isinstance(i, int | np.integer) for i in jax.tree.leaves(x))
@@ -240,46 +244,46 @@ def function(recording: Recording, fn: Any, args: Sequence[Any], options: dict[s
     if fn in constructors.BY_NUMPY:
         return constructors.BY_NUMPY[fn](recording, *args, **options)
     if "out" in options:
-        return _into(
-            recording, options["out"], function(recording, fn, args, {k: x for k, x in options.items() if k != "out"})
-        )
+        out, options = options["out"], {name: x for name, x in options.items() if name != "out"}
+        return _into(recording, out, function(recording, fn, args, options))
     if fn not in FUNCTIONS or (fn is np.where and len(args) == 1):
         return foreign(recording, fn, args, options)
     return call(recording, fn, FUNCTIONS[fn], args, options)
 
 
-def call(recording: Recording, fn: Any, rule: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    """`fn` gives the result on NumPy's arrays, and `rule` on JAX's."""
-    args = [_as_arrays(recording, fn, i, x) for i, x in enumerate(args)]
-    options = {name: _as_arrays(recording, fn, name, x) for name, x in options.items()}
-    nodes, placeholders = list[Node](), list[Any]()
+def _parsed(recording: Recording, fn: Any, arguments: Any) -> tuple[Hashable, list[Node], list[Any]]:
+    """The template of a call, its operands, and their placeholders."""
+    nodes, placeholders, most = list[Node](), list[Any](), LEADING_OPERANDS.get(fn, np.inf)
 
     def operand(x: Any) -> Node | None:
-        is_array = isinstance(x, values.Value | np.ndarray | jax.Array)
         if not (
-            is_array or (isinstance(x, float | complex | np.inexact) and len(nodes) < LEADING_OPERANDS.get(fn, 1e9))
+            isinstance(x, values.Value | np.ndarray)
+            or (isinstance(x, float | complex | np.inexact) and len(nodes) < most)
         ):
             return None
         node = node_of(recording, x)
         placeholders.append(x.like if type(x) is values.Array and not node.is_known else placeholder(node))
         return node
 
-    arguments = template((args, options), operand, nodes)
+    slots = template(arguments, operand, nodes)
     if fn in INVERTING and not nodes[0].is_known:
         placeholders[0] = np.ones_like(placeholders[0]) * np.eye(*placeholders[0].shape[-2:], dtype=np.bool_)
-    found = _called(Call(fn, arguments, None), *placeholders)
+    return slots, nodes, placeholders
+
+
+def call(recording: Recording, fn: Any, rule: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """`fn` gives the result on NumPy's arrays, and `rule` on JAX's."""
+    args = [_as_arrays(recording, fn, i, x) for i, x in enumerate(args)]
+    options = {name: _as_arrays(recording, fn, name, x) for name, x in options.items()}
+    slots, nodes, placeholders = _parsed(recording, fn, (args, options))
+    found, base = _called(Call(fn, slots, None), *placeholders), args[0] if args else None
 
     def output(like: Any, place: int | None) -> Any:
-        if like is placeholders[0] if placeholders and type(args[0]) is values.Array else False:
-            return args[0]
-        value = result(recording, _called, nodes, like, how := Call(rule, arguments, place))
-        if (
-            type(value) is values.Array
-            and args
-            and type(args[0]) is values.Array
-            and np.may_share_memory(like, placeholders[0])
-        ):
-            return values.Array(recording, value.node, like, _View(args[0], fn, how, nodes[1:]))
+        if type(base) is values.Array and like is placeholders[0]:
+            return base
+        value = result(recording, _called, nodes, like, how := Call(rule, slots, place))
+        if type(value) is type(base) is values.Array and np.may_share_memory(like, placeholders[0]):
+            return values.Array(recording, value.node, like, _View(base, fn, how, nodes[1:]))
         return value
 
     return type(found)(map(output, found, range(len(found)))) if type(found) in (list, tuple) else output(found, None)

@@ -43,18 +43,19 @@ class Recording:
     Attributes:
         refusal: Why it cannot be recorded. The function may have caught the exception.
         may_raise: Whether some point makes the function raise. The graph gives NaN there.
+        catches: Whether its code has a `try`, so that an error of `math` or of an index must be a branch.
         literals: The numbers that are written in the function's code.
     """
 
     def __init__(self) -> None:
         self.refusal: UntraceableError | None = None
-        self.may_raise = self.uses_jax = self.reads_outside = False
+        self.may_raise = self.uses_jax = self.reads_outside = self.catches = False
         self.literals: set[Any] = set()
         self.tracers: dict[int, Node] = {}
         self._nodes: list[Node] = []
         self._forks: list[_Fork] = []
         self._choices: list[bool] = []
-        self._answers: dict[Hashable, bool] = {}
+        self._answers: dict[Any, bool] = {}
         self._count = self._paths = 0
         self._errors: list[Exception] = []
 
@@ -72,10 +73,23 @@ class Recording:
             self.refuse("does other things when it is run again", SideEffectError)
         return nodes[place]
 
+    def _implied(self, asked: Any) -> bool | None:
+        """`t < 3` holds if `t < 2` does, and so on: a looser bound holds too, and a tighter one fails too."""
+        if type(asked) is not tuple:
+            return None
+        for other, answer in self._answers.items():
+            for i, sign in ((0, 1), (1, -1)) if type(other) is tuple else ():
+                new, old = asked[1 - i], other[1 - i]
+                if asked[i] is other[i] and type(new) is type(old) is float and (sign * (new - old) > 0) == answer:
+                    return answer
+        return None
+
     def decide(self, condition: Node) -> bool:
         if kind(condition)[1].kind != "b":
             condition = self.add(ufunc_rule(np.not_equal), (condition, Node(LITERAL, (), 0)), FLAG)
         asked, is_opposite = question(condition)
+        if asked not in self._answers and (implied := self._implied(asked)) is not None:
+            return implied != is_opposite
         if asked not in self._answers:
             if len(self._forks) == len(self._choices):
                 self._choices.append(True)

@@ -15,6 +15,7 @@ from ..._core.closure import Converted, closure_convert
 from ..._core.trees import cast, real_dtype
 from ..._core.types import Leaves
 from .graph import BRANCH, DOUBLE, LITERAL, NUMBER, STATE, TIME, TRACER, Node, in_order, kind
+from .rules import FLOORS, OF_FLOORED
 
 _DOUBLE = (), np.dtype(float)
 
@@ -59,13 +60,23 @@ def function_of(result: Node) -> Function:
     return Function(_program(tuple(lines)), np.concatenate([scalars, *arrays], dtype=float), tracers)
 
 
+def _with_flat_roots(lines: list[Line]) -> list[Line]:
+    floored = set[int]()
+    for i, line in enumerate(lines):
+        if getattr(line.options, "rule", line.op) in (*FLOORS, BRANCH) or not floored.isdisjoint(line.args):
+            floored.add(i)
+        if line.op in OF_FLOORED and line.args[0] in floored and line.kind[1].kind == "f":
+            lines[i] = line._replace(op=OF_FLOORED[line.op])
+    return lines
+
+
 class Program:
     """Its numbers are its scalars, and then the elements of its arrays."""
 
     is_on_host, is_recorded = False, True
 
     def __init__(self, lines: Sequence[Any]) -> None:
-        self._lines = [Line(*x) for x in lines]
+        self._lines = _with_flat_roots([Line(*x) for x in lines])
         self.size, self._has_rules = math.prod(self._lines[-1].kind[0]), False
         self._conditions = [i for i, x in enumerate(self._lines) if x.args and x.kind[1].kind in "biu"]
         self._traces: dict[Hashable, tuple[Converted, Leaves]] = {}

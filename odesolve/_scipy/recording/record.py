@@ -23,19 +23,19 @@ class Recorded(NamedTuple):
     may_raise: bool
     uses_jax: bool
     reads_outside: bool  # Whether it reads anything that another function could change.
+    writes_state: bool = False
 
 
 def record(caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], y0: Any) -> Recorded:
     """It raises `UntraceableError`, with the line of the function at which it stopped."""
     recording, like = Recording(), np.ones(y0.shape, np.result_type(y0.dtype, float))
-    t, y = Node(TIME, (), DOUBLE), Node(STATE, (), like)
+    t, y, states = Node(TIME, (), DOUBLE), Node(STATE, (), like), []
 
     def run() -> Node:
-        view = View(recording)
+        view, time, state = View(recording), values.Scalar(recording, t), values.Array(recording, y)
+        states.append(state)
         try:
-            return node_of(
-                recording, caller(view(fn), values.Scalar(recording, t), values.Array(recording, y), view(args))
-            )
+            return node_of(recording, caller(view(fn), time, state, view(args)))
         finally:
             view.close()
 
@@ -45,7 +45,8 @@ def record(caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], y0: An
         function.program.require_rules(function.numbers, function.arrays, y0)
     except Exception as error:
         raise _explained(recording.refusal or error, fn) from error
-    return Recorded(function, recording.may_raise, recording.uses_jax, recording.reads_outside)
+    writes_state = any(x.was_written for x in states)
+    return Recorded(function, recording.may_raise, recording.uses_jax, recording.reads_outside, writes_state)
 
 
 def as_array_like(value: Any, y: Any, otherwise: Callable[[Any], Any]) -> Any:
@@ -53,17 +54,21 @@ def as_array_like(value: Any, y: Any, otherwise: Callable[[Any], Any]) -> Any:
     return constructors.array(y.recording, value) if type(y) is values.Array else otherwise(value)
 
 
+def _at(code: Any, line: int) -> str:
+    return f"at {Path(code.co_filename).name}:{line} "
+
+
+def place_of(fn: Any) -> str:
+    """Where it is defined, as the start of a sentence."""
+    code = getattr(getattr(fn, "func", fn), "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    return _at(code, code.co_firstlineno) if code else ""
+
+
 def _explained(error: Exception, fn: Any) -> UntraceableError:
-    frames = [
-        (frame.f_code, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if type(frame.f_globals) is not dict
-    ]
-    code = getattr(getattr(fn, "func", fn), "__code__", None)
-    code, line = frames[-1] if frames else (code, code and code.co_firstlineno)
-    place = f"at {Path(code.co_filename).name}:{line} " if code else ""
+    """The copies of the user's functions are known by their globals."""
+    frames = traceback.walk_tb(error.__traceback__)
+    place = [place_of(fn), *(_at(x.f_code, line) for x, line in frames if type(x.f_globals) is not dict)][-1]
     if isinstance(error, UntraceableError):
         return type(error)(f"{place}it {error}")
-    return UntraceableError(
-        f"{place}it raises `{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:120]}`"
-    )
+    text = next(iter(str(error).splitlines()), "")[:120]
+    return UntraceableError(f"{place}it raises `{type(error).__name__}: {text}`")

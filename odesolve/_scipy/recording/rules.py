@@ -112,3 +112,26 @@ MATH["isclose"] = lambda a, b, rel_tol=1e-9, abs_tol=0.0: (
 )
 # The functions of `math` that NumPy lacks.
 SPECIAL_MATH = {"erf": special.erf, "erfc": special.erfc, "gamma": special.gamma, "lgamma": special.gammaln}
+# What each raises, and where.
+MATH_ERRORS: dict[str, tuple[type[Exception], Callable[..., Any]]] = {
+    **dict.fromkeys(("log", "log10", "log2"), (ValueError, lambda x, *_: x <= 0)),
+    **dict.fromkeys(("acos", "asin"), (ValueError, lambda x: abs(x) > 1)),
+    **dict.fromkeys(("exp", "expm1"), (OverflowError, lambda x: x > math.log(np.finfo(float).max))),
+    **dict.fromkeys(("cosh", "sinh"), (OverflowError, lambda x: abs(x) > math.acosh(np.finfo(float).max))),
+    "acosh": (ValueError, lambda x: x < 1),
+    "atanh": (ValueError, lambda x: abs(x) >= 1),
+    "log1p": (ValueError, lambda x: x <= -1),
+    "pow": (ValueError, lambda x, y: (x < 0 and y % 1 != 0) or (x == 0 and y < 0)),
+    "sqrt": (ValueError, lambda x: x < 0),
+}
+
+
+def _power_of_floored(x: Any, y: Any) -> Array:
+    is_flat = (x == 0) & (jnp.asarray(y) > 0) & (jnp.asarray(y) < 1)
+    return jnp.where(is_flat, 0, _power(jnp.where(is_flat, 1, x), y))
+
+
+# Where `max(y, 0)` is flat, so is its root. The chain rule would multiply zero by infinity.
+FLOORS = frozenset({ufunc_rule(np.maximum), ufunc_rule(np.fmax), jnp.clip, jnp.where})
+OF_FLOORED: dict[Any, Any] = {ufunc_rule(np.sqrt): _root}
+OF_FLOORED |= dict.fromkeys(map(ufunc_rule, (np.power, np.float_power)), _power_of_floored)

@@ -55,6 +55,8 @@ def _steps(recording: Recording, kind: str, x: np.ndarray, y: np.ndarray, t: Any
 def _of_interp1d(recording: Recording, table: Any, t: Any) -> Any:
     """It has no public account of its kind."""
     x, y, kind = table.x, np.moveaxis(table.y, table.axis, 0), table._kind
+    if table.bounds_error and recording.catches and np.any((t < x[0]) | (t > x[-1])):
+        raise ValueError
     extrapolates = not table.bounds_error
     if kind == "linear":
         slopes = (np.diff(y, axis=0).T / np.diff(x)).T
@@ -64,9 +66,8 @@ def _of_interp1d(recording: Recording, table: Any, t: Any) -> Any:
     else:
         found = _steps(recording, "previous" if kind == "spline" else kind, x, y, t)
     recording.may_raise |= bool(table.bounds_error)
-    if isinstance(fill := table.fill_value, str) or (
-        table.bounds_error and (kind == "linear" or (kind == "spline" and table._spline.k))
-    ):
+    is_nan_outside = table.bounds_error and (kind == "linear" or (kind == "spline" and table._spline.k))
+    if isinstance(fill := table.fill_value, str) or is_nan_outside:
         return found
     (below, above), t = fill if type(fill) is tuple else (fill, fill), t.reshape(t.shape + (1,) * (y.ndim - 1))
     return np.where(t < x[0], np.asarray(below, float), np.where(t > x[-1], np.asarray(above, float), found))

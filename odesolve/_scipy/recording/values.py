@@ -18,6 +18,7 @@ _METHODS = """
     all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean min prod ravel repeat round squeeze std sum
     swapaxes take trace var
 """.split()  # noqa: SIM905
+_PYTHON_NUMBERS = frozenset({bool, complex, float, int})
 
 
 def _operator(ufunc: np.ufunc, like: Any = None, is_reflected: bool = False) -> Callable[..., Any]:
@@ -26,6 +27,8 @@ def _operator(ufunc: np.ufunc, like: Any = None, is_reflected: bool = False) -> 
 
     def method(self: "Value", other: Any) -> Any:
         cls, recording = type(other), self.recording
+        if self.is_python and (cls in _PYTHON_NUMBERS or (cls is Scalar and other.is_python)):
+            return _in_python(ufunc, *((other, self) if is_reflected else (self, other)))
         if like is not None and (node := self.node).like is DOUBLE:
             if cls is Scalar:
                 second = other.node if other.node.like is DOUBLE else None
@@ -42,7 +45,24 @@ def _operator(ufunc: np.ufunc, like: Any = None, is_reflected: bool = False) -> 
 
 
 def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self: self.__array_ufunc__(ufunc, "__call__", self)
+    return lambda self: _in_python(ufunc, self) if self.is_python else self.__array_ufunc__(ufunc, "__call__", self)
+
+
+def _in_python(ufunc: np.ufunc, *operands: Any) -> Any:
+    """Python's own numbers differ from NumPy's: `True + True` is 2, and a division by zero raises."""
+    recording = next(x.recording for x in operands if type(x) is Scalar)
+    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+        operands = tuple([x.astype(int) if type(x) is Scalar and x.node.like is FLAG else x for x in operands])
+    if recording.catches and ufunc in (np.true_divide, np.floor_divide, np.remainder) and operands[1] == 0:
+        raise ZeroDivisionError
+    return as_python(operations.ufunc(recording, ufunc, "__call__", operands, {}))
+
+
+def as_python(x: Any) -> Any:
+    """A scalar as Python's own number."""
+    if type(x) is Scalar:
+        (x := Scalar(x.recording, x.node)).is_python = True
+    return x.item() if isinstance(x, np.generic) else x
 
 
 def _method(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +74,7 @@ class Value:
 
     __slots__ = ()
     __array_priority__ = 1e6
-    __hash__ = object.__hash__
+    is_python = False
     recording: Recording
     node: Node
 
@@ -89,6 +109,9 @@ class Value:
             return bool(self.node.like)
         return self.recording.decide(self.item().node)
 
+    def __hash__(self) -> int:
+        return hash(self.known("looks up in a dictionary or a set"))
+
     def __float__(self) -> float:
         return float(self.known("needs as a Python number"))
 
@@ -107,22 +130,24 @@ class Value:
         return known
 
     def __round__(self, digits: int | None = None) -> Any:
-        return np.rint(self).astype(int) if digits is None else np.round(self, digits)
+        return as_python(np.rint(self).astype(int) if digits is None else np.round(self, digits))
 
     def __floor__(self) -> Any:
-        return np.floor(self).astype(int)
+        return as_python(np.floor(self).astype(int))
 
     def __ceil__(self) -> Any:
-        return np.ceil(self).astype(int)
+        return as_python(np.ceil(self).astype(int))
 
     def __trunc__(self) -> Any:
-        return self.astype(int)
+        return as_python(self.astype(int))
 
     def __format__(self, _: str) -> str:
         """Only the message of an exception can hold it, which the solve raises anew."""
         return "?"
 
     def __getitem__(self, index: Any) -> Any:
+        if self.is_python:
+            raise TypeError("A number cannot be indexed.")
         return indexing.read(self, index)
 
     def __getattr__(self, name: str) -> Any:
@@ -143,7 +168,11 @@ class Value:
         return np.ravel(self, order).copy()
 
     def copy(self, order: str = "C") -> Any:
-        return self if type(self) is Scalar else Array(self.recording, self.node, self.like.copy(order))
+        return (
+            Scalar(self.recording, self.node)
+            if type(self) is Scalar
+            else Array(self.recording, self.node, self.like.copy(order))
+        )
 
     def __copy__(self) -> Any:
         return self.copy("K")
@@ -152,10 +181,10 @@ class Value:
         return self.copy("K")
 
     def item(self) -> Any:
-        return self if type(self) is Scalar else self.reshape(())[()] if self.ndim != 1 or self.size != 1 else self[0]
+        return as_python(self if type(self) is Scalar else self.reshape(1)[0])
 
     def tolist(self) -> Any:
-        return self if type(self) is Scalar else [self[i].tolist() for i in range(self.shape[0])]
+        return self.item() if not self.ndim else [self[i].tolist() for i in range(self.shape[0])]
 
 
 class StandIn:
@@ -169,10 +198,10 @@ class StandIn:
 class Scalar(Value):
     """It is never known."""
 
-    __slots__ = ("node", "recording")
+    __slots__ = ("is_python", "node", "recording")
 
     def __init__(self, recording: Recording, node: Node) -> None:
-        self.recording, self.node = recording, node
+        self.recording, self.node, self.is_python = recording, node, False
 
 
 class Array(Value):
@@ -181,11 +210,12 @@ class Array(Value):
     A view has no node of its own, but a `source`: its base, and how it is taken from that.
     """
 
-    __slots__ = ("_node", "_seen", "elements", "is_outside", "like", "recording", "source", "written")
+    __slots__ = ("_node", "_seen", "elements", "is_outside", "like", "recording", "source", "was_written", "written")
 
     def __init__(self, recording: Recording, node: Node, like: Any = None, source: Any = None) -> None:
         self.recording, self._node, self.like = recording, node, node.like if like is None else like  # type: ignore[misc]
         self.source, self._seen, self.is_outside = source, source and source.base.node, False
+        self.was_written = False
         self.elements: dict[int, Any] = {}  # Those that have been read or written singly, by their flat places.
         self.written: set[int] = set()  # Of those, the ones that the node does not have yet.
 
@@ -199,15 +229,18 @@ class Array(Value):
 
     def replace(self, node: Node) -> None:
         """Overwrite all of it."""
-        self.require_own()
+        self.before_writing()
         if self.source is None:
             self._node, self.elements, self.written = node, {}, set()
         else:
             self.source.write(node)
 
-    def require_own(self) -> None:
+    def before_writing(self) -> None:
+        self.was_written = True
         if self.is_outside:
             self.recording.refuse("changes an array outside itself", SideEffectError)
+
+    __hash__ = None  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return len(self.like)
@@ -228,7 +261,7 @@ class Array(Value):
         return element
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.require_own()
+        self.before_writing()
         place = None if self.source is not None else indexing.flat_place(self.like.shape, index)
         if place is None or (element := indexing.as_element(value, self.like.dtype)) is None:
             return indexing.write(self, index, value)

@@ -8,6 +8,7 @@ import builtins
 import collections
 import contextlib
 import copy
+import dis
 import enum
 import functools
 import operator
@@ -21,7 +22,7 @@ import numpy as np
 
 from ..._core.fingerprint import codes
 from . import operations
-from .builtins import REFUSED, REPLACED, import_module, stand_in_super
+from .builtins import REFUSED, REPLACED, WITH_VIEW, import_module
 from .graph import SideEffectError
 from .libraries import LIBRARIES, Foreign, home_of
 from .paths import Recording
@@ -44,8 +45,11 @@ _FORWARDED = (
 
 
 @functools.lru_cache(1024)
-def _literals(code: types.CodeType) -> frozenset[Any]:
-    return frozenset(x for inner in codes(code) for x in inner.co_consts if type(x) in (int, float))
+def _survey(code: types.CodeType) -> tuple[frozenset[Any], bool]:
+    """The numbers that it holds, and whether it has a handler. That of a `with` does not count."""
+    numbers = frozenset(x for inner in codes(code) for x in inner.co_consts if type(x) in (int, float))
+    names = [x.opname for inner in codes(code) if inner.co_exceptiontable for x in dis.get_instructions(inner)]
+    return numbers, names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
 
 
 class _Globals(dict[str, Any]):
@@ -158,6 +162,8 @@ class View:
             if type(array := operations.own(self.recording, x)) is Array:
                 array.is_outside = self.recording.reads_outside = True
             return array
+        if isinstance(x, Iterator):
+            self.recording.refuse("reads an iterator outside itself", SideEffectError)
         if cls in (*_MAPPINGS, list, set, collections.deque):
             return self._container(x)
         return self._callable(x) if callable(x) else self._by_home(x)
@@ -174,8 +180,8 @@ class View:
         cls = type(x)
         if cls in (type, types.BuiltinFunctionType) and x in REPLACED:
             return REPLACED[x]
-        if x is super:
-            return functools.partial(stand_in_super, self)
+        if cls is type and x in WITH_VIEW:
+            return functools.partial(WITH_VIEW[x], self)
         if cls is functools.partial:
             return functools.partial(self(x.func), *self(x.args), **{k: self(v) for k, v in x.keywords.items()})
         if cls is types.MethodType and type(self(x.__self__)) is _Object:
@@ -219,7 +225,9 @@ class View:
     def _function(self, fn: types.FunctionType) -> types.FunctionType:
         if (scope := self._scopes.get(id(fn.__globals__))) is None:
             scope = self._scopes[id(fn.__globals__)] = _Globals(fn.__globals__, self)
-        self.recording.literals |= _literals(fn.__code__)
+        literals, catches = _survey(fn.__code__)
+        self.recording.literals |= literals
+        self.recording.catches |= catches
         cells = fn.__closure__ and tuple(types.CellType() for _ in fn.__closure__)
         own = types.FunctionType(fn.__code__, scope, fn.__name__, None, cells)
         self._made[id(fn)] = fn, own
