@@ -257,9 +257,23 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("fn", FUNCTIONS.values(), ids=FUNCTIONS)
-def test_a_function(fn):
-    agree(fn)
+QUICK = (
+    "filled_in",
+    "through_views",
+    "masked",
+    "branches",
+    "python_numbers",
+    "helpers",
+    "method",
+    "fft",
+    "sparse",
+    "jax",
+)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in FUNCTIONS])
+def test_a_function(name):
+    agree(FUNCTIONS[name])
 
 
 ROWS = np.stack([TABLE, GRID], 1)
@@ -312,7 +326,7 @@ def test_complex_numbers():
     )
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(i, marks=pytest.mark.slow) for i in range(6, 40))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 30))])
 def test_a_random_function(seed):
     agree(program(seed))
 

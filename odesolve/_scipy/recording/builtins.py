@@ -95,6 +95,10 @@ def _super(view: Any, *args: Any) -> Any:
     return _Super(view, operations.revealed(args[0]), args[1]) if isinstance(args[1], StandIn) else super(*args)
 
 
+def _type(view: Any, x: Any) -> Any:
+    return view(type(_as_in_scipy(x)))
+
+
 def import_module(view: Any, *args: Any) -> types.ModuleType:
     name, scope, _, *rest = args
     return view(builtins.__import__(name, getattr(scope, "original", scope), None, *rest))
@@ -108,4 +112,4 @@ REPLACED: dict[Any, Any] = {
     sum: _sum,
 }
 # These take the `View` first.
-WITH_VIEW: dict[Any, Callable[..., Any]] = {super: _super, type: lambda view, x: view(type(_as_in_scipy(x)))}
+WITH_VIEW: dict[Any, Callable[..., Any]] = {super: _super, type: _type}
