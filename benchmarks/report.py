@@ -47,17 +47,24 @@ def _section(runs: list[Run], name: str) -> str:
 
 
 def _speedups(runs: list[Run], works: dict[str, str], title: str) -> str:
-    runs = [run for run in runs if _rows(run).keys() & works.values()]
-    columns = [_rows(run) for run in runs]
-    lines = [[name, *(times(x[work].speedup) if work in x else "" for x in columns)] for name, work in works.items()]
-    return _table([title, *map(_title, runs)], lines)
+    columns: dict[str, dict[str, Row]] = {}
+    for run in (run for run in runs if _rows(run).keys() & works.values()):
+        columns.setdefault(_title(run), {}).update(_rows(run))
+    lines = [
+        [name, *(times(x[work].speedup) if work in x else "" for x in columns.values())] for name, work in works.items()
+    ]
+    return _table([title, *columns], lines)
+
+
+def _sections_of(run: Run) -> str:
+    return ", ".join(f"`{name}`" for name in run["sections"]) if len(run["sections"]) <= 5 else "All others"
 
 
 def _figures(runs: list[Run], name: str) -> str:
     on_cpu = [run for run in runs if run["device"] == "cpu"]
     if name == "machines":
-        lines = [[_title(run), run["hardware"], ", ".join(run["versions"]), run["date"]] for run in runs]
-        return _table(["Column", "Hardware", "Versions", "Date"], lines)
+        lines = [[_title(x), _sections_of(x), x["hardware"], ", ".join(x["versions"]), x["date"]] for x in runs]
+        return _table(["Column", "Sections", "Hardware", "Versions", "Date"], lines)
     if name == "losses":
         rows = [row for run in runs for row in _rows(run).values()]
         return _speedups(runs, {row.work: row.work for row in rows if (row.speedup or 1) < 1}, "Work")

@@ -38,19 +38,22 @@ def _setting() -> Run:
 
 
 def store(section: str, rows: Sequence[Any]) -> Path:
-    """Figures from other hardware or versions go, so that a file never mixes two settings."""
+    """A file lists runs, each in one setting. A section moves to the run of the present one."""
     setting = _setting()
     path = _FOLDER / "{}-jax-{}.{}.json".format(setting["device"], *jax.__version_info__)
-    old = json.loads(path.read_text("utf-8")) if path.exists() else {}
-    sections = old["sections"] if setting.items() <= old.items() else {}
-    run = setting | {"date": str(datetime.date.today()), "sections": sections | {section: rows}}
+    runs = json.loads(path.read_text("utf-8")) if path.exists() else []
+    if (own := next((run for run in runs if setting.items() <= run.items()), None)) is None:
+        runs.append(own := setting | {"date": "", "sections": {}})
+    for run in runs:
+        run["sections"].pop(section, None)
+    own["date"], own["sections"][section] = str(datetime.date.today()), rows
     _FOLDER.mkdir(exist_ok=True)
-    text = json.dumps(run, ensure_ascii=False)
+    text = json.dumps([run for run in runs if run["sections"]], ensure_ascii=False)
     path.write_text(re.sub(r'(?<=[\[ ])(?=\[")', "\n", text).replace(" \n", "\n") + "\n", "utf-8")
     return path
 
 
 def load() -> list[Run]:
     """With the CPU first, and then the newest JAX."""
-    runs = [json.loads(path.read_text("utf-8")) for path in _FOLDER.glob("*.json")]
+    runs = [run for path in _FOLDER.glob("*.json") for run in json.loads(path.read_text("utf-8"))]
     return sorted(runs, key=lambda run: (run["device"], [-int(x) for x in run["jax"].split(".")[:2]]))

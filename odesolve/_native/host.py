@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +22,25 @@ from .tiles import tile_of
 from .values import BOOL, Value, constant
 
 
-class HostCall(NamedTuple):
+class HostCall:
     """`fn` takes NumPy arrays of these types, and gives one of the last type."""
 
-    fn: Callable[..., Any]
-    types: Sequence[tuple[tuple[int, ...], np.dtype]]
+    def __init__(self, fn: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
+        self._fn, self._types, self._pointers = fn, types, ctypes.c_char * (len(types) * np.dtype(np.uintp).itemsize)
+        self._views = functools.lru_cache(4)(self._arrays_at)
+
+    def _arrays_at(self, pointers: bytes) -> list[np.ndarray]:
+        """They stay where they are while a kernel runs, and take long to make."""
+        return list(map(_view, np.frombuffer(pointers, np.uintp).tolist(), self._types))
 
     def __call__(self, pointers: int) -> None:
-        *addresses, target = (ctypes.c_size_t * len(self.types)).from_address(pointers)
-        *operands, (shape, dtype) = self.types
-        result = np.asarray(self.fn(*map(_read, addresses, operands)), dtype).reshape(shape)
-        ctypes.memmove(target, result.tobytes(), result.nbytes)
+        *operands, result = self._views(self._pointers.from_address(pointers).raw)
+        result[...] = self._fn(*[x.copy() for x in operands])
 
 
-def _read(address: int, kind: tuple[tuple[int, ...], np.dtype]) -> np.ndarray:
+def _view(address: int, kind: tuple[tuple[int, ...], np.dtype]) -> np.ndarray:
     shape, dtype = kind
-    return np.ndarray(shape, dtype, ctypes.string_at(address, math.prod(shape) * dtype.itemsize))
+    return np.ndarray(shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address))
 
 
 _host_p = Primitive("odesolve_host")

@@ -62,7 +62,7 @@ class _OnHost:
         with _AS_IT_IS if jax.config.jax_enable_x64 == is_double else jax.enable_x64(is_double):  # type: ignore[attr-defined]
             value = self._fn(numbers[0], numbers[1:].view(state), *others)
         value = np.full(self._shape, value, self._dtype) if type(value) is float else value
-        return np.ascontiguousarray(value, self._dtype).reshape(-1).view(np.uint32)
+        return np.asarray(value, self._dtype).ravel().view(np.uint32)
 
     def bound(self, _: Any, arrays: Leaves) -> Callable[[Array, Array], Array]:
         def evaluate(t: Array, y: Array) -> Array:

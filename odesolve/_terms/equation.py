@@ -42,6 +42,7 @@ class Equation:
         self.has_field = self.is_ode and is_term(terms)
         self.nudges_mass, self.clipping = False, clipping
         self.jaxpr: Jaxpr | None = None  # Of the field, once it is traced.
+        self.as_written: Any = None  # The same before its calls are inlined, so that JAX's functions can be known.
         self.constants: list[Any] = []  # What the field closes over.
         self.field_size = 0  # The number of operations in the field.
         self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
@@ -81,6 +82,7 @@ class Equation:
             return
         traced = with_constants_widened(*closure_convert(self._field, self.t0, self.y0))
         converted, self.constants = with_tables_hoisted(*traced)
+        self.as_written = traced[0].jaxpr
         self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))
 
         def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:

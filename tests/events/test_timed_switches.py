@@ -247,3 +247,12 @@ def test_with_a_solver_of_the_users():
 def test_without_jit():
     with jax.disable_jit():
         close(end(infusion, 0, 10, 0.0, P, controller=ode.PIDController(1e-4, 1e-4)), infused(P), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_search_in_a_table_that_the_field_derives():
+    def field(t, y, table):
+        return table[:, 1][jnp.searchsorted(table[:, 0], t)]
+
+    table = np.stack([np.arange(1.0, 400), np.random.default_rng(0).normal(size=399)], 1)
+    close(solve(field, 0, 399, 0.0, table, controller=ode.PIDController(1e-3, 1e-3)).ys[0], table[:, 1].sum(), 1e-11)

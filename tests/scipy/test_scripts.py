@@ -236,7 +236,7 @@ def test_mass_matrix_and_jump_ts(wrap):
         return [y[1] - y[0], opaque_step(t) - y[1]]
 
     def opaque_step(t):
-        return np.interp(t, [1, 1 + 1e-15], [0, 1])
+        return np.interp(t + 0, [1, 1 + 1e-15], [0, 1])
 
     options = {"mass_matrix": np.diag([2, 0]), "t_eval": [3], **TIGHT}
     final = wrap(lambda y0, jump: solve_ivp(field, (0, 3), y0, jump_ts=[jump], **options).y[:, 0])
@@ -270,3 +270,10 @@ def test_two_events_at_the_end_and_a_huge_integer():
     result = solve_ivp(lambda t, y: -y, (0, 1), [10**24], "RK45", events=[first, second], **TIGHT)
     assert result.status == 1
     close([*np.ravel(result.t_events), result.y[0, -1]], [1, 1, 1e24 / np.e])
+
+
+@pytest.mark.parametrize("table", [np.interp, pytest.param(lambda t, *x: interp1d(*x)(t), marks=slow)])
+def test_steps_end_at_the_kinks_of_a_table(table):
+    """Between them a loose solve is exact."""
+    ts, ys = np.arange(40.0), np.random.default_rng(0).normal(size=40)
+    close(solve_ivp(lambda t, y: [table(t, ts, ys)], (39, 0), [0], "RK45").y[0, -1], -np.trapezoid(ys), 1e-12)

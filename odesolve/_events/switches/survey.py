@@ -64,7 +64,8 @@ def can_be_held(term: Any) -> bool:
 def survey(equation: Equation, func: Callable[..., PyTree]) -> Survey | None:
     """`None` if the field has no switch. `func` is the solver's, for terms that each see only a part of the state."""
     terms = undirect(equation.terms)[0]
-    if (equation.jaxpr is not None and not any_jumps(equation.jaxpr.eqns)) or not (is_term(terms) or is_ode(terms)):
+    is_smooth = equation.as_written is not None and not any_jumps(equation.as_written.eqns)
+    if is_smooth or not (is_term(terms) or is_ode(terms)):
         return None
 
     def fields(t: Array, y: PyTree) -> PyTree:

@@ -59,6 +59,8 @@ class Foreign(StandIn):
             return operations.ufunc(recording, fn, "__call__", args, options)
         if type(getattr(fn, "__self__", None)) is np.ufunc:
             return operations.ufunc(recording, fn.__self__, fn.__name__, args, options)
+        if fn is np.interp and args:
+            return splines.of_np_interp(recording, *args, **options)
         if isinstance(fn, Hashable) and (fn in FUNCTIONS or fn in constructors.BY_NUMPY):
             return operations.function(recording, fn, args, options)
         return self._other_call(home_of(fn).split("."), getattr(fn, "__name__", ""), args, options)

@@ -1,5 +1,6 @@
 """SciPy's interpolants of one variable, as piecewise polynomials."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -10,22 +11,27 @@ from jax import Array
 
 from ..._core.jaxprs import CONTINUOUS
 from . import constructors, operations
+from .graph import TIME
 from .paths import Recording
 
+# Steps end at the kinks of a table in time that has at most so many. A step across one would lose digits.
+_MOST_KINKS = 2048
 
-def _evaluated(extrapolates: Any, knots: Array, coefficients: Array, t: Array) -> Array:
+
+def _evaluated(options: tuple[Any, bool], knots: Array, coefficients: Array, t: Array) -> Array:
+    """The search is a switch if it `is_located`."""
+    extrapolates, is_located = options
+    with contextlib.nullcontext() if is_located else jax.named_scope(CONTINUOUS):
+        t = knots[0] + (t - knots[0]) % (knots[-1] - knots[0]) if extrapolates == "periodic" else t
+        piece = jnp.searchsorted(knots[1:-1], t, "right") if len(knots) > 2 else jnp.zeros(t.shape, int)
     with jax.named_scope(CONTINUOUS):
-        if extrapolates == "periodic":
-            t = knots[0] + (t - knots[0]) % (knots[-1] - knots[0])
-        piece = jnp.clip(jnp.searchsorted(knots, t, "right") - 1, 0, len(knots) - 2)
-        inside, offset = (t >= knots[0]) & (t <= knots[-1]), t - knots[piece]
-        offset = jnp.expand_dims(
-            offset if extrapolates else jnp.where(inside, offset, np.nan), range(t.ndim, t.ndim + coefficients.ndim - 2)
-        )
-        first, *others = (row[piece] for row in coefficients)
-        for row in others:
-            first = first * offset + row
-        return first if others else first + 0 * offset
+        offset = t - knots[piece]
+        offset = offset if extrapolates else jnp.where((t >= knots[0]) & (t <= knots[-1]), offset, np.nan)
+    offset = offset.reshape(t.shape + (1,) * (coefficients.ndim - 2))
+    first, *others = (row[piece] for row in coefficients)
+    for row in others:
+        first = first * offset + row
+    return first if others else first + 0 * offset
 
 
 def _polynomials(recording: Recording, knots: np.ndarray, coefficients: np.ndarray, extrapolates: Any, t: Any) -> Any:
@@ -34,7 +40,25 @@ def _polynomials(recording: Recording, knots: np.ndarray, coefficients: np.ndarr
         recording.refuse("interpolates on knots that fall")
     nodes = [operations.node_of(recording, x) for x in (knots.astype(float), coefficients + 0.0, t)]
     like = np.ones(t.shape + coefficients.shape[2:], np.result_type(coefficients, float))
-    return operations.result(recording, _evaluated, nodes, like[()], extrapolates)
+    is_located = (
+        len(coefficients) <= 2 and t.node.op is TIME and len(knots) <= _MOST_KINKS and extrapolates != "periodic"
+    )
+    return operations.result(recording, _evaluated, nodes, like[()], (extrapolates, is_located))
+
+
+def _linear(recording: Recording, x: np.ndarray, y: np.ndarray, extrapolates: bool, t: Any) -> Any:
+    widths = x[1:] - x[:-1]
+    slopes = ((y[1:] - y[:-1]).T / np.where(widths == 0, 1, widths)).T
+    return _polynomials(recording, x, np.array([slopes, y[:-1]]), extrapolates, t)
+
+
+def of_np_interp(recording: Recording, t: Any, *table: Any, **options: Any) -> Any:
+    """A known table in time is given a flat piece beyond each end."""
+    if options or len(table) != 2 or operations.is_unknown(table) or operations.node_of(recording, t).op is not TIME:
+        return operations.call(recording, np.interp, jnp.interp, (t, *table), options)
+    x, y = (np.asarray(part) + 0.0 for part in operations.plain(table))
+    np.interp(0, x, y)  # For its errors.
+    return _linear(recording, np.concatenate([x[:1] - 1, x, x[-1:] + 1]), np.concatenate([y[:1], y, y[-1:]]), True, t)
 
 
 def _of_b_spline(recording: Recording, spline: Any, extrapolates: Any, t: Any, nu: int = 0) -> Any:
@@ -59,8 +83,7 @@ def _of_interp1d(recording: Recording, table: Any, t: Any) -> Any:
         raise ValueError
     extrapolates = not table.bounds_error
     if kind == "linear":
-        slopes = (np.diff(y, axis=0).T / np.diff(x)).T
-        found = _polynomials(recording, x, np.array([slopes, y[:-1]]), extrapolates, t)
+        found = _linear(recording, x, y, extrapolates, t)
     elif kind == "spline" and table._spline.k:
         found = _of_b_spline(recording, table._spline, extrapolates, t).reshape(t.shape + y.shape[1:])
     else:
