@@ -73,6 +73,8 @@ def duration(seconds: float) -> str:
 
 
 def times(ratio: float) -> str:
+    if ratio < 0.01:
+        return f"{ratio:.1g}×"
     return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×" if ratio < 20 else f"{ratio:.0f}×"
 
 
