@@ -22,6 +22,14 @@ def _lowering(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _full_precision():
+    """An accelerator would round the products in the tests' own fields, here and in child processes."""
+    if jax.default_backend() != "cpu":
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """Much of the suite's time is LLVM's. Only tests marked `optimised` let it optimise."""

@@ -1,8 +1,10 @@
 """The examples and the manual's code run, and print the right answers."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -17,10 +19,8 @@ def run_example(name):
 
 
 def test_lynx_hare_finds_scipys_optimum():
-    assert run_example("lynx_hare").splitlines() == [
-        "α = 0.540159, β = 0.027165, γ = 0.796386, δ = 0.023695, H = 34.6024, L = 5.8445",
-        "sum of squares = 2.018661",
-    ]
+    fitted = "α = 0.540159, β = 0.027165, γ = 0.796386, δ = 0.023695, H = 34.6024, L = 5.8445"
+    same_print(run_example("lynx_hare").splitlines(), [fitted, "sum of squares = 2.018661"])
 
 
 def test_neural_ode_learns():
@@ -86,7 +86,23 @@ PAGES = [x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "``
 def test_code_in_the_manual(page, tmp_path):
     """A page's blocks run as one program. What they print stands in comments, or in a block of output."""
     code, expected = [f"import os, odesolve; os.chdir({str(tmp_path)!r})"], []
+    code += ["import jax; jax.config.update('jax_platforms', 'cpu')"] * (page.stem == "backends")
     for kind, text in re.findall(r"```(python|output)\n(.*?)```", page.read_text(), re.S):
         code += [text] * (kind == "python")
         expected += re.findall(r"print\(.*\)  # (.*)", text) if kind == "python" else text.splitlines()
-    assert run_in_child("\n".join(code)).splitlines() == expected != []
+    assert expected
+    same_print(run_in_child("\n".join(code), 300).splitlines(), expected)
+
+
+def same_print(lines, expected):
+    """On an accelerator a float may round the other way in its last digit, and a count of steps may differ a little."""
+    if jax.default_backend() == "cpu":
+        assert lines == expected
+    (words, numbers), (expected_words, written) = (
+        (re.sub(r"[\s\d.+-]", "", text), re.findall(r"-?\d+\.?\d*(?:e[+-]?\d+)?", text))
+        for text in map("\n".join, (lines, expected))
+    )
+    assert words == expected_words
+    for number, text in zip(map(Decimal, numbers), written, strict=True):
+        unit = Decimal(10) ** Decimal(text).as_tuple().exponent
+        assert abs(number - Decimal(text)) <= (unit if "." in text else abs(Decimal(text)) / 20)

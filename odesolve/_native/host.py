@@ -40,7 +40,8 @@ class HostCall:
 
 def _view(address: int, kind: tuple[tuple[int, ...], np.dtype]) -> np.ndarray:
     shape, dtype = kind
-    return np.ndarray(shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address))
+    memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memory)
 
 
 _host_p = Primitive("odesolve_host")
