@@ -14,7 +14,17 @@ import odesolve
 pytestmark = pytest.mark.once
 NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses", "ensemble", "Histogram"}
 NEW |= {"AutoSwitch", "BDF", "Radau5", "Rodas4", "Rodas4P", "Rodas5P", "Rosenbrock23", "TRBDF2"}
-NEW |= {"Verlet", "Yoshida4", "Yoshida6", "KahanLi8", "AdditiveCoeffs", "GeneralCoeffs", "solve_ivp", "backend"}
+NEW |= {
+    "Verlet",
+    "Yoshida4",
+    "Yoshida6",
+    "KahanLi8",
+    "AdditiveCoeffs",
+    "GeneralCoeffs",
+    "odeint",
+    "solve_ivp",
+    "backend",
+}
 NEW |= {"replace_diffrax"}
 PUBLIC = [name for name, value in vars(diffrax).items() if not (name.startswith("_") or inspect.ismodule(value))]
 # Arguments whose default is another object than Diffrax's.
