@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..._core.trees import cast
 from . import constructors, indexing, masks, values
 from .calls import filled, template
 from .graph import DOUBLE, FLAG, LITERAL, NUMBER, TRACER, Node, kind
 from .paths import Recording
+from .program import typed
 from .rules import (
     FUNCTIONS,
     INVERTING,
@@ -103,15 +103,11 @@ def result(recording: Recording, op: Any, args: Sequence[Node], like: Any, optio
     return value_of(recording, recorded(recording, op, args, like, options))
 
 
-def _cast(dtype: np.dtype, x: Any) -> jax.Array:
-    return cast(x, jax.dtypes.canonicalize_dtype(dtype))
-
-
 def converted(x: "values.Value", dtype: np.dtype) -> Any:
     if dtype == x.dtype or (dtype.kind == "O" and not x.node.is_known):
         return x.copy("K")
     like = np.asarray(x.node.like if x.node.is_known else x.like)
-    return result(x.recording, _cast, [x.node], like.astype(dtype)[()], dtype)
+    return result(x.recording, typed, [x.node], like.astype(dtype)[()], dtype)
 
 
 def _number(recording: Recording, fn: np.ufunc, place: int, x: Any) -> Node:

@@ -90,7 +90,7 @@ class Program:
             if op is NUMBER and options:
                 size, count = math.prod(shape), 1 + (dtype.kind == "c")
                 parts = [numbers[start + j * size : start + (j + 1) * size].reshape(shape) for j in range(count)]
-                values[i], start = _typed(lax.complex(*parts) if count == 2 else parts[0], dtype), start + count * size
+                values[i], start = typed(dtype, lax.complex(*parts) if count == 2 else parts[0]), start + count * size
             elif op is TRACER:
                 values[i] = next(remaining)
         return values
@@ -99,7 +99,7 @@ class Program:
         values = dict(given)
         for i, (op, options, (shape, dtype), _) in enumerate(self._lines):
             if op is TIME or op is STATE:
-                values[i] = _typed(t if op is TIME else y, dtype)
+                values[i] = typed(dtype, t if op is TIME else y)
             elif op is LITERAL:
                 literal = np.frombuffer(options, dtype).reshape(shape)  # type: ignore[call-overload]
                 values[i] = literal if shape else literal.item()
@@ -156,19 +156,19 @@ class Program:
                 value = op(*([] if options is None else [options]), *(values[j] for j in args))
             if jnp.shape(value) != shape:
                 raise TypeError(f"JAX gives the shape {jnp.shape(value)} where NumPy gives {shape}.")
-            values[i] = _typed(value, dtype)
-        return _typed(values[place], self._lines[place].kind[1])
+            values[i] = typed(dtype, value)
+        return typed(self._lines[place].kind[1], values[place])
 
     def _chosen(self, values: dict[int, Any], dtype: np.dtype, condition: int, first: int, second: int) -> Array:
         """What only one side needs is computed inside a branch, so that its NaN reaches no derivative."""
         if first in values and second in values:
             return jnp.where(values[condition], values[first], values[second])
         return lax.cond(
-            values[condition], *(lambda i=i: _typed(self._value(i, dict(values)), dtype) for i in (first, second))
+            values[condition], *(lambda i=i: typed(dtype, self._value(i, dict(values))) for i in (first, second))
         )
 
 
-def _typed(value: Any, dtype: np.dtype) -> Array:
+def typed(dtype: np.dtype, value: Any) -> Array:
     return cast(value, jax.dtypes.canonicalize_dtype(dtype))
 
 
