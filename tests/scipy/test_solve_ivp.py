@@ -254,6 +254,18 @@ def test_untraceable_stiff_function(method, has_jacobian):
     np.testing.assert_allclose(ours.y, theirs.y, rtol=1e-5)
 
 
+def test_untraceable_stiff_function_with_a_jacobian_free_of_side_effects():
+    def jacobian(t, y):
+        first, last = np.array([-0.04, 1e4 * y[2], 1e4 * y[1]]), np.array([0, 6e7 * y[1], 0])
+        return np.array([first, -first - last, last])
+
+    options = {"t_eval": [40, 4e5], "rtol": 1e-8, "atol": 1e-14, "jac": jacobian}
+    with untraceable():
+        ours = solve_ivp(lambda t, y: opaque(robertson(t, y)), (0, 4e5), [1, 0, 0], "BDF", **options)
+    theirs = scipy.integrate.solve_ivp(robertson, (0, 4e5), [1, 0, 0], "Radau", **options)
+    np.testing.assert_allclose(ours.y, theirs.y, rtol=1e-5)
+
+
 def test_a_log_gets_every_call_and_no_tracer():
     log = []
     with untraceable():
