@@ -1,51 +1,73 @@
 """Reaction–diffusion equations by the method of lines."""
 
+import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-SIDE, END = 32, 11.5
-_DIFFUSION = 10.0 * SIDE**2
-_X, _Y = np.meshgrid(*[np.arange(SIDE) / SIDE] * 2, indexing="ij")
-_SOURCE = 5.0 * ((_X - 0.3) ** 2 + (_Y - 0.6) ** 2 <= 0.01)
-BRUSSELATOR_START = np.stack([22 * (_Y * (1 - _Y)) ** 1.5, 27 * (_X * (1 - _X)) ** 1.5]).ravel()
+BRUSSELATOR_END, GRAY_SCOTT_END = 11.5, 5000.0
+_ALPHA = 10.0
+
+
+def _grid(side: int) -> tuple[np.ndarray, ...]:
+    return np.meshgrid(*[np.arange(side) / side] * 2, indexing="ij")
+
+
+def _two_fields(y: Any) -> Any:
+    side = math.isqrt(len(y) // 2)
+    return y.reshape(2, side, side)
+
+
+def _five_points(fields: Any, xp: Any) -> Any:
+    return sum(xp.roll(fields, shift, axis) for shift in (1, -1) for axis in (-2, -1)) - 4 * fields
+
+
+@functools.cache
+def _source(side: int) -> np.ndarray:
+    x, y = _grid(side)
+    return 5.0 * ((x - 0.3) ** 2 + (y - 0.6) ** 2 <= 0.01)
+
+
+def brusselator_start(side: int) -> np.ndarray:
+    x, y = _grid(side)
+    return np.stack([22 * (y * (1 - y)) ** 1.5, 27 * (x * (1 - x)) ** 1.5]).ravel()
 
 
 def brusselator(t: Any, y: Any, args: None = None, xp: Any = jnp) -> Any:
-    """On a periodic square, after Hairer and Wanner, Solving ODEs II (1996), section IV.10.
+    """On a periodic square of any side, after Hairer and Wanner, Solving ODEs II (1996), section IV.10.
 
     The source is on from the start, so that no solver has a jump to find. Diffusion has α = 10.
     """
-    u, v = fields = y.reshape(2, SIDE, SIDE)
-    spread = _DIFFUSION * (sum(xp.roll(fields, shift, axis) for shift in (1, -1) for axis in (1, 2)) - 4 * fields)
-    reaction = u * u * v
-    return (spread + xp.stack([1 + reaction - 4.4 * u + _SOURCE, 3.4 * u - reaction])).ravel()
+    u, v = fields = _two_fields(y)
+    spread, reaction = _ALPHA * len(u) ** 2 * _five_points(fields, xp), u * u * v
+    return (spread + xp.stack([1 + reaction - 4.4 * u + _source(len(u)), 3.4 * u - reaction])).ravel()
 
 
-def _laplacian() -> Any:
-    ring = scipy.sparse.diags([1.0, 1, -2, 1, 1], [1 - SIDE, -1, 0, 1, SIDE - 1], (SIDE, SIDE))
-    return _DIFFUSION * scipy.sparse.kron(scipy.sparse.identity(2), scipy.sparse.kronsum(ring, ring), "csr")
+def _laplacian(side: int) -> Any:
+    ring = scipy.sparse.diags([1.0, 1, -2, 1, 1], [1 - side, -1, 0, 1, side - 1], (side, side))
+    return _ALPHA * side**2 * scipy.sparse.kron(scipy.sparse.identity(2), scipy.sparse.kronsum(ring, ring), "csr")
 
 
-def brusselator_pattern() -> Any:
+def brusselator_pattern(side: int) -> Any:
     pattern = scipy.sparse.csr_matrix(
-        abs(_laplacian()) + scipy.sparse.kron(np.ones((2, 2)), scipy.sparse.identity(SIDE**2))
+        abs(_laplacian(side)) + scipy.sparse.kron(np.ones((2, 2)), scipy.sparse.identity(side**2))
     )
     pattern.eliminate_zeros()
     pattern.sort_indices()
     return pattern
 
 
-def brusselator_in_c() -> str:
+def brusselator_in_c(side: int) -> str:
     """The header for `cvode.c`."""
-    pattern = brusselator_pattern()
+    pattern = brusselator_pattern(side)
     arrays = {
         "int ROW_STARTS": pattern.indptr,
         "int COLUMNS": pattern.indices,
-        "double LINEAR": np.asarray(_laplacian()[pattern.nonzero()]).ravel(),
-        "double SOURCE": _SOURCE.ravel(),
+        "double LINEAR": np.asarray(_laplacian(side)[pattern.nonzero()]).ravel(),
+        "double SOURCE": _source(side).ravel(),
     }
     tables = "".join(f"static const {name}[] = {{{', '.join(map(repr, x.tolist()))}}};\n" for name, x in arrays.items())
     return f"""
@@ -75,6 +97,23 @@ static void jacobian(const double *y, const double *p, double *restrict out) {{
   }}
 }}
 """
+
+
+def gray_scott(t: Any, y: Any, args: None = None, xp: Any = jnp) -> Any:
+    """On a periodic square with unit spacing. It is only mildly stiff: the eigenvalues reach about −1.3."""
+    u, v = _two_fields(y)
+    reaction, feed, kill = u * v * v, 0.035, 0.06
+    du = 0.16 * _five_points(u, xp) - reaction + feed * (1 - u)
+    dv = 0.08 * _five_points(v, xp) + reaction - (feed + kill) * v
+    return xp.stack([du, dv]).ravel()
+
+
+def gray_scott_start(side: int = 32) -> np.ndarray:
+    """A seed in the middle, with noise, so that rounding errors are not what breaks the symmetry."""
+    x, y = _grid(side)
+    seed = (abs(x - 0.5) < 0.15) & (abs(y - 0.5) < 0.15)
+    noise = np.random.default_rng(0).uniform(0, 0.02, (2, side, side))
+    return (np.stack([1 - 0.5 * seed, 0.25 * seed]) + noise).ravel()
 
 
 def fisher(t: Any, u: Any, args: None) -> Any:

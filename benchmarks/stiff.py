@@ -1,4 +1,4 @@
-"""Stiff solvers at matched correct digits, beside Diffrax, SciPy and compiled peers."""
+"""Stiff solvers at matched correct digits, beside Diffrax and compiled peers."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,6 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.integrate
 
 import odesolve
 
@@ -77,7 +76,6 @@ def stiff() -> Iterator[Row]:
     ratios = [fastest[name] / x["Rodas5P"] for name, x in found.items()]
     yield _geometric_mean("Geometric mean against the fastest compiled peer", ratios, 3)
     yield _pollu_gradient()
-    yield from _brusselator()
 
 
 def _pollu_gradient() -> Row:
@@ -97,31 +95,6 @@ def _pollu_gradient() -> Row:
 def _sparse_solve(field: Any, pattern: Any, end: float, y0: Any, tolerance: Any) -> Any:
     term, controller = odesolve.ODETerm(field, jacobian_sparsity=pattern), odesolve.PIDController(tolerance, tolerance)
     return odesolve.diffeqsolve(term, odesolve.BDF(), 0, end, None, y0, stepsize_controller=controller)
-
-
-def _brusselator() -> Iterator[Row]:
-    from .native import compiled_cvode
-
-    pattern, y0, end = diffusion.brusselator_pattern(), diffusion.BRUSSELATOR_START, diffusion.END
-
-    def with_scipy(tolerance: float) -> Any:
-        field, options = functools.partial(diffusion.brusselator, xp=np), {"rtol": tolerance, "atol": tolerance}
-        return scipy.integrate.solve_ivp(field, (0, end), y0, "BDF", [end], jac_sparsity=pattern, **options).y[:, -1]
-
-    solves: dict[str, Solve] = {
-        "odesolve": jax.jit(lambda tolerance: _sparse_solve(diffusion.brusselator, pattern, end, y0, tolerance).ys[0]),
-        "SciPy": with_scipy,
-        "CVODE": compiled_cvode(diffusion.brusselator_in_c(), y0, np.zeros(1), end, 1),
-    }
-    reference = solves["CVODE"](1e-12).copy()
-
-    def score(y: Any) -> float:
-        return -np.log10(np.max(abs(y - reference) / (1 + abs(reference))))
-
-    calls = {name: matched(solve, score, 5, name == "odesolve") for name, solve in solves.items()}
-    ours, scipys, cvodes = race(calls, 10).values()
-    yield versus("Brusselator, 2,048 states, 5 digits: BDF against SciPy's", ours, scipys, 2)
-    yield versus("Brusselator: BDF against CVODE with KLU", ours, cvodes)
 
 
 def banded() -> Iterator[Row]:
