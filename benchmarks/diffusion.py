@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from .sundials import declarations
+
 BRUSSELATOR_END, GRAY_SCOTT_END = 11.5, 5000.0
 _ALPHA = 10.0
 
@@ -63,17 +65,13 @@ def brusselator_pattern(side: int) -> Any:
 def brusselator_in_c(side: int) -> str:
     """The header for `cvode.c`."""
     pattern = brusselator_pattern(side)
-    arrays = {
-        "int ROW_STARTS": pattern.indptr,
-        "int COLUMNS": pattern.indices,
-        "double LINEAR": np.asarray(_laplacian(side)[pattern.nonzero()]).ravel(),
-        "double SOURCE": _source(side).ravel(),
+    tables = {
+        "ROW_STARTS": pattern.indptr,
+        "COLUMNS": pattern.indices,
+        "LINEAR": np.asarray(_laplacian(side)[pattern.nonzero()]),
+        "SOURCE": _source(side),
     }
-    tables = "".join(f"static const {name}[] = {{{', '.join(map(repr, x.tolist()))}}};\n" for name, x in arrays.items())
-    return f"""
-#define N {pattern.shape[0]}
-#define NONZEROS {pattern.nnz}
-{tables}
+    return f"""{declarations({"N": pattern.shape[0], "NONZEROS": pattern.nnz}, tables)}
 static void field(const double *y, const double *p, double *restrict out) {{
   for (int i = 0; i < N; i++) {{
     out[i] = 0;

@@ -4,13 +4,10 @@ import functools
 import importlib
 import itertools
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +15,8 @@ import scipy.integrate
 
 from . import scripts
 from .scripts import SCRIPTS, Script, Solve
-from .timing import Row, costing, first_calls, race, times, versus
+from .timing import Row, costing, first_calls, first_of_released, race, times, versus
 
-_RELEASED = "5a5c2a27b0390bb3ba9d0b5da3f1092495b1c086"
 _WITH_DEFAULT_METHOD = ("SIR", "Duffing", "Hodgkin–Huxley, with an `if`", "A projectile with an event")
 
 
@@ -118,22 +114,12 @@ def _gradient(library: str, name: str) -> Any:
     return (jax.jit(fn) if name.startswith("jit") else fn)(0.3).block_until_ready()
 
 
-def _first_of_released(name: str) -> float:
-    root = Path(__file__).parents[1]
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", _RELEASED, "odesolve"], cwd=root, capture_output=True, check=True)
-        subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-        Path(folder, "benchmarks").symlink_to(root / "benchmarks")
-        return first_calls([("odesolve", name)], "ivp", folder)[0]
-
-
 def first() -> Iterator[Row]:
     for name in _WITH_DEFAULT_METHOD:
         ours, theirs = first_calls([("odesolve", name), ("scipy.integrate", name)], "ivp")
         yield versus(f"First call, against SciPy: {name}", ours, theirs)
-        yield versus(f"First call, against the first release: {name}", ours, _first_of_released(name), 3)._replace(
-            speedup=None
-        )
+        released = first_of_released(name, "ivp")
+        yield versus(f"First call, against the first release: {name}", ours, released, 3)._replace(speedup=None)
     for way in ("grad", "jit(grad)"):
         both = first_calls([("odesolve", f"{way} {name}") for name in ("solve_ivp", "diffeqsolve")], "ivp")
         yield costing(f"First `{way}` with the default method, against `diffeqsolve` with Tsit5", *both, 3)

@@ -10,6 +10,7 @@ Kind = Literal["random", "local"]
 Reaction = tuple[list[int], list[int]]
 """The reactants and the products."""
 
+ATOL_OVER_RTOL = 1e-3
 _END, _SAVES, _REACH = 100.0, 20, 8
 
 

@@ -1,17 +1,13 @@
 """Compiled peers, each with a compiled right-hand side that is generated from the problem's own Python function.
 
-They need SUNDIALS 6 (Debian's libsundials-dev), a C compiler, and the `peers` dependency group.
+They need what `sundials.py` does, and the `peers` dependency group.
 """
 
-import ctypes
 import functools
 import importlib.util
 import math
 import re
-import subprocess
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,11 +15,10 @@ import sympy
 import sympy.codegen.rewriting
 
 from .published import Problem, without_jax
+from .sundials import compiled_cvode
 
 Solve = Callable[[float], Any]
 """From `rtol` to the final state."""
-
-_LIBRARIES = ("cvode", "nvecserial", "sunlinsoldense", "sunlinsolklu", "sunmatrixdense", "sunmatrixsparse")
 
 
 def _symbolic(problem: Problem, state: str, parameter: str) -> tuple[list[Any], list[Any]]:
@@ -32,24 +27,6 @@ def _symbolic(problem: Problem, state: str, parameter: str) -> tuple[list[Any], 
     p = [sympy.Symbol(parameter.format(i)) for i in range(len(problem.args))]
     field = without_jax(problem.f, sqrt=np.vectorize(sympy.sqrt))(0, np.array(y), np.array(p))
     return y, [sympy.sympify(x).replace(lambda x: x == 1.5, lambda _: sympy.Rational(3, 2)) for x in field]
-
-
-def compiled_cvode(header: str, y0: np.ndarray, args: np.ndarray, t1: float, atol_over_rtol: float) -> Solve:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "problem.h").write_text(header)
-        source, library = Path(__file__).with_name("cvode.c"), Path(folder, "solve.so")
-        options = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{folder}", "-I/usr/include/suitesparse"]
-        subprocess.run(["cc", *options, source, "-o", library, *(f"-lsundials_{x}" for x in _LIBRARIES)], check=True)
-        solve = ctypes.CDLL(str(library)).solve
-    solve.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_double] * 3
-    y = np.empty_like(y0)
-    addresses = y.ctypes.data, args.ctypes.data
-
-    def run(rtol: float) -> np.ndarray:
-        y[:] = y0
-        return y if solve(*addresses, t1, rtol, rtol * atol_over_rtol) == 0 else np.nan * y
-
-    return run
 
 
 def cvode(problem: Problem) -> Solve:

@@ -28,7 +28,7 @@ def jitted(lib: Any, method: str, problem: Problem) -> Solve:
 
 
 def matched(
-    solve: Solve, score: Callable[[Any], float], digits: int, on_device: bool, tried: Any = _TOLERANCES, more: int = 4
+    solve: Solve, score: Callable[[Any], float], digits: float, on_device: bool, tried: Any = _TOLERANCES, more: int = 4
 ) -> Call | None:
     """The call at the loosest tolerance that gives the digits, as do so many `more`: luck does not count."""
     scores: list[float] = []
