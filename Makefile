@@ -47,7 +47,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The compiled peers need a C compiler, gfortran and SUNDIALS 6: apt-get install gfortran libsundials-dev
+# The compiled peers need a C compiler, gfortran, and SUNDIALS 7 in SUNDIALS_PREFIX: see docs/benchmarks.md
 bench: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group peers
 	$(BIN)/python -m benchmarks

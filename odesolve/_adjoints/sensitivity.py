@@ -16,9 +16,9 @@ from .._core.closure import closure_convert
 from .._core.random import scattered
 from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
 from .._core.types import Packed, PyTree
-from .._driver.carry import Attempt, Carry, Record
+from .._driver.carry import Carry, Record
 from .._driver.problem import Problem
-from .._driver.sensitivity import Replay, Sensitivity
+from .._driver.sensitivity import Aided, Replay, Sensitivity
 from .._loop.build import Heeding
 from .._loop.heeding import Heeder, heed
 from .._loop.program import Inputs
@@ -61,7 +61,7 @@ class _Marking(Sensitivity):
     def next_knot(self, point: Point, t_end: Array) -> Array | None:
         return heed(Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
 
-    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, carry: Carry) -> tuple[Error, Any]:
+    def widen(self, error: Error, point: Point, attempt: Aided, trial: Trial, carry: Carry) -> tuple[Error, Any]:
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
         return heed(Control.widen, (error, carry.blame), point, attempt, filtered, carry.counts.attempts)
 
@@ -75,8 +75,8 @@ class _Marking(Sensitivity):
         return Point(t, list(y), self.method.restart(t, y, point.memory))
 
     def heeding(self, replay: Replay) -> Heeding:
-        def functions(point: Point, record: Record) -> Functions:
-            trial = replay(self.method, point, record.attempt)
+        def functions(point: Point, choice: tuple[Record, PyTree]) -> Functions:
+            trial = replay(self.method, point, choice[0].attempt, choice[1])
             step = Point(point.t, list(trial.y1), trial.memory), list(trial.error or [])
             return Functions((self._first(point), []), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, pick, put, scale, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.carry import Attempt
+from .._driver.sensitivity import Aided
 from .._loop.program import Inputs
 from .._solvers.method import Point
 from .._terms.tables import rows_read
@@ -26,7 +26,7 @@ _UNSAFE_TO_PROBE = ("callback", "while", "ffi", "odesolve_loop", "odesolve_raise
 
 
 class Functions(NamedTuple):
-    """Of the loop's constants, a point and a record."""
+    """Of the loop's constants, a point, and a record with an aid."""
 
     first: Converted  # The first point, as the solve derives it.
     step: Converted  # The next point and the error.
@@ -54,10 +54,10 @@ class StandIn:
         step = self.functions.step
         if not self.is_reverse_only:
             return True
-        params, (point, record) = [x.aval for x in step.jaxpr.invars[: len(self.moved)]], step.in_avals
+        params, (point, (record, aid)) = [x.aval for x in step.jaxpr.invars[: len(self.moved)]], step.in_avals
         try:
             closure_convert(
-                self.pushed, params, pick(params, self.moved), pick(point, self.active), point, record.attempt
+                self.pushed, params, pick(params, self.moved), pick(point, self.active), point, (record.attempt, aid)
             )
         except (TypeError, ValueError, NotImplementedError):
             return False
@@ -125,10 +125,10 @@ class StandIn:
         tangent = pick(zeros_like(point)._replace(y=y), self.active)
         return self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point))[0]
 
-    def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempt: Attempt) -> Any:
+    def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempt: Aided) -> Any:
         """The tangent after a step, and its error."""
-        record = self._arguments(point)[1]._replace(attempt=attempt)
-        return self._pushed(self.functions.step, params, direction, tangent, point, record)
+        record = self._arguments(point)[1][0]._replace(attempt=attempt[0])
+        return self._pushed(self.functions.step, params, direction, tangent, point, (record, attempt[1]))
 
     def _pushed(
         self, fn: Converted, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, record: Any

@@ -17,7 +17,7 @@ from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, eps
 from .._core.trees import cast, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.carry import Attempt
+from .._driver.sensitivity import Aided
 from .._loop.heeding import Heeder
 from .._loop.program import Inputs
 from .._solvers.method import Interval, Point
@@ -110,14 +110,15 @@ class Control(Heeder):
         log: Log,
         value: Any,
         point: Point,
-        attempt: Attempt,
+        aided: Aided,
         filtered: Partial,
         attempts: Array,
     ) -> tuple[tuple[Error, Scalar], Log]:
+        attempt, aid = aided
         own, is_forced = value[0].size, settings.forces_dtmin & (attempt.t_end <= point.t + settings.dtmin)
 
         def measure(log: Log, t_end: Array) -> tuple[Array, Log]:
-            pushed = attempt._replace(t_end=t_end)
+            pushed = attempt._replace(t_end=t_end), aid
             tangent, error = self.stand_in.pushed(settings.params, settings.direction, log.tangent, point, pushed)
             size, step = (
                 largest([self._y(x) for x in (log.tangent, tangent)]),

@@ -28,6 +28,7 @@ from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
 from .inputs import normalise
 from .solution import Describer, Solution
+from .structure import with_arrays_back, with_structure_fixed
 
 _FINAL_STATE = SaveAt(t1=True)
 _DEFAULT_ADJOINT = RecursiveCheckpointAdjoint()
@@ -120,7 +121,7 @@ def diffeqsolve(
         locates_switches=locate_switches,
         nonnegative=None if nonnegative is False else nonnegative,
     )
-    problem = normalise(given)
+    problem = with_structure_fixed(normalise(given))
     # The defaults go as `None`, which saves flattening and hashing them on every call.
     checks = bool(throw) and is_staged()
     solution, failed, gave_up = _diffeqsolve(
@@ -158,7 +159,7 @@ def _diffeqsolve(
     problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool
 ) -> tuple[Solution, Any, Any]:
     """Within another `jit` it `checks` the result itself, so that the check is part of its kernel."""
-    problem = problem._replace(saveat=problem.saveat or _FINAL_STATE)
+    problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE)
     outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
     counts = outcome.counts
     stats = {

@@ -1,5 +1,7 @@
 """A whole solve: assemble the driver and flatten once, loop, unflatten once."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from .._loop.program import Limits, Meter
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
 from .binding import bind_equation
-from .carry import Carry, Counts
+from .carry import Carry, Counts, Record
 from .output import Ending, Output
 from .positivity import NEGATIVE, AnySign, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike
@@ -67,6 +69,7 @@ class Integrator:
 
         controller = bind_controller(public, problem.solver, equation, times)
         accuracy = controller.accuracy(interpolates(problem.saveat) or locates_roots(problem.event) or is_watched)
+        accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps)
         method = problem.solver._bind(equation, accuracy)
         conditions = NoConditions() if problem.event is None else Conditions(problem.event, method, problem.keywords)
         events = Events(equation, conditions, problem.impulses, is_watched)
@@ -170,14 +173,18 @@ class Integrator:
                 return running
             return running & (carry.counts.attempts < pause.attempts) & output.has_room(carry.rows, pause.times)
 
+        def as_recorded(fn: Callable[..., PyTree], point: Point, choice: tuple[Record, PyTree]) -> PyTree:
+            return switches.holding(choice[0].attempt.mode, lambda: fn(point, *choice))
+
         loop = Loop(
             cond,
             lambda point, carry: switches.holding(switches.mode(carry.switches), lambda: driver.step(point, carry)),
-            lambda point, record: switches.holding(record.attempt.mode, lambda: driver.replay(point, record)),
+            functools.partial(as_recorded, driver.replay),
             [replace(recorder.buffer, is_padded=pause is None) for recorder in output.recorders],
             output.require_memory,
             driver.sensitivity.heeding(driver.replay_attempt),
             None if self._display is None else Meter(self._display, lambda point, _: driver.progress(point.t)),
+            functools.partial(as_recorded, driver.renew),
         )
         limits = Limits(self._most_attempts, self._checkpoints, output.rows_follow_steps)
         point, rows, carry = run_loop(loop, point, carry, limits)

@@ -6,12 +6,13 @@ from typing import Any
 from jax import Array
 
 from .._control.controller import Error
-from .._core.types import Scalar
+from .._core.types import PyTree, Scalar
 from .._loop.build import Heeding
 from .._solvers.method import Method, Point, Trial
 from .carry import Attempt, Carry
 
-Replay = Callable[[Method, Point, Attempt], Trial]
+Replay = Callable[[Method, Point, Attempt, PyTree], Trial]
+Aided = tuple[Attempt, PyTree]
 
 
 class Sensitivity:
@@ -22,7 +23,7 @@ class Sensitivity:
         """Where a table that is being differentiated next moves on to another row, or infinity."""
         return None
 
-    def widen(self, error: Error, point: Point, attempt: Attempt, trial: Trial, carry: Carry) -> tuple[Error, Any]:
+    def widen(self, error: Error, point: Point, attempt: Aided, trial: Trial, carry: Carry) -> tuple[Error, Any]:
         """The larger of the solution's `error` and the tangent's, and the `RESULTS` code that would be its fault."""
         return error, None
 

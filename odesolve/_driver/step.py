@@ -12,7 +12,7 @@ from .._control.creep import WholeFloats
 from .._core.flow import branch
 from .._core.results import SUCCESS, first_code
 from .._core.trees import any_of, cast, select, stop_gradient
-from .._core.types import PyTree, Scalar
+from .._core.types import Packed, PyTree, Scalar
 from .._events.conditions import End, Found, Hit
 from .._events.events import Events, Pending
 from .._events.switches.switches import Cut, NoSwitches, Passed
@@ -59,7 +59,8 @@ class Driver:
 
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.positivity.widen(self.controller.norm(start.y, trial), interval, start.y, trial, carry.balance)
-        error, blame = self.sensitivity.widen(error, point, attempt, trial, carry)
+        aided = attempt, self.method.aid(trial.cache, True)
+        error, blame = self.sensitivity.widen(error, point, aided, trial, carry)
 
         # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
         verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
@@ -93,9 +94,9 @@ class Driver:
         )
         place = self.controller.place(carry.controller)
         record = Record(attempt, interval.beyond_jump, place, found.hit, passed.record, is_completed)
-        return Step(point, after, Decision(record, verdict.accepted, rows), feeds)
+        return Step(point, after, Decision(record, verdict.accepted, rows), feeds, self.method.aid(trial.cache, False))
 
-    def replay(self, point: Point, record: Record) -> tuple[Point, tuple[PyTree, ...]]:
+    def replay(self, point: Point, record: Record, aid: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
         """An accepted step again. This is what is differentiated."""
         attempt = record.attempt
         start, _ = self.events.apply_pending(self.method, point, attempt.pending)
@@ -103,22 +104,29 @@ class Driver:
         source = self.controller.end_source(start.t, record.place)
         source = self.switches.end_source(step, attempt.mode, record.switched, source)
         step = self.breakpoints.moving(step, attempt.breakpoints, source)
-        trial = self.method.replay(step, start.y, start.memory, attempt.choice)
+        trial = self.method.aided_replay(step, start.y, start.memory, attempt.choice, aid)
         trial = self.events.searchable(self.method, step, start.y, trial)
         end = self.switches.arrival(step, start.y, trial, attempt.mode, record.switched)
         segment = self._segment(step, start, trial, record.hit, end, True)
         return Point(*segment.end, trial.memory), self.output.feeds(segment, record.is_completed)
 
-    def replay_attempt(self, method: Method, point: Point, attempt: Attempt) -> Trial:
+    def replay_attempt(self, method: Method, point: Point, attempt: Attempt, aid: PyTree) -> Trial:
         """The same between fixed times, with no event, for the sensitivity's error."""
 
         def again() -> tuple[PyTree, ...]:
-            start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), attempt.pending)
-            horizon = self.breakpoints.horizon(attempt.breakpoints)
-            step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, horizon, lag=attempt.lag)
-            return method.replay(stop_gradient(step), start.y, start.memory, attempt.choice)[:4]
+            return method.aided_replay(*self._begun(method, point, attempt), aid)[:4]
 
         return Trial(*self.switches.holding(attempt.mode, again))
+
+    def renew(self, point: Point, record: Record, aid: PyTree) -> PyTree:
+        """The aid for `replay`, from that of the step after."""
+        return aid and self.method.renewed(*self._begun(self.method, point, record.attempt), aid)
+
+    def _begun(self, method: Method, point: Point, attempt: Attempt) -> tuple[Interval, Packed, PyTree, PyTree]:
+        start, _ = self.events.apply_pending(method, point._replace(t=stop_gradient(point.t)), attempt.pending)
+        horizon = self.breakpoints.horizon(attempt.breakpoints)
+        step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, horizon, lag=attempt.lag)
+        return stop_gradient(step), start.y, start.memory, attempt.choice
 
     @property
     def may_jump(self) -> bool:

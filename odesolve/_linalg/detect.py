@@ -16,8 +16,9 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.errors import InputError
-from .._core.jaxprs import CALLS, apply_equation, callee, interpret, opened
+from .._core.jaxprs import CALLS, callee, interpret, opened
 from .._core.trees import is_traced
+from .evaluate import evaluate
 from .pattern import Pattern, sparse
 
 _MOST_ENTRIES = 10**8
@@ -25,7 +26,7 @@ _ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor imag integer_pow lgamma log
-    log1p logistic max min name neg odesolve_materialise one_minus_square pow pvary real reduce_precision rem reshard
+    log1p logistic max min name neg odesolve_materialise one_minus_square pvary real reduce_precision rem reshard
     round rsqrt select_n sharding_constraint sign sin sinh sqrt square stop_gradient sub tan tanh
     """.split()  # noqa: SIM905
 )
@@ -35,11 +36,16 @@ _MOVING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "gather": 1} | dict.fr
 )
 
 
+class TooDenseError(InputError):
+    """An operation has more dependencies than the search may hold."""
+
+
 @dataclass
 class _Array:
     shape: tuple[int, ...]
     inputs: Any  # A sparse boolean matrix with a row for each element, or `None` if it depends on no input.
     value: Callable[[], Any] | None  # If it can be computed while tracing.
+    most: float = np.inf  # The most entries that `inputs` may have, here and in what follows from it.
 
     @property
     def index(self) -> np.ndarray:
@@ -47,7 +53,7 @@ class _Array:
 
     @property
     def nonzero(self) -> np.ndarray:
-        return np.ones(self.shape, bool) if self.value is None else np.asarray(self.value()) != 0
+        return np.broadcast_to(True, self.shape) if self.value is None else np.asarray(self.value()) != 0
 
 
 def _known(x: Any) -> _Array:
@@ -64,6 +70,7 @@ def _linked(size: int, targets: Any, sources: Any, x: _Array, keep: Any = True) 
         return None
     targets, sources, keep = np.broadcast_arrays(targets, sources, keep)
     keep = keep & (targets >= 0) & (sources >= 0)
+    _require_room(np.diff(x.inputs.indptr)[sources[keep]].sum(), x)
     links = (np.ones(keep.sum(), bool), (targets[keep], sources[keep]))
     return sparse().csr_array(links, shape=(size, x.inputs.shape[0])) @ x.inputs
 
@@ -74,12 +81,24 @@ def _union(parts: Sequence[Any]) -> Any:
 
 
 def _elementwise(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
-    return _union([_linked(out.index.size, out.index, x.index, x) for x in operands])
+    return _union(
+        [x.inputs if x.shape == out.shape else _linked(out.index.size, out.index, x.index, x) for x in operands]
+    )
 
 
 def _multiplied(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    """A factor that is known to be zero hides the other."""
+    if all(x.value is None for x in operands):
+        return _elementwise(equation, operands, out)
     pairs = [(x, other) for x, other in (operands, operands[::-1]) if x.inputs is not None]
     return _union([_linked(out.index.size, out.index, x.index, x, other.nonzero) for x, other in pairs])
+
+
+def _raised(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    """So does an exponent."""
+    base, exponent = operands
+    of_base = _linked(out.index.size, out.index, base.index, base, exponent.nonzero)
+    return _union([of_base, _elementwise(equation, [exponent], out)])
 
 
 def _reduced(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
@@ -101,8 +120,9 @@ def _contracted(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     targets, parts = out.index.reshape(len(left), left.shape[1], right.shape[1]), []
     for side, (x, other) in enumerate((operands, operands[::-1])):
         if x.inputs is not None:
-            b, free, k = np.nonzero(arranged(1 - side, other.nonzero))
-            _require_room(len(b) * (left, right)[side].shape[1], equation)
+            nonzero = arranged(1 - side, other.nonzero)
+            _require_room(np.count_nonzero(nonzero) * (left, right)[side].shape[1], x)
+            b, free, k = np.nonzero(nonzero)
             reached = targets[b, free, :] if side else targets[b, :, free]
             parts.append(_linked(out.index.size, reached, (left, right)[side][b, :, k], x))
     return _union(parts)
@@ -122,16 +142,22 @@ def _convolved(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     return _union([_linked(out.index.size, out.index, sources(i), x) for i in np.flatnonzero(kernel.nonzero)])
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _targets(where: Any, shape: Any, updates: Any, numbers: Any, mode: Any) -> Any:
+    """The element that each update goes to, counting from 1."""
+    add = jax.linear_transpose(
+        lambda x: lax.scatter_add(jnp.zeros(shape, np.float32), where, x, numbers, mode=mode),
+        jax.ShapeDtypeStruct(updates, np.float32),
+    )
+    return add(1 + lax.iota(np.float32, int(np.prod(shape))).reshape(shape))[0]
+
+
 def _scattered(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     base, indices, updates = operands
     if indices.value is None or out.index.size >= 2**24:
         return _mixed(equation, operands, out)
-    where, numbers, mode = indices.value(), equation.params["dimension_numbers"], equation.params["mode"]
-    add = jax.linear_transpose(
-        lambda x: lax.scatter_add(jnp.zeros(out.shape, np.float32), where, x, numbers, mode=mode),
-        jax.ShapeDtypeStruct(updates.shape, np.float32),
-    )
-    targets = np.asarray(add(np.float32(out.index + 1))[0]).astype(int) - 1
+    how = equation.params["dimension_numbers"], equation.params["mode"]
+    targets = np.asarray(_targets(indices.value(), out.shape, updates.shape, *how)).astype(int) - 1
     kept = ~np.isin(out.index, targets) if equation.primitive.name == "scatter" else True
     size = out.index.size
     return _union([_linked(size, out.index, base.index, base, kept), _linked(size, targets, updates.index, updates)])
@@ -148,20 +174,23 @@ def _sparse_product(equation: JaxprEqn, operands: list[_Array], out: _Array) -> 
     return _linked(out.shape[0], targets, sources, x, (targets < out.shape[0]) & (sources < x.shape[0]))
 
 
+def _placed_product(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
+    (entries, x), places = operands, equation.params["places"]
+    targets, own = out.index[places.rows], entries.index.reshape(-1, *[1] * (len(x.shape) - 1))
+    size = out.index.size
+    return _union([_linked(size, targets, own, entries), _linked(size, targets, x.index[places.columns], x)])
+
+
 def _mixed(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     """For any other operation: every element may depend on all that went in."""
     everything = _union([_linked(1, 0, x.index, x) for x in operands])
-    _require_room(out.index.size * everything.nnz, equation)
+    _require_room(out.index.size * everything.nnz, *operands)
     return everything[np.zeros(out.index.size, int)]
 
 
-def _require_room(entries: int, equation: JaxprEqn) -> None:
-    if entries > _MOST_ENTRIES:
-        raise InputError(
-            f'`jacobian_sparsity="auto"` finds no sparsity in the field\'s `{equation.primitive.name}` operation. It '
-            "cannot see the zeros of a matrix, or the values of indices, that are traced or in `args`. Close over "
-            "them as NumPy arrays, or pass the pattern itself."
-        )
+def _require_room(entries: int, *sources: _Array) -> None:
+    if entries > min(x.most for x in sources):
+        raise MemoryError
 
 
 def _moved(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> list[Any]:
@@ -173,7 +202,7 @@ def _moved(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> li
     numbered = [np.asarray(x.index + start + 1, np.int32) for x, start in zip(data, ends, strict=False)]
     if "fill_value" in equation.params:
         equation = equation.replace(params=equation.params | {"fill_value": 0})
-    results = apply_equation(equation, [*numbered, *(x.value() for x in operands[len(data) :])])  # type: ignore[misc]
+    results = evaluate(equation, [*numbered, *(x.value() for x in operands[len(data) :])])  # type: ignore[misc]
 
     def inputs(out: _Array, numbers: np.ndarray) -> Any:
         spans = zip(data, ends, ends[1:], strict=False)
@@ -187,8 +216,10 @@ _RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
     **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"), _reduced),
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scattered),
     "mul": _multiplied,
+    "pow": _raised,
     "dot_general": _contracted,
     "bcoo_dot_general": _sparse_product,
+    "odesolve_sparse_product": _placed_product,
     "conv_general_dilated": _convolved,
 }
 
@@ -199,31 +230,43 @@ def _called(jaxpr: Any, operands: Sequence[Any]) -> list[_Array]:
 
 
 def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
-    name, params, operands = equation.primitive.name, equation.params, list(map(_known, given))
+    name, operands = equation.primitive.name, list(map(_known, given))
     if name in CALLS:
         return _called(callee(equation), operands)
     outs = [_Array(variable.aval.shape, None, None) for variable in equation.outvars]  # type: ignore[attr-defined]
     if all(x.value is not None for x in operands) and not equation.effects:
-        results = functools.cache(lambda: apply_equation(equation, [x.value() for x in operands]))  # type: ignore[misc]
+        results = functools.cache(lambda: evaluate(equation, [x.value() for x in operands]))  # type: ignore[misc]
         return [_Array(out.shape, None, lambda i=i: results()[i]) for i, out in enumerate(outs)]  # type: ignore[misc]
     if all(x.inputs is None for x in operands):
         return outs
+    try:
+        found = _dependencies(equation, operands, outs)
+    except MemoryError:
+        raise TooDenseError(
+            f'`jacobian_sparsity="auto"` finds no sparsity in the field\'s `{name}` operation. It cannot see the zeros '
+            "of a matrix, or the values of indices, that are traced. Close over them as NumPy arrays, or pass the "
+            "pattern itself."
+        ) from None
+    most = min(x.most for x in operands)
+    return [_Array(out.shape, inputs, None, most) for out, inputs in zip(outs, found, strict=True)]
+
+
+def _dependencies(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> list[Any]:
+    name = equation.primitive.name
     if name == "cond":
-        branches = [_called(branch, operands[1:]) for branch in params["branches"]]
-        found = [_union([x.inputs for x in options]) for options in zip(*branches, strict=True)]
-    elif name in _MOVING:
-        found = _moved(equation, operands, outs)
-    else:
-        inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]  # type: ignore[attr-defined]
-        found = [
-            _RULES.get(name, _mixed)(equation, operands, x) if ok else None for x, ok in zip(outs, inexact, strict=True)
-        ]
-    return [_Array(out.shape, inputs, None) for out, inputs in zip(outs, found, strict=True)]
+        branches = [_called(branch, operands[1:]) for branch in equation.params["branches"]]
+        return [_union([x.inputs for x in options]) for options in zip(*branches, strict=True)]
+    if name in _MOVING:
+        return _moved(equation, operands, outs)
+    inexact = [jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars]  # type: ignore[attr-defined]
+    return [
+        _RULES.get(name, _mixed)(equation, operands, x) if ok else None for x, ok in zip(outs, inexact, strict=True)
+    ]
 
 
-def detect_pattern(jaxpr: Jaxpr, others: Sequence[Any], size: int) -> Pattern:
+def detect_pattern(jaxpr: Jaxpr, others: Sequence[Any], size: int, most: float = _MOST_ENTRIES) -> Pattern:
     """The pattern of a jaxpr's one output in its last input. Any of the `others` may be traced or abstract."""
-    unknown = _Array((size,), sparse().csr_array(sparse().identity(size, bool)), None)
+    unknown = _Array((size,), sparse().csr_array(sparse().identity(size, bool)), None, most)
     with jax.core.eval_context():
         (out,) = _called(jaxpr, [*others, unknown])
     return Pattern(sparse().csr_array((size, size)) if out.inputs is None else out.inputs)

@@ -54,3 +54,7 @@ def linear_solve(operator: Linear, b: Array, solve: Callable[[Array, bool], Arra
 
     plain, transposed = (hoisted(lambda b, flag=flag: solve(b, flag)) for flag in (False, True))  # type: ignore[misc]
     return lax.custom_linear_solve(hoisted(operator), b, lambda _, b: plain(b), lambda _, b: transposed(b))
+
+
+def oriented(operator: Linear, like: Array, transposed: bool) -> Linear:
+    return (lambda v: jax.linear_transpose(operator, like)(v)[0]) if transposed else operator

@@ -12,6 +12,7 @@ from .._core.avals import mesh_of, vary, varying_axes
 from .._core.types import Scalar
 from .._native.hints import MOST_SEEDED, seeds
 from .pattern import Pattern
+from .products import taken
 
 Mode = Literal["forward", "reverse", "finite_difference"]
 Function = Callable[[Array], Array]
@@ -65,16 +66,28 @@ def colours_for(mode: Mode, pattern: Pattern) -> np.ndarray:
     return pattern.row_colours if mode == "reverse" else pattern.column_colours
 
 
-def sparse_jacobian(mode: Mode, f: Function, y: Array, steps: Array, pattern: Pattern) -> Array:
-    """The entries of `pattern`, from one derivative for each colour."""
+def _coloured(mode: Mode, f: Function, y: Array, steps: Array, pattern: Pattern) -> Array:
     colours = colours_for(mode, pattern)
     summed, kept = (pattern.rows, pattern.columns) if mode == "reverse" else (pattern.columns, pattern.rows)
-    entries = _compressed(mode, f, y, colours, steps).ravel()[colours[summed].astype(np.int64) * len(y) + kept]
+    entries = taken(_compressed(mode, f, y, colours, steps).ravel(), colours[summed].astype(np.int64) * len(y) + kept)
     return entries / steps[pattern.columns] if mode == "finite_difference" else entries
 
 
-def sparse_times(pattern: Pattern, entries: Array, v: Array) -> Array:
-    return jax.ops.segment_sum(entries * v[pattern.columns], pattern.rows, pattern.size, indices_are_sorted=True)
+def sparse_jacobian(
+    mode: Mode, f: Function, y: Array, steps: Array, pattern: Pattern, has_both_modes: bool = False
+) -> Array:
+    """The entries of `pattern`, from one derivative for each colour.
+
+    A long row would need a colour for each of its entries, so it is taken in reverse if the field allows.
+    """
+    if not (mode == "forward" and has_both_modes and pattern.by_length):
+        return _coloured(mode, f, y, steps, pattern)
+    short, long = pattern.by_length
+    places = np.concatenate([pattern.places_of(part.rows, part.columns) for part in (short, long)])
+    pull, (rows, ranks) = jax.vjp(f, y)[1], np.unique(long.rows, return_inverse=True)
+    whole = jax.vmap(lambda row: pull(jnp.where(lax.iota(np.int32, len(y)) == row, jnp.ones_like(y), 0))[0])(rows)
+    parts = _coloured(mode, f, y, steps, short), taken(whole.ravel(), ranks * len(y) + long.columns)
+    return taken(jnp.concatenate(parts), np.argsort(places))
 
 
 def jacobian_times(mode: Mode, f: Function, y: Array, steps: Array, v: Array) -> Array:

@@ -88,4 +88,4 @@ def gmres(operator: Linear, precondition: Linear, b: Array, tolerance: Scalar, c
 
     start = jnp.int32(0), jnp.zeros_like(b), _norm(b)
     _, x, left = repeat(lambda carry: (carry[0] < cycles) & (carry[2] > tolerance), restart, start)
-    return jnp.where(left <= tolerance, x, np.nan)
+    return jnp.where((left <= tolerance) & (left < np.inf), x, np.nan)

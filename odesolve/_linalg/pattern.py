@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+_SHORTEST_LONG_ROW = 32
+
 
 def sparse() -> Any:
-    """`scipy.sparse`, which is slow to import and is needed only for patterns."""
+    """`scipy.sparse`, which is slow to import."""
     import scipy.sparse.csgraph
+    import scipy.sparse.linalg
 
     return scipy.sparse
 
@@ -36,10 +39,10 @@ class Pattern:
     def with_diagonal(self) -> "Pattern":
         return Pattern(self.matrix + sparse().identity(self.size, bool, "csr"))
 
-    def places_in(self, wider: "Pattern") -> np.ndarray:
-        """The position of each entry among those of a pattern that has them all."""
-        mine, theirs = (p.rows.astype(np.int64) * p.size + p.columns for p in (self, wider))
-        return np.searchsorted(theirs, mine)
+    def places_of(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The positions of some of its entries."""
+        mine, theirs = (i.astype(np.int64) * self.size + j for i, j in ((self.rows, self.columns), (rows, columns)))
+        return np.searchsorted(mine, theirs)
 
     @cached_property
     def column_colours(self) -> np.ndarray:
@@ -49,6 +52,18 @@ class Pattern:
     @cached_property
     def row_colours(self) -> np.ndarray:
         return _greedy_colours(self.matrix.T)
+
+    @cached_property
+    def by_length(self) -> "tuple[Pattern, Pattern] | None":
+        """Its short rows and its long ones, if taking the long ones singly saves at least half the derivatives."""
+        lengths = np.diff(self.matrix.indptr)
+        order = np.argsort(-lengths)
+        count = np.argmin(derivatives := 2 * np.arange(self.size) + lengths[order])
+        if lengths.max() < max(2 * derivatives[count], _SHORTEST_LONG_ROW):
+            return None
+        is_long = np.isin(np.arange(self.size), order[:count])
+        short, long = (Pattern(self.matrix.multiply(flags[:, None])) for flags in (~is_long, is_long))
+        return short, long
 
     @cached_property
     def band(self) -> tuple[np.ndarray, int]:

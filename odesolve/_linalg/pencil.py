@@ -1,4 +1,4 @@
-"""The matrices M − τJ of an implicit step: how J is stored, and how they are solved. The size decides."""
+"""The matrices M − τJ of an implicit step: how J is stored, and how they are solved."""
 
 import abc
 from dataclasses import dataclass
@@ -9,22 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.memory import require_memory
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
-from .banded import Banded
-from .dense import DirectSolver, dense_solver, product
-from .jacobian import sparse_times
+from .dense import DirectSolver, product
 from .krylov import Linear, gmres
-from .lineax import LineaxDirect, is_iterative, solve_iteratively
+from .lineax import solve_iteratively
 from .pattern import Pattern
-
-# A step holds J, a matrix and its factors, complex ones too for Radau5, and the compiler copies some.
-_MATRICES_HELD = 8
-_LARGEST_ALWAYS_DENSE = 48
-# Without a narrow band, a dense LU is still quicker than GMRES with no preconditioner up to this size.
-_LARGEST_DENSE_WITH_PATTERN = 3000
-_MOST_BAND_ENTRIES = 2**25
 
 
 class Field(Protocol):
@@ -66,6 +56,7 @@ class Pencil(abc.ABC):
     size: int
     # What a Jacobian and its factors cost, in solves. At zero there is nothing to gain by keeping them.
     cost: float
+    work: tuple[float, float]  # The multiplications in a factorisation, and in a solve.
     pattern: Pattern | None = None
 
     def jacobian(self, field: Field, point: PyTree) -> PyTree:
@@ -91,6 +82,10 @@ class DensePencil(Pencil):
     def cost(self) -> float:  # type: ignore[override]
         return min(2 + self.size / 2, 40)
 
+    @property
+    def work(self) -> tuple[float, float]:  # type: ignore[override]
+        return self.size**3 / 3, self.size**2
+
     def jacobian(self, field: Field, point: PyTree) -> Array:
         entries = field.entries(point, self.colouring)
         if self.colouring is None:
@@ -112,30 +107,6 @@ class DensePencil(Pencil):
         return self.solver.solve(factors, b, transposed)
 
 
-@dataclass(frozen=True, eq=False)
-class BandedPencil(Pencil):
-    pattern: Pattern
-
-    @property
-    def cost(self) -> float:  # type: ignore[override]
-        return min(4 + self.pattern.band[1] / 2, 40)
-
-    def times(self, field: Field, jacobian: Array, v: Array) -> Array:
-        return sparse_times(self.pattern, jacobian, v)
-
-    def factor(self, field: Field, jacobian: Array, tau: Array) -> PyTree:
-        rows, columns = self.pattern.rows, self.pattern.columns
-        if field.mass is None or field.mass.ndim == 1:
-            mass = jnp.where(rows == columns, 1 if field.mass is None else field.mass[rows], 0)
-        else:
-            mass = field.mass[rows, columns]
-        entries = cast(mass, tau.dtype) - (tau[rows] if tau.ndim else tau) * cast(jacobian, tau.dtype)
-        return Banded(self.pattern).factor(entries)
-
-    def solve(self, field: Field, factors: PyTree, b: Array, effort: Effort, transposed: bool) -> Array:
-        return Banded(self.pattern).solve(factors, b, transposed)
-
-
 def _for_complex(fn: Linear, transposed: bool, like: Array) -> Linear:
     """A real linear map or its transpose, extended to complex vectors."""
     real = (lambda v: jax.vjp(fn, jnp.zeros_like(like))[1](v)[0]) if transposed else fn
@@ -145,7 +116,7 @@ def _for_complex(fn: Linear, transposed: bool, like: Array) -> Linear:
 class MatrixFreePencil(Pencil):
     """Its Jacobian is the point at which to differentiate, and its factors are that and τ."""
 
-    cost = 0
+    cost, work = 0, (0, 0)
 
     def jacobian(self, field: Field, point: PyTree) -> PyTree:
         return point
@@ -183,22 +154,3 @@ def _scaled_gmres(field: Field, factors: PyTree, operator: Linear, inverse: Line
     size = jnp.linalg.norm(b / scales)
     tolerance = jnp.maximum(best * size, (effort.reduction or 0) * jnp.minimum(size, 1))
     return gmres(lambda v: operator(v) / scales, lambda v: inverse(scales * v), b / scales, tolerance, effort.cycles)
-
-
-def choose_pencil(size: int, itemsize: int, pattern: Pattern | None, solver: Any, preconditioned: bool) -> Pencil:
-    """`solver` is the user's Lineax solver or `None`, and `pattern` holds the diagonal."""
-    if is_iterative(solver) or (preconditioned and solver is None):
-        return MatrixFreePencil()
-    if pattern is not None and solver is None and size > _LARGEST_ALWAYS_DENSE:
-        width = pattern.band[1]
-        if 4 * width <= size and size * width <= _MOST_BAND_ENTRIES:
-            return BandedPencil(pattern)
-        if size > _LARGEST_DENSE_WITH_PATTERN:
-            return MatrixFreePencil()
-    require_memory(
-        _MATRICES_HELD * size * size * itemsize,
-        f"A dense Jacobian of {size:,} states, with its factors,",
-        'Pass `ODETerm(f, jacobian_sparsity=pattern)` or `jacobian_sparsity="auto"`, with no direct `linear_solver`. '
-        "Or go matrix-free, by giving the solver a `preconditioner` or `linear_solver=lineax.GMRES(rtol, atol)`.",
-    )
-    return DensePencil(size, dense_solver(size) if solver is None else LineaxDirect(solver), pattern)

@@ -76,7 +76,7 @@ def _analyse(program: Program, given: Inputs) -> Activity:
     inputs, choice = zeros_of((program.avals.inputs, program.decision_avals.choice))
 
     def replay(params: PyTree, state: PyTree) -> PyTree:
-        return program.replay(params, state, choice)
+        return program.replay(params, state, program.unaided(choice))
 
     state_mask = given.state
     while True:
@@ -103,7 +103,8 @@ def observed(program: Program, activity: Activity, outputs: PyTree) -> Activity:
     active = activity.inputs.state
     if state != active and sum(jax.tree.leaves(active)) > 1:
         avals = program.avals.inputs
-        replay, constants = closure_convert(program.replay, avals.params, avals.state, program.decision_avals.choice)
+        choice = program.decision_avals.choice, program.aid_avals
+        replay, constants = closure_convert(program.replay, avals.params, avals.state, choice)
         feeds = [
             jax.tree.map(lambda _, r=r: any(jax.tree.leaves(r)), f) for f, r in zip(activity.feeds, rows, strict=True)
         ]

@@ -35,7 +35,7 @@ class Heeding:
     """How a loop's decisions heed its derivative: see `heeding.py`.
 
     Attributes:
-        functions: `(state, choice)` to a named tuple. The heeder gets a function for each of its entries.
+        functions: `(state, (choice, aid))` to a named tuple. The heeder gets a function for each of its entries.
         operands: Arrays for the heeder's `start`.
         plan: `(the functions, flags on the inputs that are differentiated, flags on those that have a tangent at some
             step, whether the loop holds a collective)` to a `Heeder`, or `None`. It must hold no tracers.
@@ -50,7 +50,7 @@ class Heeding:
 class Loop:
     """A loop that makes decisions. Its functions may close over tracers.
 
-    `replay(state, choice)` must give the state and feeds that `decide(state, control)` gave when it made
+    `replay(state, (choice, aid))` must give the state and feeds that `decide(state, control)` gave when it made
     `choice`, to within rounding. Derivatives come from `replay` and the buffers' `row` alone.
     """
 
@@ -62,6 +62,7 @@ class Loop:
     check_rows: Callable[[Sequence[PyTree]], None] = lambda _: None
     heeding: Heeding | None = None
     meter: Meter | None = None
+    renew: Callable[[PyTree, PyTree], PyTree] = lambda *_: None  # It takes what `replay` does.
 
 
 def padding(aval: Any) -> Any:
@@ -96,13 +97,12 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     cond, cond_constants = convert(loop.cond, state, control)
     decide, decide_constants = convert(loop.decide, state, control)
     step, plain, heeding = decide.out_avals, unheeding(decide), None
-    if loop.heeding is None:
-        replay, params = convert(loop.replay, state, step.decision.choice)
-    else:
-        # Traced together they share their constants, so a heeder knows which of them are differentiated.
-        others = loop.heeding.functions
-        both, params = convert(lambda *x: (loop.replay(*x), others(*x)), state, step.decision.choice)
-        replay, rest = both.part(0), both.part(1)
+    # Traced together they share their constants, so a heeder knows which of them are differentiated.
+    together = loop.replay, loop.renew, *([] if loop.heeding is None else [loop.heeding.functions])
+    joint, params = convert(lambda *x: [fn(*x) for fn in together], state, (step.decision.choice, step.aid))
+    replay = joint.part(0)
+    if loop.heeding is not None:
+        rest = joint.part(2)
         parts = type(rest.out_avals)(*map(rest.part, range(len(rest.out_avals))))
         heeding = BoundHeeding(decide, parts, loop.heeding.plan)
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
@@ -121,6 +121,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         cond=lambda fixed, *carry: cond(fixed.cond, *carry),
         decide=lambda fixed, *carry: plain.with_rule(pass_values, fixed.decide, *carry),
         replay=replay,
+        renew=joint.part(1) if jax.tree.leaves(step.aid) else lambda *_: step.aid,
         streams=tuple(
             Stream(
                 buffer.length,
@@ -132,6 +133,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         ),
         avals=avals_of(operands),
         decision_avals=step.decision,
+        aid_avals=step.aid,
         limits=limits,
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,

@@ -54,7 +54,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
 
     def decide(fixed: PyTree, state: PyTree, control: PyTree) -> Step:
         step = program.decide(fixed[0], state[0], control)
-        (_, tangents), replayed = replay(fixed[1], state, step.decision.choice)
+        (_, tangents), replayed = replay(fixed[1], state, (step.decision.choice, step.aid))
         feeds = tuple((feed, pair[1]) for feed, pair in zip(step.feeds, replayed, strict=True))
         return step._replace(state=(step.state, select(step.decision.moved, tangents, state[1])), feeds=feeds)
 
@@ -73,6 +73,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         **program.seen_through(lambda fixed, state, control: (fixed[0], state[0], control)),
         decide=decide,
         replay=replay,
+        renew=lambda params, state, choice: program.renew(params[0], state[0], choice),
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
         heeding=None,
@@ -98,8 +99,8 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
     def decide(fixed: PyTree, state: PyTree, position: Scalar) -> Step:
         params, _, decisions = fixed
         decision = read_decision(program, decisions, position)
-        new_state, feeds = program.replay(params, state, decision.choice)
-        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds)
+        new_state, feeds = program.replay(params, state, choice := program.unaided(decision.choice))
+        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds, choice[1])
 
     fixed = (operands.inputs.params, tape.count, tape.decisions)
     following = Operands(operands.inputs, fixed, jnp.zeros_like(tape.count))

@@ -25,7 +25,7 @@ def advance(program: Program, members: Batch, fixed: PyTree, state: PyTree, cont
         return step
     active = program.cond(fixed, state, control)
     state, control = select(active, (step.state, step.control), (state, control))
-    return Step(state, control, _only_if(active, step.decision), step.feeds)
+    return step._replace(state=state, control=control, decision=_only_if(active, step.decision))
 
 
 def _only_if(active: Scalar, decision: Decision) -> Decision:

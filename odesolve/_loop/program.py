@@ -2,6 +2,9 @@
 
 Each step is written twice. `decide` takes it for the first time, and is never differentiated. `replay`
 takes it again from the recorded `choice`, and defines its derivative.
+
+`replay` also gets an aid, such as the factors of a matrix, which only saves it work and is never recorded. It comes
+from `decide` in forward mode, the sweep passes it from step to step through `renew`, and otherwise it is zeros.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,7 +16,7 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr
 
-from .._core.avals import Axes, stacked, vary
+from .._core.avals import Axes, stacked, vary, zeros_of
 from .._core.closure import Converted
 from .._core.display import Display
 from .._core.jaxprs import READS, walk
@@ -81,6 +84,7 @@ class Step(NamedTuple):
     control: PyTree
     decision: Decision
     feeds: tuple[PyTree, ...]  # For each stream, what its rows are computed from.
+    aid: PyTree = None  # For a replay of this step.
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +123,12 @@ class BoundHeeding:
 class Program:
     cond: Callable[[PyTree, PyTree, PyTree], Scalar]  # (fixed, state, control)
     decide: Callable[[PyTree, PyTree, PyTree], Step]  # (fixed, state, control)
-    replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, choice)
+    replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, (choice, aid))
+    renew: Callable[[PyTree, PyTree, PyTree], PyTree]  # The same arguments, to the aid for that step.
     streams: tuple[Stream, ...]
     avals: Operands
     decision_avals: Decision
+    aid_avals: PyTree
     limits: Limits
     effects: frozenset[Any]
     varying: Axes
@@ -138,6 +144,9 @@ class Program:
             "cond": lambda *arguments: self.cond(*unwrap(*arguments)),
             "meter": meter and Meter(meter.display, lambda *arguments: meter.progress(*unwrap(*arguments))),
         }
+
+    def unaided(self, choice: PyTree) -> tuple[PyTree, PyTree]:
+        return choice, zeros_of(self.aid_avals)
 
     @cached_property
     def out_avals(self) -> Outputs:

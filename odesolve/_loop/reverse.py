@@ -61,10 +61,11 @@ class Sweep:
             zeros_of(tuple(map(pick, avals.row_inputs, mask.row_inputs))),
         )
 
-        def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar]) -> tuple[_Gradients, Scalar]:
-            return self._step(state, decision, rows, *carry)
+        def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar, PyTree]) -> PyTree:
+            aid = self.program.renew(self.operands.inputs.params, state, (decision.choice, carry[2]))
+            return *self._step(state, decision._replace(choice=(decision.choice, aid)), rows, *carry[:2]), aid
 
-        init = (start, any_nonzero(state))
+        init = start, any_nonzero(state), zeros_of(self.program.aid_avals)
         return jax.tree.leaves(visit_backwards(self.program, plan, self.members, self.operands, tape, visit, init)[0])
 
     def _pool_for(self, shared: Callable[[Inputs], PyTree]) -> Pool | None:

@@ -121,7 +121,7 @@ class _Revolve:
             moved = self.members.any(step.decision.moved) if self._decides_again else jnp.array(True)
             return step.state, step.control, step.decision, moved
         decision = read_decision(self.program, refill.stack.tape.decisions, refill.position)
-        state, _ = self.program.replay(self.operands.inputs.params, refill.state, decision.choice)
+        state, _ = self.program.replay(self.operands.inputs.params, refill.state, self.program.unaided(decision.choice))
         return select(decision.moved if self.members else True, state, refill.state), None, None, jnp.array(True)
 
     def _gap(self, steps: Scalar, free: Scalar) -> Scalar:

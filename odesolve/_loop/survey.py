@@ -14,7 +14,7 @@ from .._core.types import Mask
 from .._native.call import native_target
 from .._native.graph import Unsupported, all_nodes
 from .._native.kernel import checked_graph
-from .._native.translate import computes
+from .._native.translate import SUBROUTINE, computes
 from .batch import Batch, Level, Out, steps_apart
 from .op import Op
 from .program import Program
@@ -39,9 +39,10 @@ class Sizes(NamedTuple):
     product: int  # The multiplications in the largest.
     factorised: int  # The rows of the largest matrix that it factorises.
     has_doubles: bool
+    holds_kernels: bool  # Whether a part of it is native in any case, as a sparse LU is.
 
 
-def _multiplications(equation: JaxprEqn) -> int:
+def multiplications(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     if name == "dot_general":
@@ -60,14 +61,15 @@ def sizes_of(program: Program) -> Sizes:
                 [
                     1,
                     *(
-                        max(x.size for x in group[-1 if _multiplications(e) else 0 :])
+                        max(x.size for x in group[-1 if multiplications(e) else 0 :])
                         for e, group in zip(equations, avals, strict=True)
                     ),
                 ]
             ),
-            max(map(_multiplications, equations), default=0),
+            max(map(multiplications, equations), default=0),
             max((x.invars[0].aval.shape[-1] for x in equations if x.primitive.name in ("cholesky", "lu")), default=0),  # type: ignore[attr-defined]
             any(group[-1].dtype in (np.float64, np.complex128) for group in avals),
+            any(x.primitive.name == SUBROUTINE for x in equations),
         )
     return program.memo[Sizes]
 
@@ -79,11 +81,13 @@ def is_wanted(program: Program, members: int = 1) -> bool:
     sizes = sizes_of(program)
     largest = int(sizes.operations.max())
     most = _LARGEST_BESIDE_PRODUCTS if sizes.product >= 16 * largest else _LARGEST_OPERATION
-    return members * largest <= most and members * sizes.factorised**3 <= _LARGEST_FACTORISED**3
+    return (
+        sizes.holds_kernels or members * largest <= most
+    ) and members * sizes.factorised**3 <= _LARGEST_FACTORISED**3
 
 
 def has_dense_product(jaxprs: Sequence[Jaxpr]) -> bool:
-    return any(_multiplications(x) >= _DENSE_PRODUCT for jaxpr in jaxprs for x in walk(jaxpr.eqns))
+    return any(multiplications(x) >= _DENSE_PRODUCT for jaxpr in jaxprs for x in walk(jaxpr.eqns))
 
 
 def is_dense(program: Program) -> bool:
@@ -139,4 +143,8 @@ def lanes_for(program: Program, levels: Sequence[Level]) -> int:
     else:
         lanes, gain = 2 * width, np.ceil(operations / width).sum() / (operations.sum() / width)
         pays = gain >= 1.35 and operations.sum() <= _MOST_IN_LANES
-    return min(lanes, 1 << (members - 1).bit_length()) if pays and members >= _FEWEST_LANES else 1
+    return (
+        min(lanes, 1 << (members - 1).bit_length())
+        if pays and not sizes.holds_kernels and members >= _FEWEST_LANES
+        else 1
+    )

@@ -59,6 +59,12 @@ class Code:
         self.block, self._began = "start", 0
         self._numbers = itertools.count()
 
+    def for_function(self) -> "Code":
+        """For another function of the same module."""
+        code = Code(self.lanes, self.width, self.limit, self.target, self.has_doubles)
+        code.declarations, code.functions, code._numbers = self.declarations, self.functions, self._numbers
+        return code
+
     def width_of(self, dtype: Any) -> int:
         return self.width * 2 if self.width > 1 and self.has_doubles and dtype.itemsize == 4 else self.width
 
@@ -118,6 +124,13 @@ class Code:
         self.loops.append(Extent(len(self.lines)))
         yield
         self.loops.pop().end = len(self.lines)
+
+    @contextlib.contextmanager
+    def in_scalars(self) -> Iterator[None]:
+        """For values that are needed one by one, which is quicker from memory than from a vector."""
+        width, self.width = self.width, 1
+        yield
+        self.width = width
 
     @contextlib.contextmanager
     def masked(self, flags: Any) -> Iterator[None]:

@@ -39,15 +39,18 @@ def _run(*operands: Any, jaxpr: Jaxpr, known: _Known) -> Leaves:
     return jax.core.eval_jaxpr(jaxpr, (), *known.values, *operands)
 
 
+def _with_known(jaxpr: Jaxpr, values: Leaves, is_known: Sequence[bool]) -> tuple[dict[str, Any], Leaves]:
+    others = [not flag for flag in is_known]
+    jaxpr = jaxpr.replace(invars=pick(jaxpr.invars, is_known) + pick(jaxpr.invars, others))
+    return {"jaxpr": jaxpr, "known": _Known(pick(values, is_known))}, pick(values, others)
+
+
 def _traced(fn: Callable[..., PyTree], *args: PyTree) -> tuple[dict[str, Any], Leaves, Any]:
     """The parameters and operands of a call, and the structure of its results."""
     converted, constants = closure_convert(fn, *args, hoist=False)
     jaxpr, values = converted.jaxpr, [*constants, *jax.tree.leaves(args)]
     is_known = [i < len(constants) and not is_traced(x) for i, x in enumerate(values)]
-    others = [not flag for flag in is_known]
-    jaxpr = jaxpr.replace(invars=pick(jaxpr.invars, is_known) + pick(jaxpr.invars, others))
-    params = {"jaxpr": jaxpr, "known": _Known(pick(values, is_known))}
-    return params, pick(values, others), jax.tree.structure(converted.out_avals)
+    return *_with_known(jaxpr, values, is_known), jax.tree.structure(converted.out_avals)
 
 
 def _bind(*operands: Any, jaxpr: Jaxpr, known: _Known) -> Leaves:
@@ -168,8 +171,9 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Leaves:
         outputs, residuals = fused(split, [x.pval.get_known() for x in tracers if x.is_known()])
     if not any(split.are_unknown):
         return outputs
-    operands = list(map(trace.to_jaxpr_tracer, [*residuals, *_flagged(tracers, unknown)]))
-    staged = trace.default_process_primitive(_fused_p, operands, {"jaxpr": split.rest, "known": _Known([])})
+    are_known = [not is_traced(x) for x in residuals] + [False] * sum(unknown)
+    rest, operands = _with_known(split.rest, [*residuals, *_flagged(tracers, unknown)], are_known)
+    staged = trace.default_process_primitive(_fused_p, list(map(trace.to_jaxpr_tracer, operands)), rest)
     return _merged(split.are_unknown, staged, outputs)
 
 

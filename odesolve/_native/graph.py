@@ -38,6 +38,9 @@ class Var:
     is_sparse: bool = False  # Whether it may hold structural zeros.
     is_varying: bool = False  # Whether it may differ between lanes.
     is_indexed: bool = False  # Whether it is read or written at many places that are not static.
+    bounds: tuple[int, int] | None = (
+        None  # The least and the greatest value that it can hold, if it is a known index or flag.
+    )
     uses: int = 0
     origin: "tuple[str, Var] | None" = None  # The function of one array that gave it, and that array.
 
@@ -92,6 +95,20 @@ def all_nodes(block: Block) -> Iterator[Node]:
             yield from all_nodes(inner)
 
 
+def bounds_of(numbers: Any) -> tuple[int, int] | None:
+    numbers = np.asarray(numbers)
+    return (int(numbers.min()), int(numbers.max())) if numbers.dtype.kind in "bi" and numbers.size else None
+
+
+def _following_bounds(name: str, inputs: Sequence[Var], dtype: np.dtype) -> tuple[int, int] | None:
+    if name == "lt" and inputs[0].bounds and inputs[1].bounds:  # JAX asks whether an index counts from the end.
+        return (0, 0) if inputs[0].bounds[0] >= inputs[1].bounds[1] else None
+    is_widened = name == "convert_element_type" and dtype.kind == "i" and dtype.itemsize >= 4
+    if is_widened and inputs[0].bounds and max(map(abs, inputs[0].bounds)) < 2**31:
+        return inputs[0].bounds
+    return inputs[0].bounds if name in ("broadcast", "dynamic_slice", "reshape", "slice", "transpose") else None
+
+
 class Builder:
     """It drops a node that repeats an earlier one, and moves one out of all loops if it reads nothing from them."""
 
@@ -114,17 +131,22 @@ class Builder:
     def add(self, name: str, inputs: Sequence[Var], shape: Shape, dtype: np.dtype, /, **params: Any) -> Var:
         if not math.prod(shape):
             name, inputs, params = "nothing", (), {}
+        if name == "select_n" and inputs[0].bounds == (0, 0):
+            return self.broadcast(inputs[1], shape)
         depth = (len(self.blocks) - 1) * any(x.depth for x in inputs)
         seen, key = self._inner if depth else self._outermost, (name, shape, dtype, *inputs, *params.items())
         if (outputs := seen.get(key)) is None:
             outputs = seen[key] = [Var(shape, dtype, depth, name != "input" and all(x.is_static for x in inputs))]
             outputs[0].is_sparse = name == "odesolve_seeds" or any(x.is_sparse for x in inputs)
+            outputs[0].bounds = _following_bounds(name, inputs, dtype)
             outputs[0].origin = (name, inputs[0]) if len(inputs) == 1 else None
             self.blocks[depth].nodes.append(Node(name, inputs, outputs, params, (), self.equations))
         return outputs[0]
 
     def constant(self, numbers: np.ndarray) -> Var:
-        return self.add("constant", (), numbers.shape, numbers.dtype, data=numbers.tobytes())
+        x = self.add("constant", (), numbers.shape, numbers.dtype, data=numbers.tobytes())
+        x.bounds = bounds_of(numbers)
+        return x
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Reading and writing at computed places. Every index is clamped, so no access leaves its array."""
+"""Reading and writing at computed places. An index is clamped, unless it is known to lie inside its array."""
 
 import itertools
 import math
@@ -120,7 +120,7 @@ def _dynamic_update_slice(site: Site, x: Array, update: Array, *starts: Array) -
 
 
 def _window(
-    code: Code, indices: Array, batch: Place, numbers: Any, shape: Sequence[int], sizes: Sequence[int]
+    code: Code, indices: Array, batch: Place, numbers: Any, shape: Sequence[int], sizes: Sequence[int], is_inside: bool
 ) -> tuple[list[Index], Tile]:
     """Where the windows of a gather or scatter start, and whether they lie inside the array."""
     _, _, indexed, batched, batch_axes = numbers
@@ -128,6 +128,10 @@ def _window(
     for axis, batch_axis in zip(batched, batch_axes, strict=True):
         starts[axis] = batch[batch_axis]
     for i, axis in enumerate(indexed):
+        if is_inside:
+            with code.in_scalars():
+                starts[axis] = Index.of(each(lambda x: convert(x, I64), at(code, indices, [*batch, FIRST.plus(i)])))
+            continue
         starts[axis], fits = _clamped(code, at(code, indices, [*batch, FIRST.plus(i)]), shape[axis] - sizes[axis])
         inside = apply(code, Value.__and__, inside, fits)
     return starts, inside
@@ -139,16 +143,18 @@ def _window_axes(numbers: Any, ndim: int) -> dict[int, int]:
     return dict(zip(kept, numbers[0], strict=True))
 
 
-def _gather(site: Site, x: Array, indices: Array, *fill: Array, numbers: Any, slice_sizes: Sequence[int]) -> Array:
+def _gather(
+    site: Site, x: Array, indices: Array, *fill: Array, numbers: Any, slice_sizes: Sequence[int], is_inside: bool
+) -> Array:
     code, axes = site.code, _window_axes(numbers, len(x.shape))
 
     def evaluate(place: Place, x: Array, indices: Array) -> Tile:
         batch = [index for axis, index in enumerate(place) if axis not in numbers[0]]
-        starts, inside = _window(code, indices, batch, numbers, x.shape, slice_sizes)
+        starts, inside = _window(code, indices, batch, numbers, x.shape, slice_sizes, is_inside)
         found = at(code, x, [start.plus(place[axes[i]]) if i in axes else start for i, start in enumerate(starts)])
-        return apply(code, select, inside, found, whole(code, fill[0])) if fill else found
+        return apply(code, select, inside, found, whole(code, fill[0])) if fill and not is_inside else found
 
-    return _detached(code, site.formula(evaluate, computed(code, x), computed(code, indices), cost=1))
+    return _detached(code, site.formula(evaluate, computed(code, x), computed(code, indices), cost=4))
 
 
 def _static_scatter(
@@ -172,7 +178,9 @@ def _static_scatter(
     return target
 
 
-def _scatter(site: Site, x: Array, updates: Array, indices: Array, *, numbers: Any, combine: str, clips: bool) -> Array:
+def _scatter(
+    site: Site, x: Array, updates: Array, indices: Array, *, numbers: Any, combine: str, clips: bool, is_inside: bool
+) -> Array:
     """One window after another, as in XLA."""
     code, axes, ndim = site.code, _window_axes(numbers, len(x.shape)), len(x.shape)
     window, batch = tuple(updates.shape[axes[i]] if i in axes else 1 for i in range(ndim)), indices.shape[:-1]
@@ -188,14 +196,14 @@ def _scatter(site: Site, x: Array, updates: Array, indices: Array, *, numbers: A
         updates, indices = addressable(code, updates), addressable(code, indices)
 
     def update(position: Place) -> None:
-        starts, inside = _window(code, indices, position, numbers, x.shape, window)
+        starts, inside = _window(code, indices, position, numbers, x.shape, window, is_inside)
 
         def update_part(part: Place) -> None:
             others, sources = iter(position), {axis: part[i] for i, axis in axes.items()}
             new = at(code, updates, [sources[i] if i in sources else next(others) for i in range(len(updates.shape))])
             old = at(code, target, place := shifted(starts)(part))
             new = apply(code, ELEMENTWISE[combine], old, new) if combine else new
-            _put(code, target, place, new if clips else apply(code, select, inside, new, old))
+            _put(code, target, place, new if clips or is_inside else apply(code, select, inside, new, old))
 
         if math.prod(window) <= code.limit:
             return update_part(grid(window))

@@ -16,10 +16,10 @@ from .contracting import absorb
 from .emitter import Emitter
 from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
-from .memory import Storage, place_in_scratch
+from .memory import Storage, allocate, place_in_scratch, pointer_to, touch
 from .target import Target
-from .translate import INLINED, Translator, part_dtypes
-from .values import F64, TYPES
+from .translate import INLINED, SUBROUTINE, Callee, Translator, part_dtypes
+from .values import F64, I8, TYPES
 from .workers import emit_claim, emit_count, emit_put
 
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
@@ -51,11 +51,23 @@ def checked_graph(closed: Any, width: int) -> tuple[Block, list[Any]]:
     """With the constants that it takes as operands."""
     require_no_effects(closed)
     translator = Translator(len(opened(closed)[0].invars), width)
-    analysis.prune(graph := translator.graph(closed))
+    return _checked(translator.graph(closed)), translator.passed
+
+
+def _checked(graph: Block) -> Block:
+    analysis.prune(graph)
     for node in sorted(all_nodes(graph), key=lambda node: node.name == "input"):
         if (refusal := _refusal(node)) is not None:
             raise Unsupported(refusal + place_of(node.equations))
-    return graph, translator.passed
+    return graph
+
+
+def _prepare(graph: Block, lanes: int) -> None:
+    absorb(graph)
+    if lanes > 1:
+        analysis.mark_varying(graph)
+    analysis.mark_indexed(graph)
+    analysis.mark_live(graph, set())
 
 
 def _buffer(code: Code, side: str, place: int, name: str | None = None) -> str:
@@ -99,6 +111,47 @@ def _deliver(
             arrays.write(code, output, x)
 
 
+def _define(outer: Code, callee: Callee, node: Node) -> tuple[str, int]:
+    """Its parameters are its results, its operands and its scratch. Return its name, and the bytes of that."""
+    _prepare(graph := _checked(callee.graph), 1)
+    code, firsts = outer.for_function(), np.cumsum([len(node.outputs), *node.params["counts"]])
+    names = [f"%{code.name()}" for _ in range(firsts[-1])]
+
+    def operand(node: Node) -> list[arrays.Array]:
+        (x,), name = node.outputs, names[firsts[node.params["place"]] + node.params["part"]]
+        return [arrays.Stored(Storage(name, x.dtype, x.size, is_constant=x.bounds is not None), x.shape)]
+
+    results = Emitter(code, {"input": operand, SUBROUTINE: functools.partial(_call, code)}).run(graph)
+    for i, (x, value) in enumerate(zip(node.outputs, results, strict=True)):
+        if isinstance(value, arrays.Stored) and value.storage in code.storages:
+            code.storages.remove(value.storage)
+            names[i] = value.storage.pointer
+        else:
+            arrays.write(code, arrays.Stored(Storage(names[i], x.dtype, x.size), x.shape), value)
+    size, name = place_in_scratch(code, code.storages), f"@subroutine.{code.name()}"
+    head = f"define internal void {name}({''.join(f'ptr {x}, ' for x in names)}ptr %scratch) #0 {{"
+    outer.functions[name] = "\n".join([head, "start:", *code.prelude, *code.preparations, *code.lines, "ret void }"])
+    return name, size
+
+
+def _whole_in_memory(code: Code, x: arrays.Array) -> Storage:
+    if (stored := arrays.in_memory(code, x)).stride > 1:
+        arrays.write(code, stored := arrays.empty(code, x.shape, stored.storage.dtype, False), x)
+    return stored.storage
+
+
+def _call(code: Code, node: Node, *operands: arrays.Array) -> list[arrays.Array]:
+    if (callee := node.params["callee"]) not in code.constants:
+        code.constants[callee] = _define(code, callee, node)
+    (name, size), given = code.constants[callee], [_whole_in_memory(code, x) for x in operands]
+    results = [arrays.empty(code, x.shape, x.dtype, False) for x in node.outputs]
+    storages = [*(x.storage for x in results), *given, allocate(code, I8, size, False)]
+    code.do(f"call void {name}({', '.join(pointer_to(code, x, 0, None) for x in storages)})")
+    for storage in storages:
+        touch(code, storage)
+    return list(results)
+
+
 def out_avals(closed: Any) -> list[Any]:
     return [x.aval for x in opened(closed)[0].outvars]
 
@@ -120,13 +173,9 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
     width = target.vector_bytes // 8 if lanes == 1 else 1
     graph, constants = checked_graph(closed, width)
-    absorb(graph)
+    _prepare(graph, lanes)
     has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
     width *= 2 if lanes == 1 and not has_doubles else 1
-    if lanes > 1:
-        analysis.mark_varying(graph)
-    analysis.mark_indexed(graph)
-    analysis.mark_live(graph, set())
     code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], target, has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
@@ -135,6 +184,7 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
         "odesolve_count_lanes": functools.partial(emit_count, code),
         "odesolve_host": functools.partial(emit_host_call, code, calls),
         "odesolve_put": functools.partial(emit_put, code, outputs),
+        SUBROUTINE: functools.partial(_call, code),
     }
     with np.errstate(all="ignore"):
         results = Emitter(code, special).run(graph)

@@ -162,14 +162,20 @@ class Operation:
             return None
         value = (np.real, np.imag)[self.part](self.params["fill_value"]) if fills else None
         fill = [self.builder.constant(np.array(value).astype(x.dtype))] if fills else []
-        return self.node("gather", x, indices, *fill, numbers=_numbers(self.params), slice_sizes=sizes)
+        numbers = _numbers(self.params)
+        is_inside = _lie_inside(indices, [x.shape[axis] - sizes[axis] for axis in numbers[2]])
+        return self.node("gather", x, indices, *fill, numbers=numbers, slice_sizes=sizes, is_inside=is_inside)
 
     def scatter(self, x: Var, indices: Var, updates: Var) -> Var | None:
         if self.name == "scatter" and self.params["update_jaxpr"] is not None:
             return None
         options = {"combine": _SCATTERS[self.name], "clips": self.params["mode"] == lax.GatherScatterMode.CLIP}
+        numbers = _numbers(self.params)
+        is_inside = set(numbers[2]) <= set(numbers[1]) and _lie_inside(indices, [x.shape[i] - 1 for i in numbers[2]])
         return (
-            self.node("scatter", x, updates, indices, numbers=_numbers(self.params), **options) if updates.size else x
+            self.node("scatter", x, updates, indices, numbers=numbers, is_inside=is_inside, **options)
+            if updates.size
+            else x
         )
 
     def reduce(self, x: Var) -> Var:
@@ -203,6 +209,10 @@ class Operation:
 
     def odesolve_unset(self, x: Var) -> Var:
         return self.node(self.name, x)
+
+
+def _lie_inside(indices: Var, most: Sequence[int]) -> bool:
+    return indices.bounds is not None and 0 <= indices.bounds[0] <= indices.bounds[1] <= min(most, default=-1)
 
 
 def _labels(a: Var, b: Var, numbers: Any, kept: int) -> tuple[tuple[int, ...], ...]:

@@ -12,13 +12,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from .._core.jaxprs import CALLS, callee, opened, scan_counts, walk
 from .expansions import expansion_of
-from .graph import IMPURE, Block, Builder, Var
+from .graph import IMPURE, Block, Builder, Var, bounds_of
 from .operations import OPERATIONS, PARTWISE, Operation
 from .values import BOOL, I64
 
 Parts = Sequence[Var]
 INLINED: dict[str, Callable[[JaxprEqn], Any]] = dict.fromkeys((*CALLS, "eval_jaxpr"), callee)
 """Primitives that stand for a jaxpr. Other layers add their own."""
+SUBROUTINE = "odesolve_subroutine"
 _SAME = frozenset(
     """
     copy mesh_cast name odesolve_materialise optimization_barrier pvary reshard sharding_constraint stop_gradient
@@ -51,6 +52,12 @@ class Piece:
     effects: Sequence[Any] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Callee:
+    graph: Block
+    constants: Sequence[Any]
+
+
 def computes(equation: JaxprEqn) -> bool:
     """Whether it does more than move elements about or call others."""
     name = equation.primitive.name
@@ -70,6 +77,7 @@ class Translator:
         self.builder, self._width, self._operands = Builder(), width, operands
         self.passed: list[Any] = []
         self._places: dict[int, int] = {}
+        self._callees: dict[int, Callee] = {}
 
     def graph(self, closed: Any) -> Block:
         inputs = [self._input(i, x.aval) for i, x in enumerate(opened(closed)[0].invars)]
@@ -88,7 +96,10 @@ class Translator:
             if id(value) not in self._places:
                 self._places[id(value)] = self._operands + len(self.passed)
                 self.passed.append(value)
-            return self._input(self._places[id(value)], aval)
+            parts = self._input(self._places[id(value)], aval)
+            if parts[0].dtype.kind in "bi" and aval.dtype == parts[0].dtype and parts[0].bounds is None:
+                parts[0].bounds = bounds_of(np.asarray(value).astype(parts[0].dtype, copy=False))
+            return parts
         numbers = np.asarray(value, aval.dtype)
         return [
             self.builder.constant(x) for x in ((numbers.real, numbers.imag) if numbers.dtype.kind == "c" else [numbers])
@@ -118,6 +129,8 @@ class Translator:
             return operands
         if name in INLINED:
             return self._run(INLINED[name](equation), operands)
+        if name == SUBROUTINE:
+            return self._subroutine(equation, operands)
         if name in _CONTROL:
             return getattr(self, f"_{name}")(equation, operands)
         if (expansion := expansion_of(equation)) is not None:
@@ -134,6 +147,19 @@ class Translator:
             )
         else:
             self.builder.append("unsupported", (), _flat(outputs))
+        return outputs
+
+    def _subroutine(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
+        """It takes its constants as further operands. Code in lanes, which has a `width` of 1, calls none."""
+        closed = equation.params["body"].closed
+        if self._width == 1:
+            return self._run(closed, operands)
+        if (callee := self._callees.get(id(closed))) is None:
+            translator = Translator(len(operands), self._width)
+            callee = self._callees[id(closed)] = Callee(translator.graph(closed), translator.passed)
+        operands = [*operands, *(self._constant(x, jax.typeof(x)) for x in callee.constants)]
+        counts, outputs = list(map(len, operands)), self._outputs(equation)
+        self.builder.append(SUBROUTINE, _flat(operands), _flat(outputs), callee=callee, counts=counts)
         return outputs
 
     def _custom_linear_solve(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:

@@ -19,7 +19,7 @@ from .._solvers.stiff import diagonal_methods, methods
 from .._solvers.stiff.switch import AutoSwitch, UntilStiff
 from .._terms.options import as_mass_matrix, as_sparsity
 
-DEFAULT_SOLVER, UNTIL_STIFF, _WITH_MASS = AutoSwitch(), UntilStiff(), methods.Rodas5P()
+DEFAULT_SOLVER, UNTIL_STIFF, _WITH_MASS = AutoSwitch(), UntilStiff(), methods.BySize()
 _SCIPY: dict[str, AbstractSolver] = {
     "RK45": explicit_methods.Dopri5(),
     "RK23": explicit_methods.Bosh3(),
@@ -34,7 +34,7 @@ _OURS = {
     for module in (explicit_methods, diagonal_methods, methods)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and kind.__module__ == module.__name__ and issubclass(kind, AbstractSolver)
-    if not name.startswith(("_", "Abstract"))
+    if not name.startswith(("_", "Abstract", "BySize"))
 } | {"AutoSwitch": AutoSwitch}
 _DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": None}
 _DEFAULTS |= {"jac": None, "jac_sparsity": None, "lband": None, "uband": None, "max_steps": None, "max_events": None}

@@ -9,6 +9,7 @@ import numpy as np
 from .._core.checks import show
 from .._core.errors import InputError
 from .._core.trees import real_dtype
+from .._linalg.pattern import Pattern, sparse
 from .recording import as_array_like, as_python
 
 Fn = Callable[..., Any]
@@ -49,6 +50,21 @@ def event(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
 
 def jacobian(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
     return _fitted("jac", fn(t, y, *args) if callable(fn) else fn, y.shape * 2, y)
+
+
+class WiderPatternError(Exception):
+    """It holds a pattern that has the entries that a sparse `jac` has newly shown."""
+
+
+def sparse_jacobian(pattern: Pattern, fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    """The entries of `pattern`."""
+    matrix = sparse().csr_array(fn(t, y, *args) if callable(fn) else fn)
+    if matrix.shape != y.shape * 2:
+        raise InputError(f"`jac` must return shape {y.shape * 2}, but it returned shape {matrix.shape}.")
+    entries = matrix[pattern.rows, pattern.columns]
+    if np.count_nonzero(entries) < matrix.count_nonzero():
+        raise WiderPatternError(Pattern(pattern.matrix + (matrix != 0)))
+    return _fitted("jac", entries, pattern.rows.shape, y)
 
 
 def lsoda_field(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:

@@ -61,6 +61,6 @@ class Checker:
     def _noise(self, source: Source, point: tuple[Any, np.ndarray], value: np.ndarray) -> np.ndarray:
         """What rounding can explain, where terms cancel or the point is on a switch."""
         t, y = point
-        eps, signs = np.finfo(t.dtype).eps, np.random.default_rng(0).choice([-1, 1], (3, len(y))).astype(t.dtype)
-        near = [self._own(source, t * (1 + size), y * (1 + size * x)) for x in signs for size in (64 * eps, -64 * eps)]
+        eps, shifts = np.finfo(t.dtype).eps, np.random.default_rng(0).uniform(-2, 2, (4, len(y))).astype(t.dtype)
+        near = [self._own(source, t * (1 + size), y * (1 + size * x)) for x in shifts for size in (64 * eps, -64 * eps)]
         return 4 * np.max(abs(np.array(near) - value), axis=0) + eps**0.4 * abs(value)

@@ -14,6 +14,7 @@ from .._core.types import PyTree
 from .._paths.dense import dense_output
 from .._terms.nonnegative import Clipping
 from .arguments import DEFAULT_SOLVER, UNTIL_STIFF
+from .callers import WiderPatternError
 from .checking import Checker, MismatchError
 from .functions import Binder, Functions
 from .host import passing_on_interrupts
@@ -212,6 +213,9 @@ def _attempt(binder: Binder, functions: Functions, is_dense: bool) -> Run | None
     except MismatchError as error:
         name, t = error.args
         binder.call_back(name, f"at t = {t:.6g} its trace gives another value than it does itself")
+        return None
+    except WiderPatternError as error:
+        binder.keep_sparse(*error.args)
         return None
     code = SUCCESS if run.events.last else run.stretches[-1].code
     if code == _SPARSER and binder.given.sparsity != "auto":  # SciPy can do with a pattern that leaves entries out.

@@ -1,5 +1,6 @@
 """The functions of a SciPy problem in a form that a solve can call: recorded, traced by JAX, or called back."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from .._core.checks import require_function, show
 from .._core.errors import InputError, warn
 from .._core.trees import real_dtype
+from .._linalg.choice import LARGEST_ALWAYS_DENSE
+from .._linalg.pattern import Pattern, sparse
 from . import callers
 from .arguments import Arguments
 from .host import Guest, on_host_with_tracers
@@ -154,14 +157,31 @@ class Binder:
             for name in [name for name, (_, x) in self.compiled.items() if x.reads_outside]:
                 self.call_back(name, f"it reads what `{next(iter(self.reasons))}` could change")
 
+    def keep_sparse(self, pattern: Pattern) -> None:
+        """Take only these entries of `jac`."""
+        caller = functools.partial(callers.sparse_jacobian, pattern)
+        self.jacobian = self.jacobian._replace(caller=caller, shape=pattern.rows.shape)
+        self.given = self.given._replace(sparsity=pattern)
+        self.errors.clear()
+
+    def _prepare_jacobian(self) -> None:
+        """A sparse one is called back, as its pattern may grow."""
+        (_, caller, fn, shape), (t0, _, y0, *_) = self.jacobian, self.given
+        if caller is callers.jacobian and self.is_eager and y0.dtype.kind == "f" and len(y0) > LARGEST_ALWAYS_DENSE:
+            value = fn(t0, y0.copy(), *self.args) if callable(fn) else fn
+            if sparse().issparse(value) and value.shape == shape:
+                self.keep_sparse(Pattern(value).with_diagonal())
+        if len(self.jacobian.shape) == 2:
+            self._try_to_compile(self.jacobian)
+            self._call_back_readers()
+
     def functions(self) -> Functions:
         """A compiled field has an exact Jacobian of its own."""
         for source in (self.field, *self.events):
             self._try_to_compile(source)
         self._call_back_readers()
         if has_jacobian := self.jacobian.fn is not None and self.field.name in self.reasons:
-            self._try_to_compile(self.jacobian)
-            self._call_back_readers()
+            self._prepare_jacobian()
         jacobian = self._function(self.jacobian) if has_jacobian else None
         stops = tuple([_stop(x.fn) for x in self.events])
         return Functions(self._function(self.field), jacobian, tuple(map(self._function, self.events)), stops)

@@ -12,7 +12,8 @@ from .._core.overrides import replace_fields
 from .._core.types import PyTree
 from .._events.event import Event
 from .._solvers.base import AbstractSolver
-from .._solvers.stiff.methods import BDF, Rodas5P
+from .._solvers.stiff.methods import BDF, BySize, Rodas5P
+from .._solvers.stiff.payoff import LARGEST_SMALL
 from .._solvers.stiff.switch import AutoSwitch
 from .._solvers.tableau import MultiButcherTableau
 from .._terms.base import MultiTerm, ODETerm
@@ -43,7 +44,8 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
     solver: AbstractSolver = given.solver
     if isinstance(getattr(solver, "tableau", None), MultiButcherTableau):
         terms = MultiTerm(ODETerm(lambda t, y, _: 0), terms)
-    if functions.is_on_host and type(solver) is AutoSwitch and type(solver.stiff) is Rodas5P:
+    rosenbrocks = (Rodas5P, BySize) if given.rtol.size <= LARGEST_SMALL else (Rodas5P,)
+    if functions.is_on_host and type(solver) is AutoSwitch and type(solver.stiff) in rosenbrocks:
         solver = replace_fields(solver, stiff=BDF())  # It takes the fewest calls, and can do with an old Jacobian.
     event = None
     if functions.events:

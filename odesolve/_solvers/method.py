@@ -1,6 +1,7 @@
 """A solver bound to an equation, as the driver steps it."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class Accuracy(NamedTuple):
     # `rtol` and `atol`, each a number or a packed state. `None` if no step can be rejected.
     tolerances: Callable[[], tuple[PyTree, PyTree]] | None = None
     interpolates: bool = False  # Whether dense output is used.
+    t1: Scalar = math.inf
+    max_steps: int | None = None
 
 
 class Point(NamedTuple):
@@ -147,6 +150,20 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
         """An attempt again, in the form that is differentiated. Its error is yet to be `filtered`."""
+
+    def aid(self, cache: PyTree, is_rough: bool) -> PyTree:
+        """What the derivative of an attempt can use of the `cache` that it left. Zeros like it are valid too.
+
+        A derivative `is_rough` if only the size of its error is wanted.
+        """
+        return None
+
+    def renewed(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: PyTree) -> PyTree:
+        """The aid for a replay, from that of a neighbouring step."""
+        return aid
+
+    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: PyTree) -> Trial:
+        return self.replay(step, y0, memory, choice)
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         """A replayed error, with stiff components damped as they were in the `attempt`."""

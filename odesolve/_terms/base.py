@@ -58,10 +58,10 @@ class ODETerm(AbstractTerm):
         vector_field: f(t, y, args).
         mass_matrix: A constant M, or its diagonal, for M dy/dt = f. It may be singular, for a DAE of index 1.
         jacobian: How to get ∂f/∂y: "forward", "reverse", "finite_difference", or a function of `(t, y, args)` that
-            returns the matrix. By default, the first of the three that the field allows.
+            returns the matrix, which may be sparse. By default, the first of the three that the field allows.
         time_derivative: A function of `(t, y, args)` for ∂f/∂t, which Rosenbrock methods use.
-        jacobian_sparsity: An array or SciPy sparse matrix that is nonzero wherever ∂f/∂y or M can be, or "auto" to
-            detect it. `jacobian` may then return just these entries, row by row.
+        jacobian_sparsity: An array or SciPy sparse matrix that is nonzero wherever ∂f/∂y or M can be. `jacobian` may
+            then return just these entries, row by row. It is detected above 48 states, or at any size with "auto".
 
     Example:
         >>> import odesolve

@@ -20,6 +20,7 @@ from .._core.widening import with_constants_widened
 from .base import is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
+from .matrices import with_sparse_products
 from .tables import with_tables_hoisted
 
 Slope = Callable[[Scalar, Packed], Packed]
@@ -80,7 +81,7 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        traced = with_constants_widened(*closure_convert(self._field, self.t0, self.y0))
+        traced = with_constants_widened(*with_sparse_products(*closure_convert(self._field, self.t0, self.y0)))
         converted, self.constants = with_tables_hoisted(*traced)
         self.as_written = traced[0].jaxpr
         self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))

@@ -14,7 +14,7 @@ from .system import System
 def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: bool) -> Scalar:
     """A `RESULTS` code. It looks beside `y`, since many entries vanish where a solve starts."""
     stores = not isinstance(system.traits.pencil, MatrixFreePencil) and y.size > 0
-    pattern = system.traits.pattern if stores else None
+    pattern = system.traits.pattern if stores and not system.traits.is_certain else None
     given = needs_exact_derivatives and (system.given_jacobian, system.given_time_derivative) != (None, None)
     if not (pattern or given):
         return SUCCESS

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,26 +19,21 @@ from .._core.jit import split_arrays
 from .._core.random import scattered
 from .._core.trees import cast, is_array, marker, stop_gradient
 from .._core.types import PyTree
-from .._linalg.detect import detect_pattern
+from .._linalg.choice import LinearAlgebra, choose_pencil
 from .._linalg.jacobian import Mode, jacobian_times
 from .._linalg.pattern import Pattern
-from .._linalg.pencil import choose_pencil, mass_times
+from .._linalg.pencil import mass_times
+from .._linalg.products import located
 from .base import ODETerm, ode_terms
 from .conform import conform
 from .equation import Equation
 from .flat import Flat
+from .sparsity import Sparsity, given_sparsity, require_size
 from .system import System, Traits
 
 # A field with none of these in the name of any operation has a derivative in forward mode.
 _DOUBTFUL = ("call", "custom", "hi_", "ffi", "odesolve_loop")
 _HARMLESS = ("custom_linear_solve", "closed_call")
-
-
-class LinearAlgebra(NamedTuple):
-    """A solver's options."""
-
-    solver: Any = None
-    preconditioner: Callable[..., PyTree] | None = None
 
 
 def _closed(fn: Callable[..., PyTree], *args: PyTree) -> Partial:
@@ -61,11 +56,10 @@ def flat_field(equation: Equation, flat: Flat) -> tuple[Partial, PyTree]:
 def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array], algebra: LinearAlgebra) -> System:
     t, y, terms = equation.t0, flat.ravel(equation.y0), ode_terms(equation.terms) if equation.has_field else []
     function, control = flat_field(equation, flat)
-    automatic = _automatic_mode(function, control, t, y)
+    mass, sparsity = _mass(terms, flat), Sparsity(terms, flat, function, control, t)
+    automatic, stored = _automatic_mode(function, control, t, y), sparsity.pattern(algebra)
     mode = next((term.jacobian for term in terms if isinstance(term.jacobian, str)), automatic)
-    pattern = _pattern(terms, flat, function, control, t)
-    stored = None if pattern is None else pattern.with_diagonal()
-    pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, algebra.solver, algebra.preconditioner is not None)
+    pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, lambda: sparsity.pivots(stored), algebra)  # type: ignore[arg-type]
     jacobian = time_derivative = preconditioner = None
     if terms and all(callable(term.jacobian) for term in terms):
         jacobian = _closed(functools.partial(_given_jacobian, equation, flat, terms, stored), t, y)
@@ -74,7 +68,8 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     if algebra.preconditioner is not None:
         preconditioner = _closed(functools.partial(_precondition, equation, flat, algebra), t, y, y[0], y)
     arrays, skeleton = split_arrays(algebra.solver)
-    (rtol, atol), mass, autonomous = stop_gradient(tolerances), _mass(terms, flat), not _reads_time(function)
+    (rtol, atol), autonomous = stop_gradient(tolerances), not _reads_time(function)
+    has_both_modes = automatic == "forward" and "while" not in sparsity.operations
     if mass is not None and equation.nudges_mass:
         change = _rank_keeping_change(stop_gradient(mass), stored is not None)
         function, mass = Partial(_nudged, function, marker(mass, mass.dtype), change), stop_gradient(mass)
@@ -88,7 +83,7 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
         time_derivative,
         preconditioner,
         Partial(skeleton.fill, arrays),
-        Traits(pencil, stored, mode, automatic, autonomous, flat.eps),  # type: ignore[arg-type]
+        Traits(pencil, stored, sparsity.is_certain, mode, automatic, has_both_modes, autonomous, flat.eps),  # type: ignore[arg-type]
     )
 
 
@@ -132,12 +127,6 @@ def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> M
     return "finite_difference"
 
 
-def _require_size(name: str, shape: tuple[int, ...], flat: Flat) -> None:
-    if shape[0] != flat.components:
-        n = flat.components
-        raise InputError(f"`{name}` must have shape ({n}, {n}) for the {n} components of `y0`, but it has {shape}.")
-
-
 def _mass(terms: list[ODETerm], flat: Flat) -> Array | None:
     given = [term.mass_matrix for term in terms if term.mass_matrix is not None]
     if len(given) > 1:
@@ -145,25 +134,12 @@ def _mass(terms: list[ODETerm], flat: Flat) -> Array | None:
     if not given:
         return None
     mass = jnp.asarray(given[0])
-    _require_size("mass_matrix", mass.shape, flat)
+    require_size("mass_matrix", mass.shape, flat)
     if not jnp.iscomplexobj(mass):
         return flat.spread(mass) if mass.ndim == 1 else flat.matrix(mass)
     if flat.size < 2 * flat.components:
         raise InputError("`mass_matrix` is complex and `y0` is not. Make `y0` complex, as in `y0 + 0j`.")
     return flat.matrix(jnp.diag(mass) if mass.ndim == 1 else mass)
-
-
-def _pattern(terms: list[ODETerm], flat: Flat, function: Partial, control: PyTree, t: Array) -> Pattern | None:
-    given: list[Any] = [term.jacobian_sparsity for term in terms]
-    patterns = [pattern for pattern in given if isinstance(pattern, Pattern)]
-    for pattern in patterns:
-        _require_size("jacobian_sparsity", pattern.matrix.shape, flat)
-    if not any(given) or not flat.size:
-        return None
-    if len(patterns) == len(given):
-        return flat.pattern(functools.reduce(lambda a, b: Pattern(a.matrix + b.matrix), patterns))
-    others = [*jax.tree.leaves((function, control)), jax.typeof(t)]
-    return detect_pattern(function.func.jaxpr, others, flat.size)  # type: ignore[attr-defined]
 
 
 def _user_arguments(equation: Equation, flat: Flat, t: Array, y: Array) -> tuple[PyTree, ...]:
@@ -174,14 +150,35 @@ def _given_jacobian(
     equation: Equation, flat: Flat, terms: list[Any], stored: Pattern | None, t: Array, y: Array
 ) -> Array:
     def entries(term: Any) -> Array:
-        value, own = term.jacobian(*_user_arguments(equation, flat, t, y)), term.jacobian_sparsity
+        value, own = term.jacobian(*_user_arguments(equation, flat, t, y)), given_sparsity(term)
+        if hasattr(value, "todense"):
+            return _of_sparse_matrix(value, flat, stored)
         takes_entries = isinstance(own, Pattern) and flat.size == flat.components
         if stored is not None and takes_entries and is_array(value) and value.shape == own.rows.shape:
-            return jnp.zeros(len(stored.rows), flat.dtype).at[own.places_in(stored)].set(cast(value, flat.dtype))
+            return (
+                jnp.zeros(len(stored.rows), flat.dtype)
+                .at[stored.places_of(own.rows, own.columns)]
+                .set(cast(value, flat.dtype))
+            )
         matrix = flat.matrix(_as_matrix(value, flat))
         return matrix if stored is None else matrix[stored.rows, stored.columns]
 
     return directed(equation.direction, functools.reduce(jnp.add, map(entries, terms)))
+
+
+def _of_sparse_matrix(value: Any, flat: Flat, stored: Pattern | None) -> Array:
+    """From one of SciPy's or JAX's. An entry outside the pattern is left out."""
+    value = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+    if stored is None or flat.size != flat.components or getattr(value, "n_sparse", 2) != 2:
+        matrix = flat.matrix(
+            _as_matrix(np.asarray(value.todense()) if hasattr(value, "tocoo") else value.todense(), flat)
+        )
+        return matrix if stored is None else matrix[stored.rows, stored.columns]
+    require_size("jacobian", value.shape, flat)
+    value = value.tocoo() if hasattr(value, "tocoo") else value
+    rows, columns = value.coords if hasattr(value, "coords") else value.indices.T
+    places = located(stored, jnp.asarray(rows), jnp.asarray(columns))
+    return jnp.zeros(len(stored.rows), flat.dtype).at[places].add(cast(value.data, flat.dtype), mode="drop")
 
 
 def _as_matrix(value: PyTree, flat: Flat) -> Array:

@@ -37,8 +37,10 @@ class Traits:
 
     pencil: Pencil
     pattern: Pattern | None
+    is_certain: bool  # Whether the pattern needs no test.
     mode: Mode  # How the solve finds derivatives that the user does not give.
     automatic: Mode  # The best way that the field allows.
+    has_both_modes: bool  # Whether that is forward, and its derivative can be transposed.
     autonomous: bool
     eps: float
 
@@ -83,8 +85,12 @@ class System:
         least = 1e-3 * jnp.max(y, initial=0) + float(jnp.finfo(y.dtype).tiny) ** 0.25
         return self.rtol * y + jnp.where(self.atol > 0, self.atol, self.rtol * least)
 
+    def scales(self, point: Point) -> Array:
+        """The size of each component, as the tolerances see it."""
+        return self.tolerances(point) / self.rtol
+
     def _increments(self, y: Array) -> Array:
-        typical = jnp.minimum(self.tolerances((y, y)) / self.rtol, jnp.maximum(self.atol, 1))
+        typical = jnp.minimum(self.scales((y, y)), jnp.maximum(self.atol, 1))
         return increments(y, jnp.where(self.atol > 0, typical, jnp.where(jnp.any(y != 0), typical, 1)), self.traits.eps)
 
     def entries(self, point: Point, pattern: Pattern | None) -> Array:
@@ -93,7 +99,9 @@ class System:
         if self.given_jacobian is not None:
             return finite_or_zero(self.given_jacobian(t, y))
         how = self.traits.mode, lambda y: self(t, y), y, self._increments(y)
-        return finite_or_zero(dense_jacobian(*how) if pattern is None else sparse_jacobian(*how, pattern))
+        if pattern is None:
+            return finite_or_zero(dense_jacobian(*how))
+        return finite_or_zero(sparse_jacobian(*how, pattern, self.traits.has_both_modes))
 
     def directional(self, point: Point, v: Array) -> Array:
         t, y = point
@@ -114,13 +122,21 @@ class System:
         return finite_or_zero(slope_at_zero(lambda k: self(t + k * delta, y), self(t, y)) / cast(delta, y.dtype))
 
     @property
+    def columns(self) -> int:
+        """The derivatives that make up a Jacobian."""
+        traits, pattern = self.traits, self.traits.pattern
+        if pattern is None:
+            return traits.pencil.size
+        short, long = (traits.mode == "forward" and traits.has_both_modes and pattern.by_length) or (pattern, None)
+        return int(np.max(colours_for(traits.mode, short))) + 1 + (0 if long is None else len(np.unique(long.rows)))
+
+    @property
     def evaluations_per_jacobian(self) -> int:
         traits = self.traits
         by_differences = traits.mode == "finite_difference" and self.given_jacobian is None
         if not by_differences or isinstance(traits.pencil, MatrixFreePencil):
             return 0
-        columns = traits.pencil.size if traits.pattern is None else np.max(colours_for(traits.mode, traits.pattern)) + 1
-        return 1 + 2 * int(columns)
+        return 1 + 2 * self.columns
 
     @property
     def evaluations_per_time_derivative(self) -> int:

@@ -116,9 +116,9 @@ def by_fft(t, u, k, gamma, v):
 
 RING = scipy.sparse.diags([1.0] * 4, [-63, -1, 1, 63], (64, 64))
 ALGEBRA = {
-    "LAPACK": ({}, {}),
-    "banded": ({"jacobian_sparsity": "auto"}, {}),
-    "banded by differences": (
+    "LAPACK": ({"jacobian_sparsity": np.ones((64, 64))}, {}),
+    "sparse": ({"jacobian_sparsity": "auto"}, {}),
+    "sparse by differences": (
         {"jacobian_sparsity": RING + scipy.sparse.identity(64), "jacobian": "finite_difference"},
         {},
     ),
@@ -132,10 +132,10 @@ ALGEBRA = {
 @pytest.mark.parametrize(
     ("method", "algebra"),
     [
-        pytest.param(method, algebra, marks=() if (method, algebra) == ("BDF", "banded") else slow)
+        pytest.param(method, algebra, marks=() if (method, algebra) == ("BDF", "sparse") else slow)
         for algebra in ALGEBRA
         for method in ("BDF", "Rodas4P", "Radau5", "Kvaerno4")
-        if method != "Kvaerno4" or algebra in ("banded", "preconditioned")
+        if method != "Kvaerno4" or algebra in ("sparse", "preconditioned")
     ],
 )
 def test_each_kind_of_linear_algebra(method, algebra):
@@ -171,7 +171,7 @@ def test_twenty_thousand_states_need_no_dense_matrix(solver):
 
 def test_a_dense_jacobian_that_cannot_fit_is_refused():
     with pytest.raises(ValueError, match=r"1,000,000 states.*jacobian_sparsity.*GMRES"):
-        solve(decay, 0, 1, np.ones(10**6), 1.0, solver=ode.BDF())
+        solve(lambda t, y, _: y - y.mean(), 0, 1, np.ones(10**6), solver=ode.BDF())
 
 
 @slow
@@ -203,7 +203,7 @@ def test_an_incomplete_pattern_is_named(mass):
         {"jacobian": lambda y: y},
         {"jacobian": lambda t, y, args: jnp.eye(3)},
         {"time_derivative": lambda t, y, args: jnp.ones(3)},
-        {"jacobian_sparsity": "banded"},
+        {"jacobian_sparsity": "sparse"},
         {"jacobian_sparsity": np.ones(2)},
         {"jacobian_sparsity": np.eye(3)},
     ],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from . import constructors, indexing, masks, values
+from . import constructors, indexing, masks, sparse, values
 from .calls import filled, template
 from .graph import DOUBLE, FLAG, LITERAL, NUMBER, TRACER, Node, kind
 from .paths import Recording
@@ -156,6 +156,8 @@ def ufunc(recording: Recording, fn: np.ufunc, method: str, inputs: Sequence[Any]
         return _with_options(recording, fn, inputs, **options)
     if (rule := ufunc_rule(fn)) is None or fn.nout > 1:
         return foreign(recording, fn, inputs, options)
+    if fn is np.matmul and (found := sparse.if_mostly_zero(recording, *inputs)) is not None:
+        return found
     operands = _operands(recording, fn, inputs)
     return result(recording, rule, operands, fn(*map(placeholder, operands)))
 
@@ -242,6 +244,8 @@ def function(recording: Recording, fn: Any, args: Sequence[Any], options: dict[s
     if "out" in options:
         out, options = options["out"], {name: x for name, x in options.items() if name != "out"}
         return _into(recording, out, function(recording, fn, args, options))
+    if fn is np.dot and len(args) == 2 and (found := sparse.if_mostly_zero(recording, *args)) is not None:
+        return found
     if fn not in FUNCTIONS or (fn is np.where and len(args) == 1):
         return foreign(recording, fn, args, options)
     return call(recording, fn, FUNCTIONS[fn], args, options)

@@ -1,42 +1,48 @@
-"""Products with SciPy's sparse matrices."""
+"""Products with SciPy's sparse matrices, and with NumPy's that are mostly zero."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import constructors, operations
+from ..._linalg.products import Places, is_mostly_zero, sparse_product
+from . import constructors, operations, values
 from .paths import Recording
 
 
-def _by_diagonals(data: Array, x: Array, rows: np.ndarray, offsets: np.ndarray, count: int) -> Array:
-    """Each is a product with a shifted `x`, which needs no gather in a step."""
-    total = jnp.zeros((count, *x.shape[1:]), jnp.result_type(data, x))
-    for offset in np.unique(offsets).tolist():
-        start, stop = max(-offset, 0), min(count, len(x) - offset)
-        places = np.full(stop - start, len(data))
-        places[rows[offsets == offset] - start] = np.flatnonzero(offsets == offset)
-        diagonal = jnp.concatenate([data, jnp.zeros_like(data[:1])])[places]
-        total += jnp.pad(
-            diagonal * x[start + offset : stop + offset], [(start, count - stop)] + [(0, 0)] * (x.ndim - 1)
-        )
-    return total
+def _product(data: Array, rows: np.ndarray, columns: np.ndarray, count: int, x: Array) -> Array:
+    dtype = jnp.result_type(data, x)
+    return sparse_product(Places(rows, columns, (count, len(x))), data.astype(dtype), x.astype(dtype))
 
 
-def _product(data: Array, columns: np.ndarray, starts: np.ndarray, x: Array) -> Array:
-    count, data = len(starts) - 1, jnp.reshape(data, (-1,) + (1,) * (x.ndim - 1))
-    rows = np.repeat(np.arange(count), np.diff(starts))
-    if len(np.unique(columns - rows)) <= min(2 * len(rows) / max(count, 1), 32):
-        return _by_diagonals(data, x, rows, columns - rows, count)
-    return jax.ops.segment_sum(data * x[columns], rows, count, indices_are_sorted=True)
+def _recorded(recording: Recording, data: np.ndarray, rows: Any, columns: Any, x: Any, like: np.ndarray) -> Any:
+    """The places of the entries are part of the program, and their values are not."""
+    arrays = data.astype(np.result_type(data.dtype, float), copy=False), rows, columns, len(like), x
+    return operations.result(recording, _product, [operations.node_of(recording, y) for y in arrays], like)
 
 
 def product(recording: Recording, matrix: Any, x: Any) -> Any:
-    """`matrix @ x`. The places of its entries are part of the program, and their values are not."""
-    rows, x = matrix.tocsr(), constructors.array(recording, x)
-    if not rows.has_canonical_format:
-        (rows := rows.copy()).sum_duplicates()
-    arrays = rows.data.astype(np.result_type(rows.dtype, float), copy=False), rows.indices, rows.indptr, x
-    return operations.result(recording, _product, [operations.node_of(recording, y) for y in arrays], rows @ x.like)
+    """`matrix @ x`."""
+    entries, x = matrix.tocoo(), constructors.array(recording, x)
+    return _recorded(recording, entries.data, entries.row, entries.col, x, matrix @ x.like)
+
+
+def _known_matrix(x: Any) -> np.ndarray | None:
+    x = x.node.like if type(x) is values.Array and x.node.is_known else x
+    return x if type(x) is np.ndarray and x.dtype.kind in "ifc" and is_mostly_zero(x) else None
+
+
+def if_mostly_zero(recording: Recording, a: Any, b: Any) -> Any:
+    """`a @ b` if one is such a matrix and the other is unknown, and otherwise `None`."""
+    for given, x, is_left in ((a, b, True), (b, a, False)):
+        is_unknown = type(x) is values.Array and not x.node.is_known and x.ndim <= 2
+        if is_unknown and (matrix := _known_matrix(given)) is not None:
+            places = np.flatnonzero(matrix != 0)
+            rows, columns = np.divmod(places, matrix.shape[1])[:: 1 if is_left else -1]
+            x, (count, inner) = x if is_left else x.T, matrix.shape[:: 1 if is_left else -1]
+            if inner == len(x):
+                like = np.ones((count, *x.shape[1:]), np.result_type(matrix, x.dtype, float))
+                found = _recorded(recording, matrix.flat[places], rows, columns, x, like)
+                return found if is_left else found.T
+    return None

@@ -16,13 +16,14 @@ from ..._core.flow import fold, when
 from ..._core.jaxprs import walk
 from ..._core.trees import cast, horner, stop_gradient, with_tangent_of
 from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.choice import LinearAlgebra
 from ..._linalg.newton import Reuse, Tally
-from ..._linalg.pencil import Effort
+from ..._linalg.pencil import Effort, MatrixFreePencil
 from ..._paths.local import AbstractFractionInterpolation, fraction
 from ..._terms.dynamics import StiffDynamics
 from ..._terms.equation import Equation
 from ..._terms.flat import Flat
-from ..._terms.linearise import LinearAlgebra, build_system
+from ..._terms.linearise import build_system
 from ..._terms.system import System
 from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..root_finder import tight_tolerance
@@ -31,6 +32,8 @@ from ..root_finder import tight_tolerance
 _DEFECT_AT, _DEFECT_WEIGHT = np.array([0.3, 0.8]), 0.4
 # The primitives that may be NaN for a negative operand.
 _PARTIAL = frozenset({"log", "odesolve_callback", "pow", "pure_callback", "rsqrt", "sqrt"})
+# For each multiplication of a factorisation and of a solve; and the usual iterations of GMRES.
+_NANOSECONDS, _KRYLOV_ITERATIONS = np.array([0.05, 0.2]), 10
 
 
 Solve = Callable[[Array], Array]
@@ -106,6 +109,11 @@ class StiffMethod(Method):
     needs_exact_derivatives: ClassVar[bool] = False
     error_order: Scalar
     lifetime: float  # The most steps that a Jacobian serves.
+    usage: ClassVar[tuple[float, float, float]] = (
+        10,
+        0.5,
+        0.1,
+    )  # Solves, factorisations and Jacobians in a typical step.
 
     def __init__(
         self, equation: Equation, accuracy: Accuracy, algebra: LinearAlgebra, implicit: Equation | None = None
@@ -121,6 +129,14 @@ class StiffMethod(Method):
                 f"`{type(solver).__name__}` needs an `ODETerm`, or a `MultiTerm` of them. For other terms, use an "
                 "implicit Runge–Kutta method such as `Kvaerno5`."
             )
+
+    def step_cost(self, field: float) -> float:
+        """In nanoseconds, given those of one evaluation."""
+        traits, (solves, factorisations, jacobians), size = self.system.traits, self.usage, self.flat.size
+        if isinstance(traits.pencil, MatrixFreePencil):
+            return solves * _KRYLOV_ITERATIONS * 2 * (field + size)
+        factor, solve = (_NANOSECONDS * np.array(traits.pencil.work)).tolist()
+        return 6 * size + solves * (field + solve) + factorisations * factor + jacobians * self.system.columns * field
 
     def effort(self, reduction: float) -> Effort:
         return Effort(reduction, 10 if self.is_adaptive else 200)

@@ -12,13 +12,13 @@ from ..._core.errors import InputError
 from ..._core.flow import branch, when
 from ..._core.trees import cast, horner, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.choice import LinearAlgebra
 from ..._linalg.newton import Tally, newton
 from ..._terms.equation import Equation
-from ..._terms.linearise import LinearAlgebra
 from ..method import Accuracy, Hint, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix
-from .iterating import IteratingMethod, Stage
+from .iterating import Aid, IteratingMethod, Stage
 
 _HIGHEST = 5
 _ORDERS = np.arange(1, _HIGHEST + 1, dtype=np.int32)
@@ -70,8 +70,10 @@ class _State(NamedTuple):
 class BDFMethod(IteratingMethod):
     """Its memory is a `History`, and its stages are the differences at the step's end."""
 
-    def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy) -> None:
-        super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))
+    usage = 1.6, 0.14, 0.03
+
+    def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy, is_free: bool = False) -> None:
+        super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner, is_free))
         self.require_ode(solver)
         self.max_order, self.dense = solver.max_order, PolynomialDense(self.flat, _monomials(-1))
         self.error_order = solver.error_order(equation.terms)
@@ -177,10 +179,18 @@ class BDFMethod(IteratingMethod):
         factor = jnp.where(changes, best, jnp.where(same < _SHRINK, same, 1))
         return cast(factor, y0.dtype), next_order, jnp.where(changes, 0, history.age)
 
-    def replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice) -> Trial:
+    @property
+    def reduction(self) -> Array:
+        """The unknown is only the correction, whose derivative is as small as the error that the step may make."""
+        return jnp.asarray(1e-3, self.flat.dtype)
+
+    def linearised_at(self, step: Interval, y0: Array, memory: History, choice: _Choice) -> tuple[Array, Array, Array]:
+        return step.t0, y0, self.length(step) / read_row(cast(_ALPHA, y0.dtype), choice.order - 1)
+
+    def aided_replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice, aid: Aid | None) -> Trial:
         y = self.flat.ravel(y0)
         differences, stage = self._predicted(step, y, self._restarted(step, y, memory), choice.order)
-        correction = stage.differentiable(choice.correction)
+        correction = stage.differentiable(choice.correction, aid)
         return self._taken(step, differences, stage, choice._replace(correction=correction))
 
     def restart(self, t: Scalar, y: Packed, memory: History) -> History:

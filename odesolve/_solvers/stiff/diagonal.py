@@ -15,17 +15,18 @@ from ..._core.flow import fold, when
 from ..._core.results import RESULTS, SUCCESS, code_of, first_code
 from ..._core.trees import cast, read_row, scale, select, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.choice import LinearAlgebra
 from ..._linalg.newton import Policy, Reuse, Tally, newton, refresh
 from ..._terms.base import MultiTerm
 from ..._terms.equation import Equation
 from ..._terms.flat import Flat
-from ..._terms.linearise import LinearAlgebra, flat_field
+from ..._terms.linearise import flat_field
 from ..adapter import PublicDense
 from ..method import Accuracy, Interval, Trial, Work
 from ..root_finder import FromController, VeryChord, with_tolerances
 from ..tableau import ButcherTableau, MultiButcherTableau
 from .base import Cache, mix, node_times
-from .iterating import NEGLIGIBLE, IteratingMethod, Stage
+from .iterating import NEGLIGIBLE, Aid, IteratingMethod, Stage
 
 Field = Callable[[Array, Array], Array]
 # (the stage's index, its equation, a guess, a state) to its root and the next state.
@@ -242,9 +243,13 @@ class DiagonalMethod(IteratingMethod):
         error = self.flat.ravel(self.filtered(trial.error, trial._replace(cache=cache)))
         return self.with_dense_error(error, step, y0, trial.stages, solve, cache.reuse.tau / self.length(step))
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Trial:
+    def linearised_at(self, step: Interval, y0: Array, memory: PyTree, choice: Array) -> tuple[Array, Array, Array]:
+        gamma = float(self.tableau.a_diagonal[-1])  # type: ignore[index]
+        return step.t0 + 0.5 * step.length, y0 + 0.5 * mix(self.tableau.b_sol, choice), gamma * self.length(step)
+
+    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array, aid: Aid | None) -> Trial:
         def recorded(i: Scalar, stage: Stage, *_: Any) -> tuple[Array, None]:
-            return stage.differentiable(read_row(choice, i)), None
+            return stage.differentiable(read_row(choice, i), aid), None
 
         y = self.flat.ravel(y0)
         first = self._first_increment(step, y)

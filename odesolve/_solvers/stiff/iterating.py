@@ -1,16 +1,25 @@
 """What the methods that solve nonlinear equations share."""
 
+import abc
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..._core.flow import when
 from ..._core.results import SUCCESS
 from ..._core.times import eps
-from ..._core.types import PyTree, Scalar
-from ..._linalg.implicit import root_of
+from ..._core.trees import cast
+from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.choice import LARGEST_ALWAYS_DENSE
+from ..._linalg.implicit import linear_solve, oriented, root_of
+from ..._linalg.krylov import Linear
 from ..._linalg.newton import Equations, Policy
+from ..._linalg.pencil import Effort
+from ..._linalg.refine import Refinement, refined
 from ..._terms.system import System
 from ..method import Interval, Trial
 from .base import Cache, StiffMethod
@@ -19,6 +28,25 @@ from .base import Cache, StiffMethod
 _CHEAP = 8
 # A correction of this fraction of the user's tolerance does no harm, whether or not the iteration converges.
 NEGLIGIBLE = 0.03
+# The sweep keeps a Jacobian for so many steps, and its factors over this relative change of τ.
+_AID_LIFE, _AID_SLACK = 16, 0.2
+# How much less exactly the linear systems of a rough derivative are solved.
+_ROUGHER = 30
+ROUGH = Effort(0.01, 10)
+
+
+class Aid(NamedTuple):
+    """Factors for a nearby point and step length, with which a derivative's linear systems are solved by iteration."""
+
+    jacobian: PyTree
+    factors: PyTree
+    tau: Array
+    life: Scalar  # The steps that the Jacobian is still to serve.
+    reduction: Array  # Of the error, in each solve.
+
+    def refinement(self, tau: Array, solve: Linear) -> Linear:
+        """Corrected for the ratio of the step lengths, as in Newton's iteration."""
+        return lambda b: 2 * self.tau / (self.tau + tau) * solve(b)
 
 
 class Stage(NamedTuple):
@@ -41,19 +69,73 @@ class Stage(NamedTuple):
     def residual(self, z: Array) -> Array:
         return self.system.mass_times(z + self.offset) - self.h * self.system(self.t, self.state(z))
 
-    def differentiable(self, root: Array) -> Array:
-        return root_of(_residual, _solve, root, self)
+    def differentiable(self, root: Array, aid: Aid | None) -> Array:
+        return root_of(_residual, _solve, root, (self, aid))
 
 
-def _residual(z: Array, stage: Stage) -> Array:
-    return stage.residual(z)
+def _residual(z: Array, aided: tuple[Stage, Aid | None]) -> Array:
+    return aided[0].residual(z)
 
 
-def _solve(z: Array, stage: Stage, b: Array) -> Array:
-    return stage.system.solve_linearised(stage.t, stage.state(z), stage.gamma * stage.h, b)
+def _solve(z: Array, aided: tuple[Stage, Aid | None], b: Array) -> Array:
+    stage, aid = aided
+    system, point, tau = stage.system.for_derivatives(), (stage.t, stage.state(z)), stage.gamma * stage.h
+    if aid is None:
+        return system.solve_linearised(*point, tau, b)
+    times = jax.linearize(functools.partial(system, stage.t), point[1])[1]
+
+    def operator(v: Array) -> Array:
+        return system.mass_times(v) - tau * times(v)
+
+    def iterate(b: Array, transposed: bool) -> Array:
+        def exact(b: Array) -> Array:
+            return system.solve(system.factor(system.jacobian(*point), tau), b, transposed=transposed)
+
+        nearby = aid.refinement(tau, lambda b: system.solve(aid.factors, b, ROUGH, transposed))
+        how = Refinement(oriented(operator, b, transposed), nearby, exact, system.scales(point))
+        return refined(how, b, aid.reduction, transposed)
+
+    return linear_solve(operator, b, iterate)
 
 
 class IteratingMethod(StiffMethod):
+    @property
+    def _is_aided(self) -> bool:
+        traits = self.system.traits
+        is_dear = self.flat.size > LARGEST_ALWAYS_DENSE and traits.pencil.cost > 0
+        return is_dear and self.is_adaptive and self.equation.has_field and traits.has_both_modes
+
+    @property
+    def reduction(self) -> Array:
+        """How far the linear systems of a derivative are solved."""
+        return jnp.clip(0.1 * jnp.min(self.system.rtol), self.flat.eps**0.7, 1e-4)
+
+    def aid(self, cache: Cache, is_rough: bool) -> Aid | None:
+        reduction = self.reduction * (_ROUGHER if is_rough else 1)
+        return Aid(*cache.reuse[:3], jnp.int32(0), reduction) if self._is_aided else None
+
+    @abc.abstractmethod
+    def linearised_at(self, step: Interval, y0: Array, memory: PyTree, choice: PyTree) -> tuple[Array, Array, Array]:
+        """A time and a state in a recorded step, and its τ."""
+
+    def renewed(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: Aid) -> Aid:
+        (t, y, tau), system = (
+            self.linearised_at(step, self.flat.ravel(y0), memory, choice),
+            self.system.for_derivatives(),
+        )
+        is_outdated = aid.life <= 0
+
+        def refactored(old: Aid) -> Aid:
+            jacobian = when(is_outdated, lambda _: system.jacobian(t, y), old.jacobian)
+            return old._replace(jacobian=jacobian, factors=self.factors(system, jacobian, tau), tau=tau)
+
+        new = when(is_outdated | ~(abs(tau - aid.tau) <= _AID_SLACK * aid.tau), refactored, aid)
+        life = jnp.where(step.after_jump, 0, jnp.where(is_outdated, _AID_LIFE, aid.life) - 1)
+        return new._replace(life=cast(life, np.int32), reduction=self.reduction)
+
+    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
+        return self.aided_replay(step, y0, memory, choice, None)
+
     @property
     def lifetime(self) -> float:  # type: ignore[override]
         cost = self.system.traits.pencil.cost

@@ -20,6 +20,7 @@ from ..method import Accuracy, Method
 from .base import PolynomialInterpolation
 from .bdf import BDFMethod
 from .by_hand import stiff_step
+from .payoff import LARGEST_SMALL
 from .radau import RadauMethod
 from .rosenbrock import RosenbrockMethod, RosenbrockTableau
 
@@ -124,7 +125,7 @@ class Rodas4P(_AbstractRosenbrock):
 class Rodas5P(_AbstractRosenbrock):
     """An L-stable Rosenbrock method of order 5, with 8 stages and dense output of order 4.
 
-    Choose it first for a stiff system or DAE of up to about 50 states. Each step takes a Jacobian and a
+    Choose it first for a stiff system or DAE of up to about 60 states. Each step takes a Jacobian and a
     factorisation, and no iteration. Like every stiff solver, it takes `linear_solver` and `preconditioner`.
 
     Example:
@@ -137,6 +138,15 @@ class Rodas5P(_AbstractRosenbrock):
     """
 
     _method = RosenbrockTableau.load("rodas5p")
+
+
+class BySize(Rodas5P):
+    """`Rodas5P` for a small system, and `BDF` for a large one, with GMRES if its Jacobian is too large to factorise."""
+
+    def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
+        if equation.layout.size <= LARGEST_SMALL or accuracy.tolerances is None:
+            return super()._built_in(equation, accuracy)
+        return BDFMethod(BDF(), equation, accuracy, is_free=True)
 
 
 class Radau5(_AbstractPolynomial):

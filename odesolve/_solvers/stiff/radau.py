@@ -1,5 +1,6 @@
 """Radau IIA of order 5: Hairer and Wanner, Solving ODEs II (1996), section IV.8."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +11,18 @@ from jax import Array, lax
 from ..._core.flow import when
 from ..._core.trees import cast, horner, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
-from ..._linalg.implicit import linear_solve, root_of
-from ..._linalg.krylov import gmres
+from ..._linalg.choice import LinearAlgebra
+from ..._linalg.implicit import linear_solve, oriented, root_of
+from ..._linalg.krylov import Linear, gmres
 from ..._linalg.newton import Equations, Reuse, Tally, newton
 from ..._linalg.pencil import EXACT, Effort
+from ..._linalg.refine import Refinement, refined
 from ..._terms.equation import Equation
-from ..._terms.linearise import LinearAlgebra
 from ..._terms.system import System
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix, node_times
-from .iterating import IteratingMethod
+from .iterating import ROUGH, Aid, IteratingMethod
 
 _DATA = read_method("radau5")
 _C, _A, _T, _T_INVERSE, _ERROR = (numbers(_DATA[key]) for key in ("c", "A", "T", "T_inv", "error_weights"))
@@ -46,6 +48,10 @@ def _residual(z: Array, step: _Collocation) -> Array:
     return step.combined(z, [step.system(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)])
 
 
+def _aided_residual(z: Array, aided: tuple[_Collocation, Aid | None]) -> Array:
+    return _residual(z, aided[0])
+
+
 def _factors(system: System, jacobian: PyTree, tau: Array) -> PyTree:
     ratio = _REAL / _COMPLEX
     return system.factor(jacobian, tau), system.factor(jacobian, lax.complex(ratio.real * tau, ratio.imag * tau))
@@ -59,27 +65,43 @@ def _decoupled(system: System, factors: PyTree, right: Array, effort: Effort, tr
     return mix(back, jnp.stack([system.solve(factors[0], first, effort, transposed), pair.real, sign * pair.imag]))
 
 
-def _solve(z: Array, step: _Collocation, b: Array) -> Array:
-    """With each stage's own Jacobian, by a few iterations of GMRES that `_decoupled` preconditions."""
-    system = step.system.for_derivatives()
-    jacobians = [system.jacobian(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)]
-    frozen, middle, h = stop_gradient((system, jacobians[1], step.h))
-    factors = _factors(frozen, middle, h / _REAL)
+def _solve(z: Array, aided: tuple[_Collocation, Aid | None], b: Array) -> Array:
+    """With each stage's own Jacobian, by a few iterations that `_decoupled` preconditions."""
+    step, aid = aided
+    system, points = step.system.for_derivatives(), [(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)]
+    if aid is None:
+        products: list[Linear] = [functools.partial(system.times, system.jacobian(*point)) for point in points]
+    else:
+        products = [jax.linearize(functools.partial(system, t), y)[1] for t, y in points]
 
     def operator(v: Array) -> Array:
-        return step.combined(v, list(map(system.times, jacobians, v)))
+        return step.combined(v, [times(row) for times, row in zip(products, v, strict=True)])
+
+    def factored() -> PyTree:
+        frozen, middle, h = stop_gradient((system, points[1], step.h))
+        return _factors(frozen, frozen.jacobian(*middle), h / _REAL)
+
+    own = factored() if aid is None else None
 
     def iterate(b: Array, transposed: bool) -> Array:
-        def preconditioned(x: Array) -> Array:
-            return _decoupled(frozen, factors, x, EXACT, transposed).ravel()
-
-        times = (lambda v: jax.linear_transpose(operator, b)(v)[0]) if transposed else operator
-        right = preconditioned(b)
-        tolerance = system.traits.eps**0.75 * jnp.sqrt(jnp.sum(right**2))
-        x = gmres(lambda v: preconditioned(times(v.reshape(b.shape))), lambda v: v, right, tolerance, EXACT.cycles)
-        return x.reshape(b.shape)
+        times = oriented(operator, b, transposed)
+        if aid is None:
+            return _by_gmres(system.frozen(), own, times, b, transposed)
+        nearby = aid.refinement(step.h / _REAL, lambda b: _decoupled(system, aid.factors, b, ROUGH, transposed))
+        exact, scales = lambda b: _by_gmres(system, factored(), times, b, transposed), system.scales(points[1])[None]
+        return refined(Refinement(times, nearby, exact, scales), b, aid.reduction, transposed)
 
     return linear_solve(operator, b, iterate)
+
+
+def _by_gmres(system: System, factors: PyTree, operator: Linear, b: Array, transposed: bool) -> Array:
+    def preconditioned(x: Array) -> Array:
+        return _decoupled(system, factors, x, EXACT, transposed).ravel()
+
+    right = preconditioned(b)
+    tolerance = system.traits.eps**0.75 * jnp.sqrt(jnp.sum(right**2))
+    x = gmres(lambda v: preconditioned(operator(v.reshape(b.shape))), lambda v: v, right, tolerance, EXACT.cycles)
+    return x.reshape(b.shape)
 
 
 class RadauMethod(IteratingMethod):
@@ -157,9 +179,12 @@ class RadauMethod(IteratingMethod):
     def _unfiltered(self, step: Interval, y0: Array, z: Array) -> Array:
         return (self.increment(step, step.t0, y0) + self.system.mass_times(mix(_ERROR, z))) / _REAL
 
-    def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array) -> Trial:
+    def linearised_at(self, step: Interval, y0: Array, memory: PyTree, choice: Array) -> tuple[Array, Array, Array]:
+        return node_times(step, _C)[1], y0 + choice[1], self.length(step) / _REAL
+
+    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array, aid: Aid | None) -> Trial:
         problem = self._collocation(step, y0)
-        z = root_of(_residual, _solve, choice, problem)
+        z = root_of(_aided_residual, _solve, choice, (problem, aid))
         y1, error = problem.y0 + z[2], self._unfiltered(step, problem.y0, z)
         return Trial(self.flat.unravel(y1), None, z, self.flat.unravel(error))
 

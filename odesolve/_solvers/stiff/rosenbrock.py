@@ -11,11 +11,11 @@ from jax import Array
 from ..._core.flow import fold, when
 from ..._core.trees import cast, stop_gradient, write_row
 from ..._core.types import Packed, PyTree, Scalar
+from ..._linalg.choice import LinearAlgebra
 from ..._linalg.implicit import root_of
 from ..._linalg.newton import Tally
 from ..._linalg.pencil import Effort
 from ..._terms.equation import Equation
-from ..._terms.linearise import LinearAlgebra
 from ..._terms.system import System
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
@@ -68,6 +68,7 @@ class RosenbrockMethod(StiffMethod):
 
     needs_exact_derivatives = True
     lifetime = 1
+    usage = 8, 1, 1
 
     def __init__(self, solver: Any, tableau: RosenbrockTableau, equation: Equation, accuracy: Accuracy) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner))

@@ -27,12 +27,14 @@ from ..method import Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..runge_kutta import AbstractERK
 from ..stages import exceeds_stability_fraction, real_stability_bound
 from .base import StiffMethod
-from .methods import AbstractBuiltInStiff, Rodas5P
+from .methods import AbstractBuiltInStiff, BySize
+from .payoff import LARGEST_SMALL, Always, Window, payoff_at, payoff_of
 
 # The evidence that it takes to go to the stiff method, and to come back. Each attempt adds or takes away 1 or 2.
 _TO_STIFF, _TO_NONSTIFF = 10, 4
 # The explicit method takes over where the stiff one's steps would use less than this much of its stability region.
 _COMFORTABLE = 0.5
+_LARGEST_SURVEYED = 2**15
 
 
 class _Memory(NamedTuple):
@@ -48,6 +50,7 @@ class _Cache(NamedTuple):
     stint: Scalar  # Attempts since the last switch.
     delay: Scalar  # The shortest stint of the stiff method. It grows when the explicit method keeps giving up.
     mode: Array  # The power iteration's vector.
+    window: Window | None
 
 
 def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = None) -> Trial:
@@ -109,7 +112,7 @@ class _SwitchMethod(Method):
     is_stiff = heeds_lag = True
 
     def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
-        self.nonstiff, self.stiff, self.order = nonstiff, stiff, order
+        self.nonstiff, self.stiff, self.order, self.payoff = nonstiff, stiff, order, payoff_of(nonstiff, stiff)
         self.dynamics, self.dense = stiff.dynamics, _EitherDense(nonstiff.dense, stiff.dense)
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
@@ -119,7 +122,7 @@ class _SwitchMethod(Method):
         history, stiff, stiff_work = self.stiff.init(first, y0, history)
         was_stiff = cast(was_stiff, bool) | (not self.stiff.is_adaptive)
         zero = jnp.int32(0)
-        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered())
+        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered(), self.payoff.init(y0))
         return _Memory(history, was_stiff), cache, total(nonstiff_work, stiff_work, _switching(False, False))
 
     def solver_state(self, t: Scalar, y: Packed, memory: _Memory) -> PyTree:
@@ -146,20 +149,20 @@ class _SwitchMethod(Method):
             lambda old: self.stiff.within_domain(step, y0, self.stiff.solved(step, y0, memory.history, old)),
             cache.stiff,
         )
-        following, stiff = self._weighed(nonstiff, stiff, cache), self.stiff.advised(stiff, cache.stiff)
+        following, stiff = self._weighed(step, y0, nonstiff, stiff, cache), self.stiff.advised(stiff, cache.stiff)
         # The method that did not run keeps its cache, and has not failed.
         first_stages = [select(is_stiff, cache.nonstiff, x) for x in (nonstiff.cache, nonstiff.retry)]
         retry = stiff.retry._replace(failures=jnp.where(is_stiff, stiff.retry.failures, 0))
         return self._joined(is_stiff, memory, nonstiff, stiff)._replace(
             work=total(nonstiff.work, stiff.work, _switching(is_stiff, following.is_stiff != is_stiff)),
             cache=following._replace(nonstiff=first_stages[0], stiff=stiff.cache),
-            retry=_Cache(first_stages[1], retry, *[None] * 5),  # type: ignore[arg-type]
+            retry=_Cache(first_stages[1], retry, *[None] * 6),  # type: ignore[arg-type]
             choice=(is_stiff, stiff.choice),
             hint=_either_hint(is_stiff, stiff.hint, self.order),
             code=None if stiff.code is None else jnp.where(is_stiff, stiff.code, SUCCESS),
         )
 
-    def _weighed(self, nonstiff: Trial, stiff: Trial, cache: _Cache) -> _Cache:
+    def _weighed(self, step: Interval, y0: Packed, nonstiff: Trial, stiff: Trial, cache: _Cache) -> _Cache:
         """Count the attempts that speak for the other method, and switch when there are enough."""
         if not self.stiff.is_adaptive or not self.stiff.flat.size:
             return cache
@@ -172,23 +175,34 @@ class _SwitchMethod(Method):
             return jnp.where((size > 0) & (size < np.inf), image / size, self._scattered()), size
 
         mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
-        comfortable = squared < (_COMFORTABLE * real_stability_bound(self.nonstiff.tableau)) ** 2
+        comfortable = squared < (_COMFORTABLE * self.payoff.ratio * real_stability_bound(self.nonstiff.tableau)) ** 2
+        comfortable &= cache.stint >= jnp.maximum(cache.delay, self.payoff.run_up)
         limited = _is_limited(self.nonstiff, nonstiff)
-        change = jnp.where(
-            cache.is_stiff, jnp.where(comfortable & (cache.stint >= cache.delay), 1, -2), jnp.where(limited, 1, -1)
-        )
-        evidence = jnp.maximum(cache.evidence + change, 0)
-        switches = evidence >= jnp.where(cache.is_stiff, _TO_NONSTIFF, _TO_STIFF)
+        change = jnp.where(cache.is_stiff, jnp.where(comfortable, 1, -2), jnp.where(limited, 1, -1))
+        evidence = jnp.clip(cache.evidence + change, 0, _TO_STIFF)
+        returns = cache.is_stiff & (evidence >= _TO_NONSTIFF)
+        window, pays = self.payoff.after(cache.window, step, y0, returns)  # type: ignore[arg-type]
+        switches = returns | (~cache.is_stiff & (evidence >= _TO_STIFF) & pays)
         delay = jnp.where(cache.stint < 3 * _TO_STIFF, jnp.minimum(4 * cache.delay + 8, 512), 0)
         evidence, stint = (jnp.where(switches, 0, x) for x in (evidence, cache.stint + 1))
         delay = jnp.where(switches & ~cache.is_stiff, delay, cache.delay)
-        return _Cache(cache.nonstiff, cache.stiff, cache.is_stiff ^ switches, evidence, stint, delay, mode)
+        return _Cache(cache.nonstiff, cache.stiff, cache.is_stiff ^ switches, evidence, stint, delay, mode, window)
+
+    def aid(self, cache: _Cache, is_rough: bool) -> PyTree:
+        return self.stiff.aid(cache.stiff, is_rough)
+
+    def renewed(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, aid: PyTree) -> PyTree:
+        step = self._restarting(step, memory, choice[0])
+        return when(choice[0], lambda aid: self.stiff.renewed(step, y0, memory.history, choice[1], aid), aid)
 
     def replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> Trial:
+        return self.aided_replay(step, y0, memory, choice, None)
+
+    def aided_replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, aid: PyTree) -> Trial:
         is_stiff, own = choice
         step = self._restarting(step, memory, is_stiff)
         nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None)[:4])
-        stiff = zeros_unless(is_stiff, lambda: self.stiff.replay(step, y0, memory.history, own)[:4])
+        stiff = zeros_unless(is_stiff, lambda: self.stiff.aided_replay(step, y0, memory.history, own, aid)[:4])
         return self._joined(is_stiff, memory, Trial(*nonstiff), Trial(*stiff))
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
@@ -226,11 +240,12 @@ class AutoSwitch(AbstractBuiltInStiff):
     """Use `nonstiff` while accuracy limits the steps, and `stiff` while stability would.
 
     Choose it when you do not know whether a problem is stiff, or it is so only at times. `stats` gains
-    `num_stiff_steps` and `num_switches`. Without an adaptive controller, every step is the stiff method's.
+    `num_stiff_steps` and `num_switches`. Without an adaptive controller, every step is the stiff method's. With many
+    states it counts what a stiff step costs, and stays explicit where that would not be won back.
 
     Args:
         nonstiff: An explicit Runge–Kutta method with an error estimate.
-        stiff: A stiff solver for a single term.
+        stiff: A stiff solver for a single term. The default is `Rodas5P` up to 64 states, and `BDF` beyond.
 
     Example:
         >>> import jax.numpy as jnp
@@ -242,7 +257,7 @@ class AutoSwitch(AbstractBuiltInStiff):
     """
 
     nonstiff: AbstractSolver = Tsit5()
-    stiff: AbstractSolver = Rodas5P()
+    stiff: AbstractSolver = BySize()
 
     def __check_init__(self) -> None:
         require_instance("nonstiff", self.nonstiff, AbstractERK, "Tsit5()")
@@ -275,25 +290,36 @@ class AutoSwitch(AbstractBuiltInStiff):
 
 
 class _UntilStiffMethod(ExplicitMethod):
-    """Its cache also holds the evidence."""
+    """Its cache also holds the evidence, and the window of its `payoff`."""
+
+    def __init__(self, plain: ExplicitMethod, payoff: Always) -> None:
+        super().__init__(plain.dynamics.equation, plain.tableau, plain.dense, plain.norm)
+        self.payoff = payoff
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         memory, cache, work = super().init(first, y0, solver_state)
-        return memory, (cache, jnp.int32(0)), work
+        return memory, (cache, jnp.int32(0), self.payoff.init(y0)), work
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
         """It never gives up just after an event, which a new solve from there would find again."""
-        trial = super().attempt(step, y0, memory, cache[0])
-        evidence = jnp.maximum(cache[1] + jnp.where(_is_limited(self, trial), 1, -1), 0)
-        code = first_failure(
-            SUCCESS, (cache[1] >= _TO_STIFF) & jnp.logical_not(step.after_jump), RESULTS.max_steps_reached
+        trial, (window, pays) = (
+            super().attempt(step, y0, memory, cache[0]),
+            self.payoff.after(cache[2], step, y0, False),
         )
-        return trial._replace(cache=(trial.cache, evidence), retry=(trial.retry, None), code=code)
+        evidence = jnp.clip(cache[1] + jnp.where(_is_limited(self, trial), 1, -1), 0, _TO_STIFF)
+        gives_up = (cache[1] >= _TO_STIFF) & pays & jnp.logical_not(step.after_jump)
+        code = first_failure(SUCCESS, gives_up, RESULTS.max_steps_reached)
+        return trial._replace(cache=(trial.cache, evidence, window), retry=(trial.retry, None, None), code=code)
 
 
 class UntilStiff(Tsit5):
     """The explicit half of `AutoSwitch()`. Where that would switch, it ends the solve with `max_steps_reached`."""
 
     def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
+        """A very large system may never turn stiff, so its pattern is not sought. It is taken for a plane grid."""
         plain: Any = super()._bind(equation, accuracy)
-        return _UntilStiffMethod(equation, plain.tableau, plain.dense, plain.norm)
+        if (size := equation.layout.size) <= LARGEST_SMALL:
+            return _UntilStiffMethod(plain, Always())
+        if size > _LARGEST_SURVEYED:
+            return _UntilStiffMethod(plain, payoff_at(size**0.5 / 8, accuracy))
+        return _UntilStiffMethod(plain, payoff_of(plain, BySize()._bind(equation, accuracy)))  # type: ignore[arg-type]

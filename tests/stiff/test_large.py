@@ -1,0 +1,236 @@
+"""Networks and PDEs as people write them, with no word about sparsity."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.linalg
+import scipy.sparse
+from jax.experimental.sparse import BCOO
+
+import odesolve as ode
+from benchmarks import diffusion
+from benchmarks.kinetics import network
+from odesolve._core.jaxprs import walk
+from odesolve._native.choice import may_be_native
+from tests.common import close, each, solve
+
+slow = pytest.mark.slow
+MODEL, CONTROLLER = network(90, "local"), ode.PIDController(1e-7, 1e-10)
+TS = np.array([0.01, 1.0])
+DIRECTION = MODEL.rates * np.cos(np.arange(len(MODEL.rates)))
+
+
+def by_scipy(rates):
+    options = {"t_eval": TS, "args": (rates, np), "rtol": 1e-11, "atol": 1e-13}
+    return scipy.integrate.solve_ivp(MODEL.f, (0, 1), MODEL.y0, "LSODA", **options).y.T
+
+
+def loss_of(ys):
+    return (MODEL.weights[:2] * ys**2).sum()
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """The states, and the loss's derivative along `DIRECTION`."""
+    more, less = (loss_of(by_scipy(MODEL.rates + h * DIRECTION)) for h in (1e-4, -1e-4))
+    return by_scipy(MODEL.rates), (more - less) / 2e-4
+
+
+def states(solver, rates, field=MODEL.f, **options):
+    return solve(
+        field, 0, 1, MODEL.y0, rates, solver=solver, controller=CONTROLLER, saveat=ode.SaveAt(ts=TS), **options
+    ).ys
+
+
+def largest_array(fn, *args):
+    """In the program and in its loops."""
+    equations = list(walk(jax.make_jaxpr(fn)(*args).eqns))
+    loops = [x.params["op"].program for x in equations if x.primitive.name == "odesolve_loop"]
+    inner = walk(x for program in loops for jaxpr in program.jaxprs for x in jaxpr.eqns)
+    return max(v.aval.size for x in inner for v in (*x.invars, *x.outvars))
+
+
+@each(ode.BDF(), ode.AutoSwitch(), ode.Rodas5P(), ode.Radau5(), ode.Kvaerno5(), quick=["BDF"])
+def test_a_network_and_its_gradient(solver, reference):
+    def loss(rates):
+        return loss_of(ys := states(solver, rates)), ys
+
+    gradient, ys = jax.grad(loss, has_aux=True)(MODEL.rates)
+    close(ys, reference[0], 2e-5, 1e-8)
+    close(gradient @ DIRECTION, reference[1], 1e-4)
+
+
+@slow
+def test_forward_mode_and_second_derivatives_of_a_network(reference):
+    def along(h):
+        return loss_of(states(ode.BDF(), MODEL.rates + h * DIRECTION))
+
+    close(jax.jacfwd(along)(0.0), reference[1], 1e-4)
+    values = [loss_of(by_scipy(MODEL.rates + h * DIRECTION)) for h in (-3e-3, 0, 3e-3)]
+    close(jax.jacfwd(jax.grad(along))(0.0), np.diff(values, 2)[0] / 9e-6, 2e-3)
+
+
+@slow
+def test_a_batch_of_networks_and_its_gradients(reference):
+    batch = jax.vmap(jax.value_and_grad(lambda rates: loss_of(states(ode.BDF(), rates))))
+    values, gradients = batch(np.stack([2 * MODEL.rates, MODEL.rates]))
+    close(values, [loss_of(by_scipy(2 * MODEL.rates)), loss_of(reference[0])], 1e-5)
+    close(gradients[1] @ DIRECTION, reference[1], 1e-4)
+
+
+class Model(eqx.Module):
+    matrix: jax.Array
+    first: jax.Array
+    second: jax.Array
+    rates: jax.Array
+
+    def __call__(self, t, y, args):
+        y1 = jnp.append(y, 1)
+        return self.matrix @ (self.rates * y1[self.first] * y1[self.second])
+
+
+def forms(model):
+    parts = model.first, model.second, model.rates
+    return {
+        "closed over": (model.f, model.rates),
+        "a module": (Model(*map(jnp.asarray, (model.stoichiometry, *parts))), None),
+        "in args": (lambda t, y, args: Model(*args)(t, y, None), (model.stoichiometry.astype(int), *parts)),
+        "BCOO": (Model(BCOO.fromdense(model.stoichiometry), *parts), None),
+    }
+
+
+@pytest.mark.skipif(not may_be_native(), reason="Elsewhere the product stays dense.")
+@pytest.mark.parametrize("form", forms(MODEL))
+def test_no_dense_matrix_is_formed(form):
+    model = network(600, "local")
+    field, args = forms(model)[form]
+    size = largest_array(lambda y0: solve(field, 0, 1, y0, args, solver=ode.BDF()).ys, model.y0)
+    assert size < 600**2 / 4
+
+
+@slow
+@pytest.mark.parametrize("form", ["in args", "BCOO"])
+def test_each_form_gives_the_same_states(form, reference):
+    field, args = forms(MODEL)[form]
+    close(states(ode.BDF(), args, field), reference[0], 2e-5, 1e-8)
+
+
+def shuffled_dae(side, order):
+    """u′ = −u + φ and 0 = u − Lφ, with its equations in this order, and its solution at t = 1 from ones."""
+    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (side, side))
+    laplacian, eye = scipy.sparse.kronsum(line, line).toarray(), np.eye(side**2)
+    matrix, mass = np.block([[-eye, eye], [eye, -laplacian]])[order], np.diag(np.repeat([1.0, 0], side**2))[order]
+    u = scipy.linalg.expm(np.linalg.inv(laplacian) - eye) @ np.ones(side**2)
+    return matrix, mass, np.r_[u, np.linalg.solve(laplacian, u)]
+
+
+@each(ode.BDF(), ode.Rodas5P(), ode.Radau5(), quick=["BDF"])
+@pytest.mark.parametrize("which", ["constraints", pytest.param("all", marks=slow)])
+def test_the_equations_of_a_dae_may_come_in_any_order(solver, which):
+    random = np.random.default_rng(0)
+    order = random.permutation(128) if which == "all" else np.r_[:64, 64 + random.permutation(64)]
+    matrix, mass, expected = shuffled_dae(8, order)
+    term = ode.ODETerm(lambda t, y, k: k * matrix @ y, mass_matrix=mass if which == "all" else np.diag(mass))
+    close(solve(term, 0, 1, np.ones(128), jnp.array(1.0), solver=solver).ys[0], expected, 1e-5)
+
+
+def heat(size):
+    matrix = scipy.sparse.diags([1.0, -2, 1], [-1, 0, 1], (size, size), format="csc") * (size + 1) ** 2
+    mode = np.sin(np.pi * np.arange(1, size + 1) / (size + 1))
+    return matrix, mode, np.exp(-0.4 * ((size + 1) * np.sin(np.pi / 2 / (size + 1))) ** 2) * mode
+
+
+@pytest.mark.optimised
+def test_the_default_method_on_a_large_stiff_system_with_a_sparse_jac():
+    matrix, mode, expected = heat(20_000)
+    result = ode.solve_ivp(lambda t, y: matrix @ y, (0, 0.1), mode, jac=matrix, t_eval=[0.1], rtol=1e-6, atol=1e-9)
+    close(result.y[:, 0], expected, 1e-4, 1e-7)
+    assert result.nlu < 100
+
+
+@slow
+def test_a_sparse_jac_of_a_function_that_is_called_back_may_gain_entries():
+    (matrix, mode, expected), calls = heat(20_000), []
+
+    def fun(t, y):
+        calls.append(t)
+        return matrix @ y
+
+    def jac(t, y):
+        return matrix if t > 0 else scipy.sparse.diags(matrix.diagonal())
+
+    with pytest.warns(UserWarning, match="calls back"):
+        result = ode.solve_ivp(fun, (0, 0.1), mode, "BDF", jac=jac, t_eval=[0.1], rtol=1e-6, atol=1e-9)
+    close(result.y[:, 0], expected, 1e-4, 1e-7)
+    assert len(calls) < 1000
+
+
+@slow
+@pytest.mark.parametrize("kind", [BCOO.from_scipy_sparse, scipy.sparse.csr_array], ids=["BCOO", "SciPy"])
+def test_a_jacobian_given_as_a_sparse_matrix(kind):
+    matrix, mode, expected = heat(300)
+    own, given = BCOO.from_scipy_sparse(matrix), kind(matrix)
+    term = ode.ODETerm(lambda t, y, _: own @ y, jacobian=lambda t, y, _: given)
+    close(solve(term, 0, 0.1, mode, solver=ode.Rodas5P()).ys[0], expected, 1e-6)
+
+
+@slow
+def test_a_network_in_numpy_with_the_default_method(reference):
+    result = ode.solve_ivp(MODEL.f, (0, 1), MODEL.y0, t_eval=TS, args=(MODEL.rates, np), rtol=1e-7, atol=1e-10)
+    close(result.y.T, reference[0], 2e-5, 1e-8)
+    assert 0 < result.nlu < result.nfev / 10  # A Rosenbrock method factorises in every step.
+
+
+def test_a_mildly_stiff_pde_stays_explicit():
+    y0, options = diffusion.gray_scott_start(), {"t_eval": [1000], "args": (None, np)}
+    result = ode.solve_ivp(diffusion.gray_scott, (0, 1000), y0, **options)
+    expected = scipy.integrate.solve_ivp(diffusion.gray_scott, (0, 1000), y0, rtol=1e-8, atol=1e-8, **options)
+    close(result.y, expected.y, 0, 0.02)
+    assert result.nlu == 0
+
+
+@slow
+def test_auto_switch_goes_stiff_rather_than_run_out_of_steps():
+    def stats(max_steps):
+        options = {"controller": ode.PIDController(1e-3, 1e-6), "max_steps": max_steps}
+        return solve(
+            diffusion.gray_scott, 0, 1000, diffusion.gray_scott_start(), solver=ode.AutoSwitch(), **options
+        ).stats
+
+    assert stats(4096)["num_stiff_steps"] == 0 < stats(300)["num_stiff_steps"]
+
+
+@slow
+@pytest.mark.optimised
+def test_auto_switch_goes_matrix_free_where_there_is_no_pattern():
+    u0 = np.cos(2 * np.pi * np.arange(50_000) / 50_000)
+    sol = solve(lambda t, u, _: -1e6 * jnp.mean(u) - u, 0, 1, u0 + 1, solver=ode.AutoSwitch())
+    close(sol.ys[0], u0 / np.e, 1e-5, 1e-6)
+    assert sol.stats["num_stiff_steps"] > 0
+
+
+@slow
+@pytest.mark.optimised
+def test_a_cube_whose_full_factors_would_be_too_dear():
+    wave = np.cos(2 * np.pi * np.arange(40) / 40)
+    u0, rate = np.einsum("i,j,k", wave, wave, wave), 12 * np.sin(np.pi / 40) ** 2
+
+    def final(k):
+        def field(t, u, k):
+            return k * (sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in range(3)) - 6 * u)
+
+        return solve(field, 0, 10, u0, k, solver=ode.BDF(), controller=ode.PIDController(1e-6, 1e-6)).ys[0, 0, 0, 0]
+
+    close(jax.value_and_grad(final)(1.0), np.exp(-10 * rate) * np.array([1, -10 * rate]), 1e-4)
+
+
+@slow
+def test_a_sparse_solve_can_be_exported():
+    matrix, mode, expected = heat(100)
+    run = jax.jit(
+        lambda y0: solve(lambda t, y, _: matrix.toarray() @ y, 0, 0.1, y0, solver=ode.BDF(), throw=False).ys[0]
+    )
+    close(jax.export.export(run)(mode).call(mode), expected, 1e-6)
