@@ -71,6 +71,31 @@ def test_neural_cde_learns():
     assert error < guessing / 4
 
 
+@pytest.mark.slow
+def test_network_rates_recovers_the_truth():
+    """The data have no noise, so the misfit and the error are both zero at the rates that made them."""
+    guess, fit = np.array(re.findall(r"misfit (\S+), .* rates (\S+)%", run_example("network_rates")), float)
+    assert fit[0] < guess[0] / 10_000
+    assert fit[1] < 1 and guess[1] > 20
+
+
+@pytest.mark.slow
+def test_periodic_orbit_has_the_published_period():
+    """The values are from Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, section I.16."""
+    amplitude, period, along, across = map(float, re.findall(r"\d\.\d+", run_example("periodic_orbit")))
+    np.testing.assert_allclose([amplitude, period], [2.00861986087484, 6.66328685932313], rtol=1e-10)
+    np.testing.assert_allclose(along, 1, rtol=1e-7)
+    assert 0 < across < 1
+
+
+@pytest.mark.slow
+def test_lyapunov_exponents_sum_to_the_divergence():
+    """The exponents are those quoted from Sprott (2003). A finite run is near them, but its sum is exact."""
+    *exponents, total, _ = map(float, re.findall(r"-?\d+\.\d+", run_example("lyapunov")))
+    np.testing.assert_allclose(exponents, [0.9056, 0, -14.5723], atol=0.015)
+    np.testing.assert_allclose(total, -(10 + 1 + 8 / 3), atol=1e-5)
+
+
 def test_every_example_is_run():
     assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
         re.findall(r'example\("(\w+)"', Path(__file__).read_text())
