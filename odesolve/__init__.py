@@ -103,6 +103,7 @@ from ._solvers.tableau import ButcherTableau, MultiButcherTableau
 from ._solvers.two_step import LeapfrogMidpoint, ReversibleHeun
 from ._terms.base import AbstractTerm, MultiTerm, ODETerm
 from ._terms.control import ControlTerm, WeaklyDiagonalControlTerm
+from ._terms.delay import DelayTerm
 from ._terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm
 
 __all__ = [
@@ -152,6 +153,7 @@ __all__ = [
     "ConstantStepSize",
     "ControlTerm",
     "CubicInterpolation",
+    "DelayTerm",
     "DenseInterpolation",
     "DirectAdjoint",
     "DiscreteTerminatingEvent",

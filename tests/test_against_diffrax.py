@@ -25,7 +25,7 @@ NEW |= {
     "solve_ivp",
     "backend",
 }
-NEW |= {"replace_diffrax"}
+NEW |= {"DelayTerm", "replace_diffrax"}
 PUBLIC = [name for name, value in vars(diffrax).items() if not (name.startswith("_") or inspect.ismodule(value))]
 # Arguments whose default is another object than Diffrax's.
 OWN_DEFAULTS = {"ImplicitAdjoint": "tags", "ImplicitEuler": "root_finder", "SteadyStateEvent": "norm"}

@@ -33,7 +33,7 @@ from .._solvers.base import AbstractItoSolver, AbstractSolver
 from .._terms.base import AbstractTerm, ODETerm, brownian_paths
 from .._terms.equation import Equation
 from .base import AbstractAdjoint, AbstractBuiltInAdjoint
-from .field import refuse
+from .field import refuse, refuse_memory
 from .system import Closed, adjoint_term, closed_equation
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "solver", "stepsize_controller", "throw")
@@ -113,7 +113,7 @@ class BacksolveAdjoint(AbstractBuiltInAdjoint):
 def _with_caveat(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
     """The adjoint equation has no term for a switch that moves."""
     equation = Equation(problem.terms, problem.args, 1, problem.t0, y0)
-    if not problem.locates_switches or (found := survey(equation, problem.solver.func)) is None:
+    if not problem.locates_switches or (found := survey(equation, problem.solver.func, None)) is None:
         return ys
     sites = [*found.sites.located, *found.sites.others]
     return found.with_caveat(ys, sites, "by `BacksolveAdjoint`", "Use the default adjoint")
@@ -121,6 +121,7 @@ def _with_caveat(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
 
 def _check(problem: Problem, solver: AbstractSolver, controller: AbstractStepSizeController) -> None:
     saveat, subs = problem.saveat, problem.saveat.subs
+    refuse_memory("BacksolveAdjoint", problem)
     refuse(
         "BacksolveAdjoint",
         {

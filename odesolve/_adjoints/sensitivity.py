@@ -16,12 +16,12 @@ from .._core.closure import closure_convert
 from .._core.random import scattered
 from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
 from .._core.types import Packed, PyTree
-from .._driver.carry import Carry, Record
+from .._driver.carry import Carry
 from .._driver.problem import Problem
-from .._driver.sensitivity import Aided, Replay, Sensitivity
+from .._driver.sensitivity import Replay, Replayed, Sensitivity
 from .._loop.build import Heeding
 from .._loop.heeding import Heeder, heed
-from .._loop.program import Inputs
+from .._loop.program import Inputs, Recalled
 from .._loop.survey import has_dense_product
 from .._solvers.method import Accuracy, Method, Point, Trial
 from .._terms.base import is_term
@@ -61,9 +61,12 @@ class _Marking(Sensitivity):
     def next_knot(self, point: Point, t_end: Array) -> Array | None:
         return heed(Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
 
-    def widen(self, error: Error, point: Point, attempt: Aided, trial: Trial, carry: Carry) -> tuple[Error, Any]:
+    def widen(
+        self, error: Error, point: Point, recalled: Recalled, trial: Trial, carry: Carry
+    ) -> tuple[Error, Any, Any]:
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
-        return heed(Control.widen, (error, carry.blame), point, attempt, filtered, carry.counts.attempts)
+        shadow = super().widen(error, point, recalled, trial, carry)[2]
+        return heed(Control.widen, (error, carry.blame, shadow), point, recalled, filtered, carry.counts.attempts)
 
     def _first(self, point: Point) -> Point:
         """A DAE's first state depends on the parameters, so only a marker tells whether `y0` is differentiated."""
@@ -72,13 +75,12 @@ class _Marking(Sensitivity):
             change = self._of_y0 * cast(unit_of(stop_gradient(y)), t.dtype)
             y = [with_tangent_of(scale(change, scattered(x, 1.1)), x) for x in y]
             y = self.method.dynamics.consistent(t, y)[0]
-        return Point(t, list(y), self.method.restart(t, y, point.memory))
+        return Point(t, list(y), self.method.restart(t, y, point.memory), point.integrals)
 
     def heeding(self, replay: Replay) -> Heeding:
-        def functions(point: Point, choice: tuple[Record, PyTree]) -> Functions:
-            trial = replay(self.method, point, choice[0].attempt, choice[1])
-            step = Point(point.t, list(trial.y1), trial.memory), list(trial.error or [])
-            return Functions((self._first(point), []), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
+        def functions(point: Point, recalled: Recalled) -> Functions:
+            step = replay(self.method, point, recalled._replace(choice=recalled.choice.attempt))
+            return Functions(Replayed(self._first(point), [], [], None), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
 
         controller, is_ode = self.controller, self.method.dynamics.equation.has_field
         dtype = controller.times.t0.dtype
@@ -111,7 +113,7 @@ def _plan(
     # A multistep method starts again from order 1 at each knot.
     is_multistep = is_stiff and any(jax.tree.leaves(active.state.memory))
     stand_in = StandIn(functions, given, active, (max_steps or np.inf) / (32 if is_multistep else 2), is_ode)
-    if stand_in.is_zero or not functions.step.out_avals[1]:
+    if stand_in.is_zero or not functions.step.out_avals.error:
         return None
     if talks or not stand_in.can_be_pushed():
         why = "holds a collective" if talks else "has a reverse derivative that cannot be transposed"
@@ -120,5 +122,6 @@ def _plan(
         )
         return None
     stand_in.tables.warn_if_long()
-    is_dear = not is_stiff and has_dense_product([functions.rate.jaxpr])
-    return (SparingControl if is_dear else Control)(stand_in, is_stiff)
+    follows_every_step = is_stiff or functions.step.out_avals.coefficients is not None
+    is_dear = not follows_every_step and has_dense_product([functions.rate.jaxpr])
+    return (SparingControl if is_dear else Control)(stand_in, follows_every_step)

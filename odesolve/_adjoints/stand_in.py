@@ -1,7 +1,7 @@
 """The tangent that stands in for the true one: that along one fixed direction of whatever is being differentiated."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -12,9 +12,9 @@ from .._core.jaxprs import walk
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, pick, put, scale, zeros_like
-from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.sensitivity import Aided
-from .._loop.program import Inputs
+from .._core.types import Leaves, PyTree, Scalar
+from .._driver.sensitivity import Replayed
+from .._loop.program import Inputs, Recalled
 from .._solvers.method import Point
 from .._terms.tables import rows_read
 from .direction import Probes, magnitude, makes_kernels
@@ -26,7 +26,7 @@ _UNSAFE_TO_PROBE = ("callback", "while", "ffi", "odesolve_loop", "odesolve_raise
 
 
 class Functions(NamedTuple):
-    """Of the loop's constants, a point, and a record with an aid."""
+    """Of the loop's constants, a point, and what is recalled of a step."""
 
     first: Converted  # The first point, as the solve derives it.
     step: Converted  # The next point and the error.
@@ -54,11 +54,10 @@ class StandIn:
         step = self.functions.step
         if not self.is_reverse_only:
             return True
-        params, (point, (record, aid)) = [x.aval for x in step.jaxpr.invars[: len(self.moved)]], step.in_avals
+        params, (point, recalled) = [x.aval for x in step.jaxpr.invars[: len(self.moved)]], step.in_avals
+        attempted = recalled._replace(choice=recalled.choice.attempt)
         try:
-            closure_convert(
-                self.pushed, params, pick(params, self.moved), pick(point, self.active), point, (record.attempt, aid)
-            )
+            closure_convert(self.pushed, params, pick(params, self.moved), pick(point, self.active), point, attempted)
         except (TypeError, ValueError, NotImplementedError):
             return False
         return True
@@ -112,7 +111,7 @@ class StandIn:
             return None
 
         def at(params: Leaves, t: Array, y: Leaves) -> Leaves:
-            return rate(params, *self._arguments(Point(t, y, point.memory)))
+            return rate(params, *self._arguments(point._replace(t=t, y=y)))
 
         return Probes(at, inputs.params, list(point.y), unit, *times[:2], not rate.reads_arguments()[0].t)
 
@@ -123,21 +122,24 @@ class StandIn:
             for i, (x, flag) in enumerate(zip(point.y, self.moves_y0, strict=True))
         ]
         tangent = pick(zeros_like(point)._replace(y=y), self.active)
-        return self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point))[0]
+        return list(self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point)).end)
 
-    def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempt: Aided) -> Any:
-        """The tangent after a step, and its error."""
-        record = self._arguments(point)[1][0]._replace(attempt=attempt[0])
-        return self._pushed(self.functions.step, params, direction, tangent, point, (record, attempt[1]))
+    def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempted: Recalled) -> Replayed:
+        """The tangents of a step's results. Its `end` has those of the active leaves."""
+        record = self._arguments(point)[1].choice._replace(attempt=attempted.choice)
+        return self._pushed(self.functions.step, params, direction, tangent, point, attempted._replace(choice=record))
 
     def _pushed(
-        self, fn: Converted, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, record: Any
-    ) -> Any:
-        def of_active(chosen: Leaves, active: Leaves) -> tuple[Leaves, Packed]:
-            after, error = fn(put(params, self.moved, chosen), put(point, self.active, active), record)
-            return pick(after, self.active), error
+        self, fn: Converted, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, recalled: Recalled
+    ) -> Replayed:
+        def of_active(chosen: Leaves, active: Leaves, coefficients: Array | None) -> Replayed:
+            own = recalled._replace(past=past and past._replace(coefficients=coefficients))
+            found = fn(put(params, self.moved, chosen), put(point, self.active, active), own)
+            return found._replace(end=pick(found.end, self.active))
 
-        arguments = of_active, (pick(params, self.moved), pick(point, self.active)), (direction, tangent)
+        past = recalled.past
+        primals = pick(params, self.moved), pick(point, self.active), past and past.coefficients
+        arguments = of_active, primals, (direction, tangent, past and past.shadow)
         return _transposed_jvp(*arguments) if self.is_reverse_only else jax.jvp(*arguments)[1]
 
 

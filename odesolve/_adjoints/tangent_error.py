@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._control.controller import Error
+from .._core.avals import zeros_of
 from .._core.flow import when
 from .._core.norms import largest
 from .._core.power import single_power
@@ -17,9 +18,9 @@ from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, eps
 from .._core.trees import cast, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.sensitivity import Aided
+from .._driver.sensitivity import Replayed
 from .._loop.heeding import Heeder
-from .._loop.program import Inputs
+from .._loop.program import Inputs, Recalled
 from .._solvers.method import Interval, Point
 from .._terms.tables import first_knot
 from .stand_in import StandIn
@@ -62,6 +63,7 @@ class Log(NamedTuple):
     recent: Array  # Its peak, but fading. It keeps the steps from shrinking wherever the tangent passes through zero.
     debt: Array  # The largest error that was let through, as the step was too short to shorten.
     blame: Scalar
+    shadow: Array | None = None  # Its row for the past of a delay equation, from the last push.
 
 
 class Check(NamedTuple):
@@ -83,8 +85,8 @@ def next_multiple(attempts: Array, period: int) -> Array:
 
 
 class Control(Heeder):
-    def __init__(self, stand_in: StandIn, is_stiff: bool) -> None:
-        self.stand_in, self.is_stiff = stand_in, is_stiff
+    def __init__(self, stand_in: StandIn, follows_every_step: bool) -> None:
+        self.stand_in, self.follows_every_step = stand_in, follows_every_step
 
     def start(self, inputs: Inputs, operands: PyTree) -> tuple[Settings, Log]:
         (t0, t1), rtol, atol, dtmin, forces_dtmin = operands
@@ -95,6 +97,7 @@ class Control(Heeder):
         direction = self.stand_in.direction(inputs, times, unit, follows_knots)
         tangent = [jnp.where(jnp.isfinite(x), x, 0) for x in self.stand_in.first(inputs, direction, unit)]
         log = Log(tangent, cast(0, int), zero, count, count, count, zero, zero, zero, zero, BLAMELESS)
+        log = log._replace(shadow=zeros_of(self.stand_in.functions.step.out_avals.coefficients))
         return Settings(inputs.params, direction, follows_knots, t1, rtol, atol, dtmin, forces_dtmin, unit), log
 
     def next_knot(self, settings: Settings, log: Log, none: Array, point: Point, t_end: Array) -> tuple[Array, Log]:
@@ -110,27 +113,26 @@ class Control(Heeder):
         log: Log,
         value: Any,
         point: Point,
-        aided: Aided,
+        recalled: Recalled,
         filtered: Partial,
         attempts: Array,
-    ) -> tuple[tuple[Error, Scalar], Log]:
-        attempt, aid = aided
+    ) -> tuple[tuple[Error, Scalar, Array | None], Log]:
+        attempt = recalled.choice
         own, is_forced = value[0].size, settings.forces_dtmin & (attempt.t_end <= point.t + settings.dtmin)
 
         def measure(log: Log, t_end: Array) -> tuple[Array, Log]:
-            pushed = attempt._replace(t_end=t_end), aid
-            tangent, error = self.stand_in.pushed(settings.params, settings.direction, log.tangent, point, pushed)
-            size, step = (
-                largest([self._y(x) for x in (log.tangent, tangent)]),
-                Interval.over(point.t, t_end, attempt.lag),
-            )
-            return _measured(settings, log, step, is_forced, own, point.y, tangent, size, filtered(error), attempts)
+            attempted = recalled._replace(choice=attempt._replace(t_end=t_end))
+            step = Interval.over(point.t, t_end, attempt.lag)
+            pushed = self.stand_in.pushed(settings.params, settings.direction, log.tangent, point, attempted)
+            size, error = self._sized(log.tangent, pushed._replace(error=filtered(pushed.error)))
+            norm, log = _measured(settings, log, step, is_forced, own, point.y, pushed.end, size, error, attempts)  # type: ignore[arg-type]
+            return norm, log._replace(shadow=pushed.coefficients)
 
-        is_urgent, is_viable = attempt.pending.after_jump | self.is_stiff, (own < 1) | is_forced
+        is_urgent, is_viable = attempt.pending.after_jump | self.follows_every_step, (own < 1) | is_forced
         norm, log = self._sample(
             Check(measure, point.t, attempt.t_end, settings.t1, own, attempts, is_urgent, is_viable), log
         )
-        return (Error(jnp.maximum(own, norm), (norm > own) | value[0].is_foreign), log.blame), log
+        return (Error(jnp.maximum(own, norm), (norm > own) | value[0].is_foreign), log.blame, log.shadow), log
 
     def _sample(self, check: Check, log: Log) -> tuple[Array, Log]:
         """The norm of the tangent's error, or 0 if it has no say in this attempt."""
@@ -138,8 +140,15 @@ class Control(Heeder):
         due = (due | check.is_urgent) & check.is_viable
         return when(due, lambda carry: check.measure(carry[1], check.t_end), (jnp.zeros_like(check.own), log))
 
-    def _y(self, tangent: Leaves) -> Leaves:
-        return tangent[: sum(self.stand_in.active.y)]
+    def _sized(self, before: Leaves, pushed: Replayed) -> tuple[Array, Packed]:
+        """The tangent's size and its error. That of the integrals is brought to the scale of the state's."""
+        active, tangents = self.stand_in.active, (before, list(pushed.end))
+        size, count = largest([x[: sum(active.y)] for x in tangents]), sum(active.integrals or ())
+        if not count:
+            return size, pushed.error
+        own = cast(largest([x[-count:] for x in tangents]), size.dtype)
+        size = jnp.where(size > 0, size, own)
+        return size, [*pushed.error, *(scale(size / jnp.where(own > 0, own, 1), x) for x in pushed.error_of_integrals)]
 
 
 def _allowed(settings: Settings, y: Packed, size: Array, reach: Array) -> Array:

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._adjoints.base import AbstractAdjoint, solve_with
 from .._adjoints.discrete import RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
-from .._core.checks import require_instance
+from .._core.checks import require_flag, require_instance
 from .._core.errors import InputError
 from .._core.jit import cached_jit, is_staged
 from .._core.raising import raise_if, warn_if
@@ -26,6 +27,7 @@ from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, O
 from .._events.switches.switches import TOO_MANY
 from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
+from .global_error import check_estimate, estimated
 from .inputs import normalise
 from .solution import Describer, Solution
 from .structure import with_arrays_back, with_structure_fixed
@@ -57,6 +59,7 @@ def diffeqsolve(
     impulses: Impulses | None = None,
     locate_switches: bool = True,
     nonnegative: PyTree = False,
+    estimate_error: bool = False,
 ) -> Solution:
     """Solve a differential equation from `t0` to `t1`.
 
@@ -86,6 +89,8 @@ def diffeqsolve(
         locate_switches: Whether adaptive steps end where the field jumps, as at a `jnp.where`. No pulse is then missed,
             and derivatives include the moving switch.
         nonnegative: `True`, or a boolean mask like `y0`, for components that are never to be seen below zero.
+        estimate_error: Whether to solve again with shorter steps, for `ys_error`: an estimate of `ys` minus the true
+            solution. Tolerances bound only each step's error.
 
     Example:
         >>> from odesolve import Dopri5, ODETerm, PIDController, SaveAt, diffeqsolve
@@ -122,6 +127,8 @@ def diffeqsolve(
         nonnegative=None if nonnegative is False else nonnegative,
     )
     problem = with_structure_fixed(normalise(given))
+    if estimate_error := estimate_error is not False and require_flag("estimate_error", estimate_error):
+        check_estimate(problem)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
     checks = bool(throw) and is_staged()
     solution, failed, gave_up = _diffeqsolve(
@@ -129,6 +136,7 @@ def diffeqsolve(
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
         adjoint is not _DEFAULT_ADJOINT and bool(throw),
         checks,
+        estimate_error,
     )
     return solution if checks else _checked(solution, failed, gave_up, throw)
 
@@ -156,12 +164,16 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 @cached_jit
 @with_its_loops
 def _diffeqsolve(
-    problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool
+    problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool, estimates_error: bool
 ) -> tuple[Solution, Any, Any]:
     """Within another `jit` it `checks` the result itself, so that the check is part of its kernel."""
     problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE)
-    outcome, further_stats = solve_with(adjoint or _DEFAULT_ADJOINT, integrate, problem, throw)
-    counts = outcome.counts
+    solve = functools.partial(solve_with, adjoint or _DEFAULT_ADJOINT, integrate)
+    outcome, further_stats = solve(problem, throw)
+    counts, errors = outcome.counts, None
+    if estimates_error:
+        errors, code = estimated(problem, outcome, lambda finer: solve(finer, throw)[0])
+        further_stats = {**further_stats, "estimate_result": result_of(code)}
     stats = {
         "num_steps": counts.steps,
         "num_accepted_steps": counts.accepted,
@@ -187,6 +199,8 @@ def _diffeqsolve(
         event_ts=outcome.events[1],
         event_ys=outcome.events[2],
         event_indices=outcome.events[3],
+        integrals=outcome.integrals,
+        ys_error=errors,
     )
     failure = ~is_okay(result), outcome.gave_up
     return (_checked(solution, *failure, True), None, None) if checks else (solution, *failure)

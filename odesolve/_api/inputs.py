@@ -21,7 +21,9 @@ from .._driver.saveat import SaveAt, is_sub
 from .._events.event import Event, Impulses
 from .._solvers.base import AbstractSolver
 from .._terms.base import ODETerm
+from .._terms.delay import with_past
 from .._terms.structure import check_terms
+from .delays import check_delays
 from .noise import check_noise, summed_if_paired
 from .nonnegative import as_mask, require_field
 from .precision import check_precision
@@ -52,12 +54,12 @@ def normalise(given: Problem) -> Problem:
         resume = resume._replace(made_jump=np.bool_(resume.made_jump))
     problem = given._replace(t0=t0, t1=t1, dt0=dt0, y0=y0, max_steps=max_steps, resume=resume, direction=direction)
     if given.nonnegative is not None:
-        require_field(terms)
+        require_field(with_past(terms))
         problem = problem._replace(nonnegative=as_mask(given.nonnegative, y0))
     if given.locates_switches is not True:
         problem = problem._replace(locates_switches=require_flag("locate_switches", given.locates_switches))
     check_precision(problem)
-    of_noise = [] if type(terms) is ODETerm else check_noise(problem)
+    of_noise = [] if type(terms) is ODETerm else [*check_delays(problem), *check_noise(problem)]
     refusal = enforce([*_conditions(problem, save_ts), *of_noise])
     return problem if refusal is None else problem._replace(refusal=refusal)
 

@@ -59,11 +59,15 @@ def _curves(solution: Any) -> Curves:
         places = np.linspace(0, len(ends) - 1, int(np.clip(_POINTS_PER_STEP * len(ends), 400, 100_000)))
         ts = np.interp(places, np.arange(len(ends)), ends).astype(ends.dtype)
         return _columns(ts, solution.evaluate(ts), "")
-    series, structure = jax.tree.flatten_with_path(solution.ts)
-    if all(np.shape(ts)[-1] < 2 for _, ts in series):
+    if all(np.shape(ts)[-1] < 2 for ts in jax.tree.leaves(solution.ts)):
         raise InputError("There is no path to plot. Solve with `SaveAt(ts=...)`, `steps=True` or `dense=True`.")
+    return _saved(solution, solution.ys)
+
+
+def _saved(solution: Any, rows: PyTree) -> Curves:
+    series, structure = jax.tree.flatten_with_path(solution.ts)
     found: Curves = {}
-    for (path, ts), ys in zip(series, structure.flatten_up_to(solution.ys), strict=True):
+    for (path, ts), ys in zip(series, structure.flatten_up_to(rows), strict=True):
         prefix = jax.tree_util.keystr(path, simple=True, separator=".")
         found |= _columns(ts, ys, prefix + "." * bool(path and not hasattr(ys, "shape")))
     return found
@@ -80,11 +84,21 @@ def _chosen(curves: dict[str, Any], components: Sequence[int | str] | None) -> d
         ) from None
 
 
-def _trajectories(members: list[dict[str, Any]], ax: Any, style: dict[str, Any]) -> None:
+def _bands(solution: Any) -> dict[str, tuple[np.ndarray, ...]]:
+    """The times and edges of each saved component's estimated error."""
+    if solution.ys_error is None:
+        return {}
+    values, errors = _saved(solution, solution.ys), _saved(solution, solution.ys_error)
+    return {name: (ts, y - abs(errors[name][1]), y + abs(errors[name][1])) for name, (ts, y) in values.items()}
+
+
+def _trajectories(members: list[dict[str, Any]], bands: list[dict[str, Any]], ax: Any, style: dict[str, Any]) -> None:
     for name in members[0]:
         (line,) = ax.plot(*members[0][name], **{"label": name} | style)
         for curves in members[1:]:
             ax.plot(*curves[name], **{"color": line.get_color()} | style | {"label": None})
+        for band in (x[name] for x in bands if name in x):
+            ax.fill_between(*band, color=line.get_color(), alpha=0.25, linewidth=int(len(band[0]) == 1))
     ax.set(xlabel="t", ylabel=next(iter(members[0])) if len(members[0]) == 1 else "")
     if 1 < len(members[0]) <= _MOST_LABELS:
         ax.legend()
@@ -104,7 +118,7 @@ def plot(solution: Any, kind: str, components: Sequence[int | str] | None, ax: A
         return ax
     curves = [_chosen(_curves(member), components) for member in members]
     if kind == "trajectory":
-        _trajectories(curves, ax := ax or _new_axes(), style)
+        _trajectories(curves, list(map(_bands, members)), ax := ax or _new_axes(), style)
         return ax
     names = list(curves[0])[: 2 if components is None else None]
     if len(names) not in (2, 3):

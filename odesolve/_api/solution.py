@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.checks import flagged
 from .._core.errors import InputError
-from .._core.overrides import replace_fields
+from .._core.overrides import replace_fields, restore_fields
 from .._core.results import SUCCESS, code_of, is_okay, result_of, text_of
 from .._core.trees import is_array, is_traced
 from .._core.types import PyTree, Scalar
@@ -78,6 +78,8 @@ class Solution(AbstractPath):
         event_ts: With an `event`, the time of each, padded with infinity: `max_events` rows, or one with no `effect`.
         event_ys: The state at each, before its effect.
         event_indices: Which condition fired, counting the elements of all in the order of `cond_fn`'s leaves.
+        integrals: With `SaveAt(integrand=...)`, its integral from `t0` to each of `ts`.
+        ys_error: With `estimate_error=True`, an estimate of `ys` minus the true solution.
     """
 
     t0: Scalar
@@ -96,6 +98,11 @@ class Solution(AbstractPath):
     event_ts: PyTree = None
     event_ys: PyTree = None
     event_indices: PyTree = None
+    integrals: PyTree = None
+    ys_error: PyTree = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_fields(self, state)
 
     @property
     def message(self) -> Any:
@@ -114,7 +121,7 @@ class Solution(AbstractPath):
             raise InputError(f"`{what}` needs known values. Call it outside `jit`, `vmap` and `grad`.")
 
     def trimmed(self) -> "Solution":
-        """This solution without the padding of `ts`, `ys` and the events. A batch keeps that of its longest member.
+        """This solution without the padding of its rows and events. A batch keeps that of its longest member.
 
         Example:
             >>> from odesolve import Euler, ODETerm, SaveAt, diffeqsolve
@@ -123,14 +130,17 @@ class Solution(AbstractPath):
             [2. 4.]
         """
         self._require_known("trimmed")
-        events = [jax.tree.map(_in_use, self.event_ts, x) for x in (self.event_ts, self.event_ys, self.event_indices)]
-        ts, ys = (jax.tree.map(_in_use, self.ts, x) for x in (self.ts, self.ys))
-        return replace_fields(self, ts=ts, ys=ys, event_ts=events[0], event_ys=events[1], event_indices=events[2])
+        times = dict.fromkeys(("ts", "ys", "integrals", "ys_error"), self.ts)
+        times |= dict.fromkeys(("event_ts", "event_ys", "event_indices"), self.event_ts)
+        rows = {name: x for name in times if (x := getattr(self, name)) is not None}
+        return replace_fields(self, **{name: jax.tree.map(_in_use, times[name], x) for name, x in rows.items()})
 
     def plot(
         self, kind: str = "trajectory", components: Sequence[int | str] | None = None, *, ax: Any = None, **style: Any
     ) -> Any:
         """Draw what was saved, or the dense output, and return the Matplotlib axes. It needs the extra `plot`.
+
+        A trajectory has a band of the size of `ys_error` on each side, if the solve estimated that.
 
         Args:
             kind: "trajectory" against time, "phase" for one component against another, or "steps" for their sizes.

@@ -1,22 +1,34 @@
 """Arrays that decide which states are coupled. A stiff solve of many states is compiled for their values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from .._core.closure import closure_convert
+from .._core.dtypes import promote_state
+from .._core.jaxprs import READS, apply_equation, inlining
+from .._core.jit import cached_jit
 from .._core.overrides import replace_fields
 from .._core.platform import default_platform
-from .._core.trees import is_array, is_traced
-from .._core.types import PyTree
+from .._core.trees import is_array, is_traced, pick, put
+from .._core.types import Leaves, PyTree
 from .._driver.problem import Problem
 from .._linalg.choice import LARGEST_ALWAYS_DENSE
+from .._linalg.mass import SparseMass, sparse_mass
 from .._linalg.products import is_mostly_zero
 from .._solvers.stiff.methods import AbstractBuiltInStiff
 from .._terms.base import ODETerm
 from .._terms.sparsity import WithMass, given_sparsity, pattern_of_mass
+
+# Up to so many states a dense solve is quicker than compiling, so only so many structures are compiled for.
+_LARGEST_QUICK, _MOST_STRUCTURES = 400, 2
+# Operations whose later operands may give places.
+_PLACING = (*READS, "dynamic_update_slice", "scatter", "bcoo", "custom", "cond", "remat", "closed_call")
 
 
 @dataclass(frozen=True)
@@ -35,25 +47,76 @@ class _Fixed:
 
 
 def _fixed(x: Any) -> Any:
-    """A long array of indices, or a matrix of few nonzeros that are all whole numbers. Other arrays are parameters."""
-    if (
-        not is_array(x)
-        or is_traced(x)
-        or x.size <= LARGEST_ALWAYS_DENSE
-        or getattr(x.dtype, "kind", "") not in ("i", "f")
-    ):
-        return x
-    if x.dtype.kind == "f" and (x.ndim != 2 or default_platform() != "cpu" or not is_mostly_zero(np.asarray(x))):
-        return x
+    """Numbers that are not whole are parameters."""
     places = np.flatnonzero(np.asarray(x) != 0)
     values = np.asarray(x).flat[places]
     return x if np.any(values % 1) else _Fixed(x.shape, values.dtype, places.tobytes(), values.tobytes())
 
 
+def _is_known_and_long(x: Any, kinds: str) -> bool:
+    is_long = is_array(x) and not is_traced(x) and x.size > LARGEST_ALWAYS_DENSE
+    return is_long and getattr(x.dtype, "kind", "?") in kinds
+
+
+def _is_sparse_matrix(x: Any) -> bool:
+    is_matrix = _is_known_and_long(x, "if") and x.ndim == 2
+    return is_matrix and (x.dtype.kind == "i" or default_platform() == "cpu") and is_mostly_zero(np.asarray(x))
+
+
+@dataclass(frozen=True, eq=False)
+class _Uses:
+    """Of the leaves of some fields and their `args`. It lasts as long as what is compiled for them."""
+
+    are_indices: list[bool]
+    structures: set[int] = field(default_factory=set)  # The hashes of those that were compiled for.
+
+
+@cached_jit
+def _uses(parts: PyTree, candidates: tuple[bool, ...], t0: Any, y0: PyTree) -> _Uses:
+    leaves, structure = jax.tree.flatten(parts)
+
+    def fields(chosen: Leaves) -> Leaves:
+        functions, args = structure.unflatten(put(leaves, candidates, chosen))
+        values = [fn(t0, promote_state(y0, t0.dtype), args) for fn in functions.values()]
+        return list(filter(is_array, jax.tree.leaves(values)))
+
+    def indices(chosen: Leaves) -> Leaves:
+        def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+            name = equation.primitive.name
+            found.extend(operands[name in READS :] if name.startswith(_PLACING) else ())
+            return apply_equation(equation, operands)
+
+        found: Leaves = []
+        traced, constants = closure_convert(fields, chosen)
+        traced.with_rule(inlining(apply), constants, chosen)
+        return found
+
+    if not any(candidates):
+        return _Uses(list(candidates))
+    (are_read,) = closure_convert(indices, pick(leaves, candidates))[0].reads_arguments()
+    return _Uses(put(list(candidates), candidates, are_read))
+
+
+def _with_indices_fixed(parts: PyTree, problem: Problem, size: int) -> PyTree:
+    """`parts` are the vector fields and `args`."""
+    leaves, structure = jax.tree.flatten(parts)
+    matrices, integers = list(map(_is_sparse_matrix, leaves)), tuple(_is_known_and_long(x, "i") for x in leaves)
+    if not any(matrices) and not any(integers):
+        return parts
+    uses = _uses(parts, integers, problem.t0, problem.y0)
+    fixed = [_fixed(x) if a or b else x for x, a, b in zip(leaves, matrices, uses.are_indices, strict=True)]
+    key = hash(tuple(x for x in fixed if isinstance(x, _Fixed)))
+    if len(uses.structures) < _MOST_STRUCTURES:
+        uses.structures.add(key)
+    return structure.unflatten(fixed) if key in uses.structures or size > _LARGEST_QUICK else parts
+
+
 def _with_mass_pattern(term: Any, size: int) -> Any:
     mass = term.mass_matrix if isinstance(term, ODETerm) else None
-    if mass is None or is_traced(mass) or len(mass) != size:
+    if mass is None or isinstance(mass, SparseMass) or is_traced(mass) or len(mass) != size:
         return term
+    if mass.ndim == 2 and (compact := sparse_mass(np.asarray(mass))) is not None:
+        return replace_fields(term, mass_matrix=compact)
     return replace_fields(term, jacobian_sparsity=WithMass(given_sparsity(term), pattern_of_mass(mass)))
 
 
@@ -67,15 +130,12 @@ def with_structure_fixed(problem: Problem) -> Problem:
         return problem
     if (size := sum([x.size for x in jax.tree.leaves(problem.y0)])) <= LARGEST_ALWAYS_DENSE:
         return problem
-
-    def of_term(term: Any) -> Any:
-        term = _with_mass_pattern(term, size)
-        return (
-            replace_fields(term, vector_field=jax.tree.map(_fixed, term.vector_field)) if _is_ode_term(term) else term
-        )
-
-    terms = jax.tree.map(of_term, problem.terms, is_leaf=_is_ode_term)
-    return problem._replace(terms=terms, args=jax.tree.map(_fixed, problem.args))
+    terms, structure = jax.tree.flatten(problem.terms, is_leaf=_is_ode_term)
+    plain = {i: x.vector_field for i, x in enumerate(terms) if _is_ode_term(x) and type(x).vf is ODETerm.vf}
+    fields, args = _with_indices_fixed((plain, problem.args), problem, size)
+    terms = [replace_fields(x, vector_field=fields[i]) if i in fields else x for i, x in enumerate(terms)]
+    terms = [_with_mass_pattern(term, size) for term in terms]
+    return problem._replace(terms=structure.unflatten(terms), args=args)
 
 
 def with_arrays_back(problem: Problem) -> Problem:

@@ -1,5 +1,6 @@
 """Working with built-in classes that users may have subclassed."""
 
+import dataclasses
 import inspect
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,12 @@ def keeps(instance: Any, base: type, *methods: str) -> bool:
     return base in type(instance).__mro__ and all(
         inspect.getattr_static(type(instance), name) is inspect.getattr_static(base, name) for name in methods
     )
+
+
+def restore_fields(module: Any, state: dict[str, Any]) -> None:
+    """For `__setstate__`. A field that the pickle lacks takes its default."""
+    defaults = {x.name: x.default for x in dataclasses.fields(module) if x.default is not dataclasses.MISSING}
+    vars(module).update(defaults | state)
 
 
 def replace_fields(module: Module, **fields: Any) -> Module:

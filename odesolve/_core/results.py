@@ -93,6 +93,16 @@ with warnings.catch_warnings():
             "A `nonnegative` component is negative in `y0` or after an effect, or the vector field drives it below "
             "zero. Its rate must not be negative where it is zero. Correct that, or leave it out of the mask."
         )
+        invalid_delays = "`delays` must not be negative or NaN."
+        delay_backwards = "A `DelayTerm` can only be solved forwards, so `t1` must not lie before `t0`."
+        past_too_long = (
+            "The past of the delay equation outgrew its buffer, whose size follows from `max_steps`. Set `max_steps` "
+            "higher, or loosen the tolerances."
+        )
+        delay_iteration_diverged = (
+            "A step that is longer than a delay reads its own end, and its iteration did not converge. Use shorter "
+            "steps, or `PIDController`."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

@@ -13,10 +13,11 @@ from .._core.times import Times
 from .._core.types import PyTree, Scalar
 from .._events.switches.field import SwitchedField
 from .._events.switches.sites import MOST_TIMED, MOST_WATCHED
-from .._events.switches.survey import Hold, Survey, held_terms, released, survey
+from .._events.switches.survey import Hold, Survey, held_field, held_terms, released, survey
 from .._terms.base import brownian_paths, is_term, ode_terms
 from .._terms.equation import Equation
 from .._terms.nonnegative import Clipping, clipped_terms, probed_floors
+from .integrals import Integrand, as_integrand
 from .problem import Problem
 
 _CROWDED = (
@@ -33,6 +34,7 @@ class Bound(NamedTuple):
     survey: Survey | None
     field: SwitchedField | None  # If any switch is located.
     hold: Hold | None
+    integrand: Integrand | None
 
     @property
     def is_watched(self) -> bool:
@@ -73,14 +75,16 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times) -> Bound:
     if problem.nonnegative is not None:
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
-    found = survey(equation, problem.solver.func) if problem.locates_switches else None
+    integrand = problem.saveat.integrand and as_integrand(problem.saveat.integrand, problem.args, clipping)
+    found = survey(equation, problem.solver.func, integrand) if problem.locates_switches else None
     if found is not None and found.sites.crowded_out and not _obstacle(problem):
         warnings.warn(_CROWDED, stacklevel=1)
     if found is None or not found.sites.located or _obstacle(problem):
-        return Bound(equation, clipping, found, None, None)
+        return Bound(equation, clipping, found, None, None, integrand)
     field = SwitchedField(found.function, found.constants, found.sites.located)
     hold = released(field, times.t0)
-    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold)
+    integrand = integrand and held_field(equation, field, hold, -1)
+    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand)
 
 
 def _floors(problem: Problem, equation: Equation, times: Times) -> PyTree:

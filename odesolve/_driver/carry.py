@@ -7,6 +7,7 @@ from jax import Array
 from .._control.breakpoints import Cursors
 from .._control.creep import Creep
 from .._core.types import PyTree, Scalar
+from .._delays.delays import Crossing, Tracking
 from .._events.conditions import Hit, Seen
 from .._events.events import Pending
 from .._events.switches.switches import Mode, Switched, SwitchState
@@ -43,6 +44,7 @@ class Carry(NamedTuple):
     creep: Creep | None
     conditions: Seen | None
     switches: SwitchState | None
+    delays: Tracking | None
     balance: Balance | None
     rows: tuple[Array, ...]  # How many each recorder has written.
     counts: Counts
@@ -55,6 +57,7 @@ class Attempt(NamedTuple):
     pending: Pending
     breakpoints: Cursors
     mode: Mode | None
+    delays: Tracking | None
     t_end: Array
     lag: Array | None
     choice: PyTree  # The method's, such as its order or the roots that Newton found.
@@ -68,4 +71,5 @@ class Record(NamedTuple):
     place: Scalar | None  # On a fixed grid.
     hit: Hit | None
     switched: Switched | None
+    crossing: Crossing | None
     is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.

@@ -18,16 +18,18 @@ from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.times import Times
 from .._core.trees import all_finite, cast, select
 from .._core.types import PyTree, Scalar
+from .._delays.setup import bind_delays
 from .._events.conditions import Conditions, NoConditions
 from .._events.event import locates_roots
 from .._events.events import Events, Pending
 from .._events.switches.switches import Limit, NoSwitches, Switches, SwitchState
 from .._loop.build import Loop, run_loop, strong
-from .._loop.program import Limits, Meter
+from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
 from .binding import bind_equation
-from .carry import Carry, Counts, Record
+from .carry import Carry, Counts
+from .integrals import Integrals, NoIntegrals
 from .output import Ending, Output
 from .positivity import NEGATIVE, AnySign, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike
@@ -60,7 +62,10 @@ class Integrator:
     def __init__(self, problem: Problem, checkpoints: int | None = None, room: int | None = None) -> None:
         require_mass_support(problem.solver, problem.terms)
         problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
-        self.problem = problem = varying_alike(problem) if in_shard_map() else problem
+        problem = varying_alike(problem) if in_shard_map() else problem
+        terms, delays, most = bind_delays(*problem[:3], problem.y0, problem.args, problem.max_steps)
+        self._is_bounded_by_past = most != problem.max_steps
+        self.problem = problem = problem._replace(terms=terms, max_steps=most)
         direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
         ends: Any = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
         self.times = times = Times(*ends, problem.direction is None)  # type: ignore[call-arg]
@@ -68,20 +73,25 @@ class Integrator:
         equation, public, is_watched = bound.equation, problem.controller.wrap(direction), bound.is_watched
 
         controller = bind_controller(public, problem.solver, equation, times)
-        accuracy = controller.accuracy(interpolates(problem.saveat) or locates_roots(problem.event) or is_watched)
+        is_searched = locates_roots(problem.event) or is_watched or delays.are_tracked
+        accuracy = controller.accuracy(interpolates(problem.saveat) or is_searched)
         accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps)
-        method = problem.solver._bind(equation, accuracy)
+        method = delays.bound(problem.solver._bind(equation, accuracy), accuracy)
+        integrals = NoIntegrals()
+        if bound.integrand is not None:
+            integrals = Integrals(bound.integrand, method, controller, problem.solver.order(problem.terms) or 1)
         conditions = NoConditions() if problem.event is None else Conditions(problem.event, method, problem.keywords)
-        events = Events(equation, conditions, problem.impulses, is_watched)
+        events = Events(equation, conditions, problem.impulses, is_watched or bound.integrand is not None)
         meter = problem.progress_meter or NoProgressMeter()
         self._checkpoints, self._display = checkpoints, meter._display()
         is_countable = problem.max_steps is not None and problem.max_steps < np.iinfo(jnp.result_type(int)).max // 32
-        max_steps, is_cut = problem.max_steps if is_countable else None, conditions.locates or is_watched
-        output = Output(problem.saveat, method, times, room or problem.max_steps or 0, events, is_cut)
+        max_steps, rows = problem.max_steps if is_countable else None, room or problem.max_steps or 0
+        is_cut = conditions.locates or is_watched or delays.are_tracked
+        output = Output(problem.saveat, method, times, rows, events, is_cut, integrals, delays)
         switches = NoSwitches()
         if bound.field and bound.hold:
             limit = Limit(max_steps, output.rows_follow_steps)
-            may_be_moved = events.change_state or method.dynamics.is_constrained
+            may_be_moved = events.change_state or method.dynamics.is_constrained or delays.are_tracked
             switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
         mask = None if bound.clipping is None else equation.layout.pack(bound.clipping.mask)
         may_creep = controller.resolves_lengths and method.heeds_lag and equation.has_field
@@ -92,6 +102,8 @@ class Integrator:
             Creeping(times) if may_creep else WholeFloats(),
             events,
             switches,
+            delays,
+            integrals,
             AnySign() if mask is None else Positivity(mask, method, controller),
             problem.sensitivity(problem, method, controller, accuracy),
             output,
@@ -122,8 +134,9 @@ class Integrator:
         seen, fired = driver.events.conditions.init(first, y0)
         code = self._code if fired is None else first_failure(self._code, fired >= 0, RESULTS.event_occurred)
         code = first_failure(code, (t0 < t1) & ~(t_end > t0), RESULTS.step_size_collapsed)
-        balance = driver.positivity.init(y0)
-        may_jump = driver.may_jump or driver.events.change_state or switches is not None or resume.made_jump is not None
+        balance, (tracking, of_delays) = driver.positivity.init(y0), driver.delays.init()
+        may_jump = any(x is not None for x in (switches, tracking, resume.made_jump))
+        may_jump |= driver.may_jump or driver.events.change_state
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
         carry = Carry(
             driver.breakpoints.stretched(t0, t_end),
@@ -135,27 +148,29 @@ class Integrator:
             driver.creeping.init(),
             seen,
             switches,
+            tracking,
             balance,
             driver.output.init(),
             Counts(0, 0, 0, 0 if driver.switches.spare_steps else None, 0, total(work, {EVALUATIONS: probes})),
-            first_code(driver.positivity.code(balance), code),
+            first_code(of_delays, driver.positivity.code(balance), code),
             driver.sensitivity.first_blame,
             driver.meter.init(),
         )
-        return State(Point(t0, y0, memory), carry)
+        return State(Point(t0, y0, memory, driver.integrals.init()), carry)
 
     @property
     def _most_attempts(self) -> int | None:
         driver = self.driver
         if driver.max_steps is None:
             return None
-        return max(driver.max_steps, 1) + driver.breakpoints.most_empty_steps + driver.switches.spare_steps
+        spare = driver.breakpoints.most_empty_steps + driver.switches.spare_steps + driver.delays.spare_steps
+        return max(driver.max_steps, 1) + spare
 
     def _is_running(self, point: Point, carry: Carry) -> Scalar:
         running, counts = point.t < self.times.t1, carry.counts
         if self.driver.max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
             running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self.driver.max_steps
-            running &= counts.attempts < self._most_attempts if self.driver.switches.are_located else True
+            running &= counts.attempts < self._most_attempts if self.driver.may_take_turns else True
         if self.times.may_be_empty:
             running |= self.times.empty & (counts.attempts == 0)
         return running & (carry.code == SUCCESS)
@@ -173,18 +188,24 @@ class Integrator:
                 return running
             return running & (carry.counts.attempts < pause.attempts) & output.has_room(carry.rows, pause.times)
 
-        def as_recorded(fn: Callable[..., PyTree], point: Point, choice: tuple[Record, PyTree]) -> PyTree:
-            return switches.holding(choice[0].attempt.mode, lambda: fn(point, *choice))
+        def decide(point: Point, carry: Carry, past: PyTree) -> Step:
+            mode = switches.mode(carry.switches)
+            return driver.holding(mode, carry.delays, past, point, lambda: driver.step(point, carry, past))
+
+        def as_recorded(fn: Callable[..., PyTree], point: Point, recalled: Recalled) -> PyTree:
+            (record, aid, past), attempt = recalled, recalled.choice.attempt
+            return driver.holding(attempt.mode, attempt.delays, past, point, lambda: fn(point, record, aid))
 
         loop = Loop(
             cond,
-            lambda point, carry: switches.holding(switches.mode(carry.switches), lambda: driver.step(point, carry)),
+            decide,
             functools.partial(as_recorded, driver.replay),
-            [replace(recorder.buffer, is_padded=pause is None) for recorder in output.recorders],
+            [x.buffer if pause is None else replace(x.buffer, is_padded=False) for x in output.recorders],
             output.require_memory,
             driver.sensitivity.heeding(driver.replay_attempt),
             None if self._display is None else Meter(self._display, lambda point, _: driver.progress(point.t)),
             functools.partial(as_recorded, driver.renew),
+            driver.delays.past_avals,
         )
         limits = Limits(self._most_attempts, self._checkpoints, output.rows_follow_steps)
         point, rows, carry = run_loop(loop, point, carry, limits)
@@ -193,7 +214,8 @@ class Integrator:
 
     def _result(self, point: Point, carry: Carry) -> tuple[Scalar, Scalar]:
         """The `RESULTS` code, and whether the solve ran out of steps because it is stiff."""
-        code = first_failure(carry.code, point.t < self.times.t1, RESULTS.max_steps_reached)
+        limit = RESULTS.past_too_long if self._is_bounded_by_past else RESULTS.max_steps_reached
+        code = first_failure(carry.code, point.t < self.times.t1, limit)
         looks_stiff = (code == code_of(RESULTS.max_steps_reached)) & (2 * carry.counts.near_stability_limit > VOTERS)
         if carry.blame is not None:
             is_blamed = jnp.where(code == code_of(RESULTS.event_occurred), SUCCESS, code) == carry.blame
@@ -208,7 +230,7 @@ class Integrator:
         last = carry.pending.event
         fired, memory = False if last is None else last >= 0, point.memory
         if saveat.solver_state and last is not None:
-            memory = select(fired, driver.method.restart(*point), memory)
+            memory = select(fired, driver.method.restart(*point[:3]), memory)
         resume = Resume(
             driver.method.solver_state(point.t, point.y, memory) if saveat.solver_state else None,
             driver.controller.public_state(carry.controller) if saveat.controller_state else None,
@@ -225,6 +247,7 @@ class Integrator:
             driver.output.events(ending, last, code == code_of(RESULTS.event_occurred)),
             self._stats(carry),
             driver.switches.gave_up(carry.switches),
+            driver.output.integrals(ending),
         )
 
     def _stats(self, carry: Carry) -> dict[str, PyTree]:

@@ -1,5 +1,6 @@
 """From a `SaveAt` to recorders, and from their buffers to `sol.ts`, `sol.ys` and `sol.interpolation`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,15 +17,28 @@ from .._core.memory import require_memory
 from .._core.times import Times
 from .._core.trees import any_of, cast, is_numeric, nbytes
 from .._core.types import Packed, PyTree, Scalar
+from .._delays.delays import Delays, NoDelays
 from .._events.conditions import Conditions
 from .._events.events import Events
 from .._loop.build import padding, strong
 from .._loop.forward import write_if
 from .._loop.program import Span
 from .._paths.dense import DenseInterpolation, dense_output
-from .._solvers.method import Interval, Method, Point
+from .._solvers.method import Dense, Interval, Method, Point
 from .._terms.equation import Equation
-from .recorders import AtEvents, AtSteps, AtTimes, EveryInterpolant, Observe, Reached, Recorder, Segment
+from .integrals import Integrals, NoIntegrals, QuadratureDense
+from .recorders import (
+    AtEvents,
+    AtSteps,
+    AtTimes,
+    EveryInterpolant,
+    EveryRow,
+    Observe,
+    OfIntegrals,
+    Reached,
+    Recorder,
+    Segment,
+)
 from .saveat import SaveAt, SubSaveAt, is_sub
 
 
@@ -49,19 +63,29 @@ class Ending(NamedTuple):
 
 class Output:
     def __init__(
-        self, saveat: SaveAt, method: Method, times: Times, max_steps: int, events: Events, is_cut: bool
-    ) -> None:
+        self, saveat: SaveAt, method: Method, times: Times, max_steps: int, events: Events, is_cut: bool,
+        integrals: NoIntegrals, delays: NoDelays,
+    ) -> None:  # fmt: skip
         """A step `is_cut` if it can end inside its interpolant."""
         conditions, self._is_searched = events.conditions, events.searches
         self.dense, self.equation, self.times, self.max_steps = method.dense, method.dynamics.equation, times, max_steps
         subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
-        self._series, self._conditions = [_Series(sub, method, times, max_steps) for sub in subs], conditions
+        self._conditions, series = conditions, functools.partial(_Series, times, self.equation.direction, max_steps)
+        self._series = [series(sub, method.dense, _observer(sub, self.equation)) for sub in subs]
         self._dense = EveryInterpolant(max_steps, method.dense, is_cut) if saveat.dense else None
         self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
         self.recorders += [self._dense] if self._dense else []
         self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
         self._events = AtEvents(conditions.event.max_events) if conditions.continues else None  # type: ignore[attr-defined]
         self.recorders += [self._events] if self._events else []
+        self._integrals, self._of_integrals = integrals, None
+        if isinstance(integrals, Integrals):
+            self._of_integrals = [
+                series(sub, QuadratureDense(), lambda _, x: integrals.layout.unpack(x)) for sub in subs
+            ]
+            self.recorders += [OfIntegrals(x) for series in self._of_integrals for x in series.recorders]
+        if isinstance(delays, Delays):  # The loop reads its last buffer.
+            self.recorders, self.rows_follow_steps = [*self.recorders, EveryRow(delays.capacity)], True
 
     def init(self) -> tuple[Array, ...]:
         return tuple(jnp.zeros((), jnp.int32) for _ in self.recorders)
@@ -103,6 +127,14 @@ class Output:
         pairs = [series.assemble(ending) for series in self._series]
         return self._structure.unflatten([ts for ts, _ in pairs]), self._structure.unflatten([ys for _, ys in pairs])
 
+    def integrals(self, ending: Ending) -> PyTree:
+        if self._of_integrals is None:
+            return None
+        filled = {x.inner: rows for x, rows in ending.filled.items() if isinstance(x, OfIntegrals)}
+        point = ending.point._replace(y=ending.point.integrals)  # type: ignore[arg-type]
+        ending = Ending(self._integrals.init(), point, ending.accepted_steps, filled)  # type: ignore[arg-type]
+        return self._structure.unflatten([series.assemble(ending)[1] for series in self._of_integrals])
+
     def events(self, ending: Ending, last: Any, has_stopped: Scalar) -> tuple[PyTree, ...]:
         """The mask, times, states and elements of the events. `last` fired in the last step, or is -1."""
         if not isinstance(self._conditions, Conditions):
@@ -134,15 +166,13 @@ class Output:
 class _Series:
     """The rows of one `SubSaveAt`: t0, then its times and steps in order, then t1, then padding."""
 
-    def __init__(self, sub: SubSaveAt, method: Method, times: Times, max_steps: int) -> None:
-        self.sub, self.times, self.max_steps = sub, times, max_steps
-        self.direction = method.dynamics.equation.direction
-        self.observe = _observer(sub, method.dynamics.equation)
+    def __init__(
+        self, times: Times, direction: Scalar, max_steps: int, sub: SubSaveAt, dense: Dense, observe: Observe
+    ) -> None:
+        self.sub, self.times, self.max_steps, self.direction, self.observe = sub, times, max_steps, direction, observe
         self.recorders: list[Recorder] = []
         if sub.ts is not None:
-            self.recorders.append(
-                AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), method.dense, self.observe)
-            )
+            self.recorders.append(AtTimes(directed(self.direction, cast(sub.ts, times.t0.dtype)), dense, self.observe))
         if sub.steps and max_steps >= sub.steps:
             self.recorders.append(AtSteps(sub.steps, max_steps, self.observe))
 

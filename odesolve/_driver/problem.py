@@ -14,6 +14,7 @@ from .._core.types import PyTree, Scalar
 from .._events.event import Event, Impulses, accepted_keywords, entries
 from .._paths.dense import DenseInterpolation
 from .._solvers.base import AbstractSolver
+from .._terms.delay import with_past
 from .carry import Counts
 from .saveat import SaveAt, is_sub
 from .sensitivity import Sensitivity
@@ -69,6 +70,7 @@ class Outcome(NamedTuple):
     events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
     stats: dict[str, PyTree]  # Those that only some solves have.
     gave_up: Scalar | None  # Whether there were too many timed switches to locate, if there can be.
+    integrals: PyTree = None
 
 
 Integrate = Callable[[Problem, int | None], Outcome]
@@ -88,7 +90,9 @@ def varying_alike(problem: Problem) -> Problem:
                 fn(t, y, problem.args, **accepted_keywords(fn, problem.keywords))
                 for fn in entries(problem.event.cond_fn)
             ]
-        return problem.solver.func(problem.terms, t, y, problem.args), saved, changed
+        if problem.saveat.integrand is not None:
+            saved.append(problem.saveat.integrand(t, y, problem.args))
+        return problem.solver.func(with_past(problem.terms), t, y, problem.args), saved, changed
 
     _, constants = closure_convert(user_functions, problem.t0, problem.y0)
     return vary(problem, varying_axes((problem, constants)))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._core.trees import cast, read_row, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._loop.build import Buffer
-from .._solvers.method import Dense, Interval
+from .._solvers.method import Dense, Interval, Point
 
 Observe = Callable[[Scalar, Packed], PyTree]
 
@@ -26,10 +26,15 @@ class Segment(NamedTuple):
     y_next: Packed
     stages: PyTree
     event: Any  # The element that fired, or -1. `None` without an `Event`.
+    row: PyTree = None  # For the past of a delay equation.
+    integrals: "Segment | None" = None  # The same for them.
 
     @property
     def end(self) -> tuple[Array, Packed]:
         return self.t_next, self.y_next
+
+    def point(self, memory: PyTree) -> Point:
+        return Point(*self.end, memory, None if self.integrals is None else self.integrals.y_next)
 
 
 class Reached(NamedTuple):
@@ -71,9 +76,11 @@ class AtTimes(Recorder):
 
     def stop(self, cursor: Array, reached: Reached) -> Array:
         def is_due(i: Array) -> Scalar:
-            return reached.accepted & (i < len(self.ts)) & ((t >= reached.t1) | (read_row(self.ts, i) <= t))
+            return reached.accepted & (i < len(self.ts)) & (read_row(self.ts, i) <= t)
 
+        # A time may lie beyond `t1` by rounding. Infinity is padding.
         t = reached.segment.t_next
+        t = jnp.where(t >= reached.t1, jnp.maximum(t, jnp.finfo(t.dtype).max), t)
         return lax.while_loop(is_due, lambda i: i + 1, cursor)
 
     def feed(self, segment: Segment) -> PyTree:
@@ -125,3 +132,32 @@ class AtEvents(Recorder):
 
     def feed(self, segment: Segment) -> PyTree:
         return segment.t_next, segment.y_next, segment.event
+
+
+class OfIntegrals(Recorder):
+    """What another recorder would write if the integrals were the state."""
+
+    def __init__(self, inner: Recorder) -> None:
+        self.inner, self.name, self.buffer = inner, f"integrals at {inner.name}", inner.buffer
+
+    def stop(self, cursor: Array, reached: Reached) -> Array:
+        return self.inner.stop(cursor, reached)
+
+    def feed(self, segment: Segment) -> PyTree:
+        assert segment.integrals is not None
+        return self.inner.feed(segment.integrals)
+
+
+class EveryRow(Recorder):
+    """The past of a delay equation."""
+
+    name = "past"
+
+    def __init__(self, capacity: int) -> None:
+        self.buffer = Buffer(capacity, lambda feed, _: feed, is_padded=False)
+
+    def stop(self, cursor: Array, reached: Reached) -> Array:
+        return cursor + cast(reached.accepted, cursor.dtype)
+
+    def feed(self, segment: Segment) -> PyTree:
+        return segment.row

@@ -10,6 +10,7 @@ import numpy as np
 from .._core.checks import optional_count, require_function, require_instance, show
 from .._core.conditions import as_times
 from .._core.errors import InputError
+from .._core.overrides import restore_fields
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 
@@ -71,6 +72,8 @@ class SaveAt(eqx.Module):
         solver_state: Return the solver's final state, from which another solve can resume.
         controller_state: Likewise the controller's.
         made_jump: Likewise whether the solve ended at a jump.
+        integrand: A function of `(t, y, args)` that gives a pytree. `sol.integrals` is its integral from `t0` to each
+            saved time, to the solve's tolerances.
 
     Example:
         >>> from odesolve import ODETerm, SaveAt, Tsit5, diffeqsolve
@@ -84,6 +87,10 @@ class SaveAt(eqx.Module):
     solver_state: bool = False
     controller_state: bool = False
     made_jump: bool = False
+    integrand: SaveFn | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_fields(self, state)
 
     def __init__(
         self,
@@ -98,6 +105,7 @@ class SaveAt(eqx.Module):
         solver_state: bool = False,
         controller_state: bool = False,
         made_jump: bool = False,
+        integrand: SaveFn | None = None,
     ) -> None:
         if _flag("t0", t0) or _flag("t1", t1) or ts is not None or np.ndim(steps) or steps:
             if subs is not None:
@@ -113,8 +121,14 @@ class SaveAt(eqx.Module):
         self.solver_state = _flag("solver_state", solver_state)
         self.controller_state = _flag("controller_state", controller_state)
         self.made_jump = _flag("made_jump", made_jump)
+        self.integrand = integrand
+        if integrand is not None:
+            require_function("integrand", integrand, "t", "y", "args")
+            if not jax.tree.leaves(subs, is_leaf=is_sub):
+                raise InputError("An `integrand` needs times at which to save its integral. Add `t1=True` or `ts`.")
 
 
 def interpolates(saveat: SaveAt) -> bool:
     """Whether anything is saved from between the ends of the steps."""
-    return saveat.dense or any(sub.ts is not None for sub in jax.tree.leaves(saveat.subs, is_leaf=is_sub))
+    subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
+    return saveat.dense or saveat.integrand is not None or any(sub.ts is not None for sub in subs)

@@ -1,6 +1,8 @@
 """One step of a solve. `Driver.step` is the algorithm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +15,19 @@ from .._core.flow import branch
 from .._core.results import SUCCESS, first_code
 from .._core.trees import any_of, cast, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
+from .._delays.delays import Crossing, NoDelays, Passage
 from .._events.conditions import End, Found, Hit
 from .._events.events import Events, Pending
 from .._events.switches.switches import Cut, NoSwitches, Passed
-from .._loop.program import Decision, Step
+from .._loop.program import Decision, Recalled, Step
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
 from .carry import Attempt, Carry, Counts, Record
+from .integrals import NoIntegrals, Quadrature
 from .output import Output
 from .positivity import AnySign
 from .progress import AbstractProgressMeter
 from .recorders import Reached, Segment
-from .sensitivity import Sensitivity
+from .sensitivity import Replayed, Sensitivity
 
 # How many of the last attempts before `max_steps` are tested for stiffness.
 VOTERS = 16
@@ -37,40 +41,43 @@ class Driver:
     creeping: WholeFloats
     events: Events
     switches: NoSwitches
+    delays: NoDelays
+    integrals: NoIntegrals
     positivity: AnySign
     sensitivity: Sensitivity
     output: Output
     meter: AbstractProgressMeter
     max_steps: int | None
 
-    def step(self, point: Point, carry: Carry) -> Step:
+    def step(self, point: Point, carry: Carry, past: PyTree) -> Step:
         """Attempt one step from `point`. A rejected attempt leaves the point, and what is pending, as they were."""
         # Apply the effect or impulse that ended the last step.
         start, effect_code = self.events.apply_pending(self.method, point, carry.pending)
 
-        # Aim where the controller wants, but stop at the first breakpoint or timed switch.
+        # Aim where the controller wants, but stop at the first breakpoint, timed switch or delayed discontinuity.
         carry = carry._replace(t_end=self._wanted_end(start, carry))
-        interval = self._clipped(start, carry)
+        interval, crossing = self.delays.clip(self._clipped(start, carry), start.y)
 
         # Take the step, and note what `replay` would need to take it again.
         trial = self._attempt(interval, start, carry.cache)
+        quadrature = self.integrals.over(interval, start.y, trial.stages, start.integrals)
         mode = self.switches.mode(carry.switches)
-        attempt = Attempt(carry.pending, carry.breakpoints, mode, interval.t1, interval.lag, trial.choice)
+        attempt = Attempt(carry.pending, carry.breakpoints, mode, carry.delays, interval.t1, interval.lag, trial.choice)
 
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.positivity.widen(self.controller.norm(start.y, trial), interval, start.y, trial, carry.balance)
-        aided = attempt, self.method.aid(trial.cache, True)
-        error, blame = self.sensitivity.widen(error, point, aided, trial, carry)
+        error = self.integrals.widen(error, interval, quadrature)
+        recalled = Recalled(attempt, self.method.aid(trial.cache, True), past)
+        error, blame, shadow = self.sensitivity.widen(error, point, recalled, trial, carry)
 
         # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
         verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
         verdict, creep = self.creeping.revised(verdict, interval, carry.creep)
 
-        # A switch or an event ends an accepted step early. The segment is the part that counts.
-        cut = self.switches.locate(interval, start.y, trial, carry.switches, verdict.accepted)
-        found = self._first_event(point, start, interval, trial, cut, carry, verdict.accepted)
-        interval = interval._replace(beyond_jump=verdict.t_next if self.may_jump else None)
-        segment = self._segment(interval, start, trial, found.hit, cut.end(interval))
+        # A switch, a delay or an event ends an accepted step early. The segment is the part that counts.
+        interval, cut, crossing, found, end = self._ending(point, start, interval, trial, crossing, carry, verdict)
+        segment = self._segment(interval, start, trial, quadrature, attempt, found.hit, end)
+        segment = segment._replace(row=segment.row and segment.row._replace(shadow=shadow))
 
         # Find the rows of each output that the segment passed. The loop computes them from `feeds`.
         reached = self._reached(segment, verdict.accepted, carry.counts)
@@ -79,9 +86,9 @@ class Driver:
         feeds = self.output.feeds(segment, is_completed)
 
         # Move on, if it was accepted.
-        after, passed = self._after(carry, verdict, segment, found, cut.shortened(*segment.end, found.hit))
+        after, passed = self._after(carry, verdict, segment, trial, found, cut, crossing)
         balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
-        point = select(verdict.accepted, Point(*segment.end, trial.memory), point)
+        point = select(verdict.accepted, segment.point(trial.memory), point)
         after = after._replace(
             cache=trial.next_cache(verdict.accepted),
             creep=creep,
@@ -93,7 +100,7 @@ class Driver:
             meter=self._metered(carry.meter, point.t),
         )
         place = self.controller.place(carry.controller)
-        record = Record(attempt, interval.beyond_jump, place, found.hit, passed.record, is_completed)
+        record = Record(attempt, interval.beyond_jump, place, found.hit, passed.record, crossing, is_completed)
         return Step(point, after, Decision(record, verdict.accepted, rows), feeds, self.method.aid(trial.cache, False))
 
     def replay(self, point: Point, record: Record, aid: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
@@ -103,20 +110,34 @@ class Driver:
         step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, beyond_jump=record.t_next, lag=attempt.lag)
         source = self.controller.end_source(start.t, record.place)
         source = self.switches.end_source(step, attempt.mode, record.switched, source)
-        step = self.breakpoints.moving(step, attempt.breakpoints, source)
+        step = self.breakpoints.moving(step, attempt.breakpoints, self.delays.end_source(record.crossing, source))
         trial = self.method.aided_replay(step, start.y, start.memory, attempt.choice, aid)
         trial = self.events.searchable(self.method, step, start.y, trial)
-        end = self.switches.arrival(step, start.y, trial, attempt.mode, record.switched)
-        segment = self._segment(step, start, trial, record.hit, end, True)
-        return Point(*segment.end, trial.memory), self.output.feeds(segment, record.is_completed)
+        quadrature = self.integrals.over(step, start.y, trial.stages, start.integrals)
+        end = self.delays.within(
+            step, trial, lambda: self.switches.arrival(step, start.y, trial, attempt.mode, record.switched)
+        )
+        end = self.delays.arrival(step, start.y, trial, record.crossing, end)
+        segment = self._segment(step, start, trial, quadrature, attempt, record.hit, end, True)
+        return segment.point(trial.memory), self.output.feeds(segment, record.is_completed)
 
-    def replay_attempt(self, method: Method, point: Point, attempt: Attempt, aid: PyTree) -> Trial:
+    def replay_attempt(self, method: Method, point: Point, recalled: Recalled) -> Replayed:
         """The same between fixed times, with no event, for the sensitivity's error."""
+        (attempt, aid, past), point = recalled, point._replace(t=stop_gradient(point.t))
 
-        def again() -> tuple[PyTree, ...]:
-            return method.aided_replay(*self._begun(method, point, attempt), aid)[:4]
+        def again() -> Replayed:
+            step, y0, *_ = begun = self._begun(method, point, attempt)
+            trial = self.events.searchable(method, step, y0, method.aided_replay(*begun, aid))
+            quadrature = self.integrals.over(step, y0, trial.stages, point.integrals)
+            end = Point(point.t, list(trial.y1), trial.memory, self.integrals.at(step, quadrature, step.t1))
+            row, of_integrals = self.delays.row(attempt.delays, step, trial, step.t1), quadrature and quadrature.error
+            return Replayed(end, list(trial.error or []), of_integrals or [], row and row.coefficients)
 
-        return Trial(*self.switches.holding(attempt.mode, again))
+        return self.holding(attempt.mode, attempt.delays, past, point, again)
+
+    def holding(self, mode: PyTree, tracking: PyTree, past: PyTree, point: Point, fn: Callable[[], PyTree]) -> PyTree:
+        """`fn()`, with the field as it is in one step: its switches held, and its delays reading this `past`."""
+        return self.delays.holding(tracking, past, point, lambda: self.switches.holding(mode, fn))
 
     def renew(self, point: Point, record: Record, aid: PyTree) -> PyTree:
         """The aid for `replay`, from that of the step after."""
@@ -131,6 +152,11 @@ class Driver:
     @property
     def may_jump(self) -> bool:
         return self.breakpoints.may_jump or self.controller.may_jump or self.sensitivity.has_knots
+
+    @property
+    def may_take_turns(self) -> bool:
+        """Whether there is no telling how many empty steps the solve takes."""
+        return self.switches.are_located or self.delays.are_tracked
 
     def progress(self, t: Array) -> Array:
         t0, t1 = self.controller.times[:2]
@@ -153,33 +179,49 @@ class Driver:
         trial = trial._replace(y1=select(step.is_empty, list(start.y), list(trial.y1)))
         return self.events.searchable(self.method, step, start.y, trial)
 
-    def _first_event(
-        self, point: Point, start: Point, step: Interval, trial: Trial, cut: Cut, carry: Carry, wanted: Scalar
-    ) -> Found:
-        conditions, length = self.events.conditions, jnp.minimum(carry.t_end, self.controller.times.t1) - start.t
-        signs = conditions.restart(carry.conditions, step, carry.pending.event, point.y, start.y, length)
-        return conditions.locate(step, start.y, trial, (cut.t, cut.y), carry.conditions, signs, wanted)
+    def _ending(
+        self, point: Point, start: Point, step: Interval, trial: Trial, due: Any, carry: Carry, verdict: Verdict
+    ) -> tuple[Interval, Cut, Crossing | None, Found, End]:
+        """Each search goes only as far as the one before it has left the step."""
+        conditions, wanted, y0 = self.events.conditions, verdict.accepted, start.y
+        cut = self.delays.within(step, trial, lambda: self.switches.locate(step, y0, trial, carry.switches, wanted))
+        crossing, end = self.delays.locate(step, y0, trial, due, (cut.t, cut.y), wanted)
+        length = jnp.minimum(carry.t_end, self.controller.times.t1) - start.t
+        signs = conditions.restart(carry.conditions, step, carry.pending.event, point.y, y0, length)
+        found = conditions.locate(step, y0, trial, end, carry.conditions, signs, wanted)
+        step = step._replace(beyond_jump=verdict.t_next if self.may_jump else None)
+        by_event, by_delay = (False if x is None else x.inside for x in (found.hit, crossing))
+        end = select(by_delay, end, cut.end(step))
+        return step, cut.unless(by_event | by_delay), crossing and crossing.unless(by_event), found, end
 
     def _segment(
-        self, step: Interval, start: Point, trial: Trial, hit: Hit | None, end: End, replayed: bool = False
-    ) -> Segment:
+        self, step: Interval, start: Point, trial: Trial, quadrature: Quadrature | None, attempt: Attempt,
+        hit: Hit | None, end: End, replayed: bool = False,
+    ) -> Segment:  # fmt: skip
         t_next, y_next = self.events.conditions.arrival(hit, step, start.y, trial, end, replayed)
-        event = None if hit is None else hit.index
-        return Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event)
+        event, row = None if hit is None else hit.index, self.delays.row(attempt.delays, step, trial, t_next)
+        segment = Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event, row)
+        return segment._replace(integrals=self.integrals.along(segment, quadrature))
 
     def _reached(self, segment: Segment, accepted: Scalar, counts: Counts) -> Reached:
         is_step = select(segment.step.is_empty, jnp.array(False), accepted)
         return Reached(segment, accepted, is_step, counts.accepted + cast(is_step, int), self.controller.times.t1)
 
-    def _after(self, carry: Carry, verdict: Verdict, segment: Segment, found: Found, cut: Cut) -> tuple[Carry, Passed]:
-        accepted, step = verdict.accepted, segment.step
+    def _after(
+        self, carry: Carry, verdict: Verdict, segment: Segment, trial: Trial, found: Found, cut: Cut, crossing: Any
+    ) -> tuple[Carry, Passed]:
+        accepted, step, cut = verdict.accepted, segment.step, cut._replace(t=segment.t_next, y=segment.y_next)
         cursors, impulse = self.breakpoints.advance(carry.breakpoints, segment.t_next)
         pending = Pending(None, segment.event, impulse)
         is_pinned = any_of([pending.interrupts, *(cursors[kind] != i for kind, i in carry.breakpoints.items())])
-        passed = self.switches.after(carry.switches, step, segment.y0, cut, is_pinned, accepted)
+        passed = self.delays.within(
+            step, trial, lambda: self.switches.after(carry.switches, step, segment.y0, cut, is_pinned, accepted)
+        )
+        jumps = pending.interrupts, verdict.jumped | passed.jumped
+        passage = self.delays.after(carry.delays, step, crossing, segment.end, jumps, accepted)
         if carry.pending.jumped is not None:
-            pending = pending._replace(jumped=jnp.logical_or(verdict.jumped, pending.interrupts) | passed.jumped)
-        t_end, state, code = self._next(carry, verdict, segment, pending.interrupts, cut, passed)
+            pending = pending._replace(jumped=jnp.logical_or(*jumps) | passage.jumped)
+        t_end, state, code = self._next(carry, verdict, segment, pending.interrupts, cut, passed, passage)
         moved = select(accepted, (pending, cursors, found.seen), (carry.pending, carry.breakpoints, carry.conditions))
         after = carry._replace(
             t_end=t_end,
@@ -189,15 +231,17 @@ class Driver:
             breakpoints=moved[1],
             conditions=moved[2],
             switches=passed.state,
-            code=first_code(found.code, code),
+            delays=passage.tracking,
+            code=first_code(found.code, passage.code, code),
         )
         return after, passed
 
     def _next(
-        self, carry: Carry, verdict: Verdict, segment: Segment, interrupts: Scalar, cut: Cut, passed: Passed
-    ) -> tuple[Array, PyTree, Scalar]:
+        self, carry: Carry, verdict: Verdict, segment: Segment, interrupts: Scalar, cut: Cut, passed: Passed,
+        passage: Passage,
+    ) -> tuple[Array, PyTree, Scalar]:  # fmt: skip
         """The next attempt's end, and the controller's state and code. A step that is cut short does not count."""
-        step, is_cut = segment.step, interrupts
+        step, is_cut = segment.step, interrupts | passage.is_cut
         if self.switches.are_located:
             is_cut |= passed.jumped | step.is_empty
         if is_cut is not False:
@@ -206,6 +250,8 @@ class Driver:
         t_end = self.breakpoints.stretched(verdict.t_next, verdict.t_end, verdict.accepted)
         t_end, state, code = select(is_cut, unfinished, (t_end, verdict.state, verdict.code))
         lengths = carry.t_end - step.t0, verdict.t_end - verdict.t_next
+        if self.controller.is_adaptive and passage.is_cut is not False:
+            t_end = jnp.where(passage.is_cut & verdict.accepted, segment.t_next + lengths[0], t_end)
         return self.switches.next_end(cut, passed, step, *lengths, t_end), state, code
 
     def _counted(

@@ -42,9 +42,9 @@ class Pending(NamedTuple):
 
 
 class Events:
-    def __init__(self, equation: Equation, conditions: NoConditions, impulses: Impulses | None, watches: bool) -> None:
-        """It `watches` if the field has switches that depend on the state."""
-        self.searches = conditions.has_reals or watches
+    def __init__(self, equation: Equation, conditions: NoConditions, impulses: Impulses | None, is_read: bool) -> None:
+        """The dense output of every step `is_read` if switches are watched, or for a quadrature."""
+        self.searches = conditions.has_reals or is_read
         self.equation, self.conditions, self._impulses, self.impulse_ts = equation, conditions, impulses, []
         if impulses is not None and len(impulses.ts):
             ts = directed(equation.direction, cast(impulses.ts, equation.t0.dtype))
@@ -55,7 +55,7 @@ class Events:
 
     def apply_pending(self, method: Method, point: Point, pending: Pending) -> tuple[Point, Scalar]:
         """The start of a step, and a `RESULTS` code. An event acts before an impulse, and a DAE follows any jump."""
-        (t, y, memory), code = point, SUCCESS
+        (t, y, memory, integrals), code = point, SUCCESS
         if self.change_state:
             y = self._after_impulse(pending.impulse, t, self.conditions.apply(pending.event, t, y))
             code = first_failure(code, ~all_finite(y), RESULTS.nonfinite_effect)
@@ -67,7 +67,7 @@ class Events:
             code = first_code(code, found)
         if self.change_state and jax.tree.leaves(memory):
             memory = branch(pending.interrupts, lambda: method.restart(t, y, point.memory), lambda: point.memory)
-        return Point(t, y, memory), code
+        return Point(t, y, memory, integrals), code
 
     def _after_impulse(self, place: Scalar | None, t: Array, y: Packed) -> Packed:
         equation, impulses = self.equation, self._impulses

@@ -76,7 +76,8 @@ def choose_pencil(
     require_memory(
         _MATRICES_HELD * size * size * itemsize,
         f"A dense Jacobian of {size:,} states, with its factors,",
-        "If it is sparse, pass `ODETerm(f, jacobian_sparsity=pattern)` and no direct `linear_solver`: "
-        f'`jacobian_sparsity="auto"` names the operation that hides the pattern. Or {_MATRIX_FREE}.',
+        "If it is sparse, give its pattern as `jacobian_sparsity` of `ODETerm` or `jac_sparsity` of `solve_ivp`, and "
+        f'no direct `linear_solver`; "auto" there names the operation that hides it. Or {_MATRIX_FREE}. The '
+        "default method goes matrix-free by itself.",
     )
     return DensePencil(size, dense_solver(size) if solver is None else LineaxDirect(solver), pattern)

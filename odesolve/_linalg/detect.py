@@ -39,6 +39,8 @@ _MOVING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "gather": 1} | dict.fr
 class TooDenseError(InputError):
     """An operation has more dependencies than the search may hold."""
 
+    operation = ""
+
 
 @dataclass
 class _Array:
@@ -242,11 +244,13 @@ def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
     try:
         found = _dependencies(equation, operands, outs)
     except MemoryError:
-        raise TooDenseError(
+        error = TooDenseError(
             f'`jacobian_sparsity="auto"` finds no sparsity in the field\'s `{name}` operation. It cannot see the zeros '
             "of a matrix, or the values of indices, that are traced. Close over them as NumPy arrays, or pass the "
             "pattern itself."
-        ) from None
+        )
+        error.operation = name
+        raise error from None
     most = min(x.most for x in operands)
     return [_Array(out.shape, inputs, None, most) for out, inputs in zip(outs, found, strict=True)]
 

@@ -14,6 +14,7 @@ from .._core.types import PyTree, Scalar
 from .dense import DirectSolver, product
 from .krylov import Linear, gmres
 from .lineax import solve_iteratively
+from .mass import Mass, dense_mass, mass_times, row_sizes
 from .pattern import Pattern
 
 
@@ -21,7 +22,7 @@ class Field(Protocol):
     """What a pencil needs of an equation. It does not look into a `point`."""
 
     @property
-    def mass(self) -> Array | None: ...
+    def mass(self) -> Mass | None: ...
 
     def entries(self, point: PyTree, pattern: Pattern | None) -> Array: ...
 
@@ -42,12 +43,6 @@ class Effort(NamedTuple):
 
 
 EXACT = Effort(None, 200)
-
-
-def mass_times(mass: Array | None, v: Array) -> Array:
-    if mass is None:
-        return v
-    return cast(mass, v.dtype) * v if mass.ndim == 1 else product(cast(mass, v.dtype), v)
 
 
 class Pencil(abc.ABC):
@@ -98,7 +93,7 @@ class DensePencil(Pencil):
         return product(jacobian, v)
 
     def factor(self, field: Field, jacobian: Array, tau: Array) -> PyTree:
-        mass = jnp.ones(self.size, tau.dtype) if field.mass is None else cast(field.mass, tau.dtype)
+        mass = jnp.ones(self.size, tau.dtype) if field.mass is None else cast(dense_mass(field.mass), tau.dtype)
         if mass.ndim == 1:
             mass = jnp.where(jnp.eye(self.size, dtype=bool), mass[None], 0)
         return self.solver.factor(mass - tau.reshape(-1, 1) * cast(jacobian, tau.dtype))
@@ -133,7 +128,7 @@ class MatrixFreePencil(Pencil):
 
         def operator(v: Array) -> Array:
             if transposed:
-                return mass_times(None if mass is None else mass.T, v) - times(tau * v)
+                return mass_times(mass, v, True) - times(tau * v)
             return mass_times(mass, v) - tau * times(v)
 
         precondition = None if tau.ndim else field.preconditioner_at(point, abs(tau))
@@ -148,7 +143,7 @@ def _scaled_gmres(field: Field, factors: PyTree, operator: Linear, inverse: Line
     (point, tau), mass, best = factors, field.mass, float(jnp.finfo(b.dtype).eps) ** 0.7
     scales = jnp.ones_like(b.real) if effort.reduction is None else field.tolerances(point) * len(b) ** 0.5
     if mass is not None and effort.reduction is not None:
-        rows = abs(mass) if mass.ndim == 1 else jnp.max(abs(mass), axis=1)
+        rows = row_sizes(mass)
         scales *= jnp.where(rows == 0, abs(tau), rows)
     scales = cast(scales, b.dtype)
     size = jnp.linalg.norm(b / scales)

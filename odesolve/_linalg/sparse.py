@@ -18,6 +18,7 @@ from .._native.subroutines import subroutine
 from .banded import Banded
 from .dense import magnitude
 from .krylov import gmres
+from .mass import entries_of
 from .pattern import Pattern
 from .pencil import Effort, Field, Pencil
 from .products import sparse_times
@@ -34,11 +35,7 @@ class SparsePencil(Pencil):
         return sparse_times(self.pattern, jacobian, v)
 
     def factor(self, field: Field, jacobian: Array, tau: Array) -> PyTree:
-        rows, columns = self.pattern.rows, self.pattern.columns
-        if field.mass is None or field.mass.ndim == 1:
-            mass = jnp.where(rows == columns, 1 if field.mass is None else field.mass[rows], 0)
-        else:
-            mass = field.mass[rows, columns]
+        rows, mass = self.pattern.rows, entries_of(field.mass, self.pattern)
         return self._factor(cast(mass, tau.dtype) - (tau[rows] if tau.ndim else tau) * cast(jacobian, tau.dtype))
 
     @abc.abstractmethod

@@ -36,6 +36,7 @@ class Total(enum.Enum):
 
     WHOLE = enum.auto()
     IN_PLACE = enum.auto()
+    IN_LOCKSTEP = enum.auto()  # In place, where a branch is a choice between its results, which would copy the total.
     OVER_LANES = enum.auto()  # In place, and as one total for all lanes of a worker.
 
 
@@ -174,11 +175,20 @@ class _Adder:
         return inner.totals, outputs
 
     def _cond(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Leaves:
+        if any(self.kinds[total] is Total.IN_LOCKSTEP for total in sinks.values()):
+            return self._every_branch(equation, operands, sinks)
         totals = {total: self.totals[total] for total in sinks.values()}
         branches = [lambda x=x: self._inside(totals, x, operands[1:], sinks) for x in equation.params["branches"]]
         totals, outputs = switch(operands[0], branches)
         self.totals |= totals
         return outputs
+
+    def _every_branch(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Leaves:
+        results = []
+        for i, branch in enumerate(equation.params["branches"]):
+            inner = _Adder(self.totals, self.kinds, self.live & (operands[0] == i))
+            results.append(inner.run(branch, operands[1:], sinks))
+        return [None if cases[0] is None else lax.select_n(operands[0], *cases) for cases in zip(*results, strict=True)]
 
     def _scan(self, equation: JaxprEqn, operands: Leaves, sinks: Sinks) -> Leaves:
         first, carried = scan_counts(equation)

@@ -14,7 +14,7 @@ from .._core.closure import closure_convert
 from .._core.errors import InputError
 from .._core.trees import pick, put, read_row
 from .._core.types import Leaves, Mask, PyTree
-from .program import Inputs, Program
+from .program import Inputs, Program, Recalled
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,37 +73,35 @@ def analyse(program: Program, mask: Mask) -> Activity:
 
 
 def _analyse(program: Program, given: Inputs) -> Activity:
-    inputs, choice = zeros_of((program.avals.inputs, program.decision_avals.choice))
-
-    def replay(params: PyTree, state: PyTree) -> PyTree:
-        return program.replay(params, state, program.unaided(choice))
-
-    state_mask = given.state
-    while True:
-        (_, feeds), (reached, feed_masks) = perturbed(replay, inputs[:2], (given.params, state_mask))
-        widened = jax.tree.map(lambda a, b: a or b, state_mask, reached)
-        if widened == state_mask:
-            break
-        state_mask = widened
-
-    row_masks = tuple(
-        perturbed(
-            stream.row,
-            (inputs.row_params[i], feeds[i], read_row(inputs.row_inputs[i], 0)),
-            (given.row_params[i], feed_masks[i], given.row_inputs[i]),
-        )[1]
-        for i, stream in enumerate(program.streams)
+    inputs, choice, past = zeros_of(
+        (program.avals.inputs, program.decision_avals.choice, program.past_in(program.out_avals.rows))
     )
-    return Activity(given._replace(state=state_mask), feed_masks, row_masks)
+
+    def replay(params: PyTree, state: PyTree, past: PyTree) -> PyTree:
+        return program.replay(params, state, program.unaided(choice, past))
+
+    def row_mask(i: int) -> PyTree:
+        args = inputs.row_params[i], feeds[i], read_row(inputs.row_inputs[i], 0)
+        return perturbed(program.streams[i].row, args, (given.row_params[i], feed_masks[i], given.row_inputs[i]))[1]
+
+    masks = given.state, jax.tree.map(lambda _: False, past)
+    while True:
+        (_, feeds), (reached, feed_masks) = perturbed(replay, (*inputs[:2], past), (given.params, *masks))
+        widened = jax.tree.map(operator.or_, masks, (reached, row_mask(-1) if program.reads_past else None))
+        if widened == masks:
+            return Activity(given._replace(state=masks[0]), feed_masks, tuple(map(row_mask, range(len(feeds)))))
+        masks = widened
 
 
 def observed(program: Program, activity: Activity, outputs: PyTree) -> Activity:
     """`activity` without the state and rows on which none of the flagged `outputs` depends."""
     state, rows = jax.tree.map(operator.and_, activity.outputs, outputs)
+    if program.reads_past:  # Through it, any of the state may reach any output.
+        return Activity(activity.inputs, activity.feeds, (*rows[:-1], activity.rows[-1]))
     active = activity.inputs.state
     if state != active and sum(jax.tree.leaves(active)) > 1:
         avals = program.avals.inputs
-        choice = program.decision_avals.choice, program.aid_avals
+        choice = Recalled(program.decision_avals.choice, program.aid_avals, None)
         replay, constants = closure_convert(program.replay, avals.params, avals.state, choice)
         feeds = [
             jax.tree.map(lambda _, r=r: any(jax.tree.leaves(r)), f) for f, r in zip(activity.feeds, rows, strict=True)

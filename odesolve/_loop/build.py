@@ -17,7 +17,20 @@ from .._core.widening import with_constants_widened
 from .._native.choice import chosen_backend
 from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
-from .program import UNSET, BoundHeeding, Constants, Inputs, Limits, Meter, Operands, Outputs, Program, Step, Stream
+from .program import (
+    UNSET,
+    BoundHeeding,
+    Constants,
+    Inputs,
+    Limits,
+    Meter,
+    Operands,
+    Outputs,
+    Program,
+    Recalled,
+    Step,
+    Stream,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,7 @@ class Heeding:
     """How a loop's decisions heed its derivative: see `heeding.py`.
 
     Attributes:
-        functions: `(state, (choice, aid))` to a named tuple. The heeder gets a function for each of its entries.
+        functions: `(state, recalled)` to a named tuple. The heeder gets a function for each of its entries.
         operands: Arrays for the heeder's `start`.
         plan: `(the functions, flags on the inputs that are differentiated, flags on those that have a tangent at some
             step, whether the loop holds a collective)` to a `Heeder`, or `None`. It must hold no tracers.
@@ -50,12 +63,12 @@ class Heeding:
 class Loop:
     """A loop that makes decisions. Its functions may close over tracers.
 
-    `replay(state, (choice, aid))` must give the state and feeds that `decide(state, control)` gave when it made
-    `choice`, to within rounding. Derivatives come from `replay` and the buffers' `row` alone.
+    `replay(state, recalled)` must give the state and feeds that `decide(state, control, past)` gave when it made
+    that choice, to within rounding. Derivatives come from `replay` and the buffers' `row` alone.
     """
 
     cond: Callable[[PyTree, PyTree], Scalar]
-    decide: Callable[[PyTree, PyTree], Step]
+    decide: Callable[[PyTree, PyTree, PyTree], Step]
     replay: Callable[[PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]
     buffers: Sequence[Buffer] = ()
     # It sees the rows' types before anything is allocated.
@@ -63,6 +76,7 @@ class Loop:
     heeding: Heeding | None = None
     meter: Meter | None = None
     renew: Callable[[PyTree, PyTree], PyTree] = lambda *_: None  # It takes what `replay` does.
+    past_avals: PyTree = None  # Those of the last buffer, if steps read it.
 
 
 def padding(aval: Any) -> Any:
@@ -95,11 +109,12 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
 
     state, control, row_inputs = vary((state, control, tuple(buffer.inputs for buffer in loop.buffers)), axes)
     cond, cond_constants = convert(loop.cond, state, control)
-    decide, decide_constants = convert(loop.decide, state, control)
+    decide, decide_constants = convert(loop.decide, state, control, loop.past_avals)
     step, plain, heeding = decide.out_avals, unheeding(decide), None
     # Traced together they share their constants, so a heeder knows which of them are differentiated.
     together = loop.replay, loop.renew, *([] if loop.heeding is None else [loop.heeding.functions])
-    joint, params = convert(lambda *x: [fn(*x) for fn in together], state, (step.decision.choice, step.aid))
+    recalled = Recalled(step.decision.choice, step.aid, loop.past_avals)
+    joint, params = convert(lambda *x: [fn(*x) for fn in together], state, recalled)
     replay = joint.part(0)
     if loop.heeding is not None:
         rest = joint.part(2)
@@ -134,6 +149,7 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         avals=avals_of(operands),
         decision_avals=step.decision,
         aid_avals=step.aid,
+        reads_past=loop.past_avals is not None,
         limits=limits,
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,

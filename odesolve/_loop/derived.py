@@ -10,7 +10,7 @@ from .._core.avals import avals_of
 from .._core.trees import pick, select
 from .._core.types import Leaves, PyTree, Scalar
 from .activity import Activity, restricted
-from .program import Inputs, Operands, Program, Step, Stream
+from .program import Inputs, Operands, Program, Recalled, Step, Stream
 from .tape import Tape, read_decision
 
 
@@ -45,16 +45,19 @@ def tangent_program(program: Program, activity: Activity) -> Program:
     """The program whose inputs, feeds and rows are pairs of a value and its active tangents."""
     mask = activity.inputs
 
-    def replay(params: PyTree, state: PyTree, choice: PyTree) -> tuple[PyTree, tuple[PyTree, ...]]:
+    def replay(params: PyTree, state: PyTree, recalled: Recalled) -> tuple[PyTree, tuple[PyTree, ...]]:
         (new_state, feeds), tangents = _jvp(
-            lambda p, x: program.replay(p, x, choice), (params, state), mask[:2], (mask.state, activity.feeds)
+            lambda p, x, past: program.replay(p, x, recalled._replace(past=past)),
+            (params, state, recalled.past or (None, [])),
+            (*mask[:2], program.past_in(activity.rows)),
+            (mask.state, activity.feeds),
         )
         state_tangents, *feed_tangents = regroup(tangents, (mask.state, *activity.feeds))
         return (new_state, state_tangents), tuple(zip(feeds, feed_tangents, strict=True))
 
-    def decide(fixed: PyTree, state: PyTree, control: PyTree) -> Step:
-        step = program.decide(fixed[0], state[0], control)
-        (_, tangents), replayed = replay(fixed[1], state, (step.decision.choice, step.aid))
+    def decide(fixed: PyTree, state: PyTree, control: PyTree, past: PyTree) -> Step:
+        step = program.decide(fixed[0], state[0], control, past and past[0])
+        (_, tangents), replayed = replay(fixed[1], state, Recalled(step.decision.choice, step.aid, past))
         feeds = tuple((feed, pair[1]) for feed, pair in zip(step.feeds, replayed, strict=True))
         return step._replace(state=(step.state, select(step.decision.moved, tangents, state[1])), feeds=feeds)
 
@@ -73,7 +76,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         **program.seen_through(lambda fixed, state, control: (fixed[0], state[0], control)),
         decide=decide,
         replay=replay,
-        renew=lambda params, state, choice: program.renew(params[0], state[0], choice),
+        renew=lambda params, state, x: program.renew(params[0], state[0], x._replace(past=x.past and x.past[0])),
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
         heeding=None,
@@ -96,11 +99,11 @@ def only_if(program: Program, operands: Operands, wanted: Scalar) -> tuple[Progr
 def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Program, Operands]:
     """The program that repeats a recorded run and decides nothing, with its operands."""
 
-    def decide(fixed: PyTree, state: PyTree, position: Scalar) -> Step:
+    def decide(fixed: PyTree, state: PyTree, position: Scalar, past: PyTree) -> Step:
         params, _, decisions = fixed
         decision = read_decision(program, decisions, position)
-        new_state, feeds = program.replay(params, state, choice := program.unaided(decision.choice))
-        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds, choice[1])
+        new_state, feeds = program.replay(params, state, recalled := program.unaided(decision.choice, past))
+        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds, recalled.aid)
 
     fixed = (operands.inputs.params, tape.count, tape.decisions)
     following = Operands(operands.inputs, fixed, jnp.zeros_like(tape.count))

@@ -18,9 +18,9 @@ from .tape import Plan, Tape, empty_tape, load, read_control, record_step
 Log = TypeVar("Log")
 
 
-def advance(program: Program, members: Batch, fixed: PyTree, state: PyTree, control: PyTree) -> Step:
+def advance(program: Program, members: Batch, fixed: PyTree, state: PyTree, control: PyTree, past: PyTree) -> Step:
     """Attempt one step. A member that is done stays as it is."""
-    step = program.decide(fixed, state, control)
+    step = program.decide(fixed, state, control, past)
     if not members:
         return step
     active = program.cond(fixed, state, control)
@@ -93,7 +93,7 @@ def _run(
 
     def body(carry: tuple[Outputs, Log]) -> tuple[Outputs, Log]:
         before, log = carry
-        step = advance(program, members, operands.fixed, before.state, before.control)
+        step = advance(program, members, operands.fixed, before.state, before.control, program.past_in(before.rows))
         rows = _write_rows(program, members, operands, step, before.rows)
         return Outputs(step.state, rows, step.control), observe(log, before, step)
 
@@ -128,10 +128,12 @@ def side_by_side(program: Program, plan: Plan, members: Batch, given: Tape, step
 
 def record_again(program: Program, plan: Plan, members: Batch, operands: Operands, tape: Tape) -> Tape:
     """Only the tape."""
+    if program.reads_past:
+        return record(program, plan, members, operands)[1]
 
     def body(carry: tuple[PyTree, PyTree, Tape]) -> tuple[PyTree, PyTree, Tape]:
         state, control, tape = carry
-        step = advance(program, members, operands.fixed, state, control)
+        step = advance(program, members, operands.fixed, state, control, None)
         tape = record_step(plan, tape, state, control, step.decision, members.any(step.decision.moved))
         return step.state, step.control, tape
 
@@ -146,4 +148,5 @@ def record(program: Program, plan: Plan, members: Batch, operands: Operands) -> 
         moved = members.any(step.decision.moved)
         return record_step(plan, tape, before.state, before.control, step.decision, moved)
 
-    return _run(program, members, operands, observe, empty_tape(program, plan))
+    outputs, tape = _run(program, members, operands, observe, empty_tape(program, plan)._replace(past=None))
+    return outputs, tape._replace(past=program.past_in(outputs.rows))

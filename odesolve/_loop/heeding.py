@@ -96,7 +96,7 @@ def _heedful(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTre
 
     start, constants = closure_convert(varying_start, avals.inputs, avals.fixed.heeding, hoist=False)
 
-    def decide(fixed: tuple[Constants, PyTree], state: PyTree, carried: PyTree) -> Step:
+    def decide(fixed: tuple[Constants, PyTree], state: PyTree, carried: PyTree, past: PyTree) -> Step:
         (own, settings), (control, log) = fixed, carried
 
         def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
@@ -108,7 +108,7 @@ def _heedful(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTre
             outputs = [cast(x, v.aval.dtype) for x, v in zip(jax.tree.leaves(value), equation.outvars, strict=True)]  # type: ignore[attr-defined]
             return vary(outputs, program.varying)
 
-        step = heeding.decide.with_rule(apply, own.decide, state, control)
+        step = heeding.decide.with_rule(apply, own.decide, state, control, past)
         return step._replace(control=(step.control, log))
 
     settings, log = avals_of(start.out_avals)

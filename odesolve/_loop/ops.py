@@ -291,7 +291,7 @@ class Derivative(Op):
             tape = writable(plan, tape)
         outputs = program.out_avals[:2]
         activity = observed(program, analyse(program, self.slots[1]), _unflatten(outputs, list(self.slots[0])))
-        state, rows = put((zeros_of(outputs[0]), outputs[1]), self.slots[0], cotangents)
+        state, rows = put(zeros_of(outputs), self.slots[0], cotangents)
         pooled = [i in self.over_lanes for i in range(len(jax.tree.leaves(program.avals.inputs.params)))]
         sweep = Sweep(program, activity, members, operands, self.pool, tuple(pick(pooled, activity.inputs.params)))
         gradients = sweep(plan, tape, pick(state, activity.inputs.state), list(map(pick, rows, activity.rows)))
@@ -382,7 +382,7 @@ class Derivative(Op):
 
     def for_lowering(self, members: Batch) -> tuple[Op, Batch]:
         """Pool the gradient of large shared parameters over the widest level that sums them."""
-        if self.nests_loops:
+        if self.nests_loops or self.program.reads_past:
             return self, members
         avals = self.program.avals.inputs
         is_param = jax.tree.leaves([jax.tree.map(lambda _, i=i: i in (0, 2), part) for i, part in enumerate(avals)])

@@ -5,9 +5,12 @@ takes it again from the recorded `choice`, and defines its derivative.
 
 `replay` also gets an aid, such as the factors of a matrix, which only saves it work and is never recorded. It comes
 from `decide` in forward mode, the sweep passes it from step to step through `renew`, and otherwise it is zeros.
+
+Both may read the past: the rows that earlier steps wrote to the last stream. As no row changes, the sweep reads them
+from the final buffer and adds to its cotangent, and no checkpoint holds them.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -79,6 +82,14 @@ class Decision(NamedTuple):
     spans: tuple[Span, ...]
 
 
+class Recalled(NamedTuple):
+    """What a replay gets besides the state."""
+
+    choice: PyTree
+    aid: PyTree
+    past: PyTree
+
+
 class Step(NamedTuple):
     state: PyTree
     control: PyTree
@@ -122,13 +133,14 @@ class BoundHeeding:
 @dataclass(frozen=True, eq=False)
 class Program:
     cond: Callable[[PyTree, PyTree, PyTree], Scalar]  # (fixed, state, control)
-    decide: Callable[[PyTree, PyTree, PyTree], Step]  # (fixed, state, control)
-    replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, (choice, aid))
+    decide: Callable[[PyTree, PyTree, PyTree, PyTree], Step]  # (fixed, state, control, past)
+    replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, Recalled)
     renew: Callable[[PyTree, PyTree, PyTree], PyTree]  # The same arguments, to the aid for that step.
     streams: tuple[Stream, ...]
     avals: Operands
     decision_avals: Decision
     aid_avals: PyTree
+    reads_past: bool
     limits: Limits
     effects: frozenset[Any]
     varying: Axes
@@ -145,8 +157,12 @@ class Program:
             "meter": meter and Meter(meter.display, lambda *arguments: meter.progress(*unwrap(*arguments))),
         }
 
-    def unaided(self, choice: PyTree) -> tuple[PyTree, PyTree]:
-        return choice, zeros_of(self.aid_avals)
+    def unaided(self, choice: PyTree, past: PyTree) -> Recalled:
+        return Recalled(choice, zeros_of(self.aid_avals), past)
+
+    def past_in(self, streams: Sequence[PyTree]) -> PyTree:
+        """The entry of the stream that steps read, among one for each."""
+        return streams[-1] if self.reads_past else None
 
     @cached_property
     def out_avals(self) -> Outputs:

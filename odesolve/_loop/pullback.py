@@ -42,7 +42,7 @@ def linearise(
 
     The map also takes whether the member is live. One that is not gives exact zeros, even if its values are NaN. A pool
     needs to know that beforehand, from `live`; its flags are for the first argument. Last, the map takes totals, to
-    which it adds the first argument's cotangents, in the ways that `kinds` says.
+    which it adds the leading cotangents, in the ways that `kinds` says.
     """
     if pool is not None:
         return _linearise_pooled(fn, args, masks, live(), pool, kinds)

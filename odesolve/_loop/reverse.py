@@ -17,7 +17,7 @@ from .activity import Activity
 from .batch import Batch
 from .derived import regroup
 from .forward import for_rows, write_if
-from .program import Decision, Inputs, Operands, Program, Span, is_matrix
+from .program import Decision, Inputs, Operands, Program, Recalled, Span, is_matrix
 from .pullback import Pool, linearise
 from .schedule import visit_backwards
 from .tape import Plan, Tape
@@ -30,6 +30,7 @@ class _Gradients(NamedTuple):
     state: Leaves
     row_params: tuple[Leaves, ...]
     row_inputs: tuple[Leaves, ...]
+    past: Leaves  # Of its rows, which later steps add to before the one that wrote them is visited.
 
 
 def _unflagged(tree: PyTree) -> PyTree:
@@ -59,19 +60,27 @@ class Sweep:
             state,
             zeros_of(tuple(map(pick, avals.row_params, mask.row_params))),
             zeros_of(tuple(map(pick, avals.row_inputs, mask.row_inputs))),
+            self.program.past_in(rows) or [],
         )
 
         def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar, PyTree]) -> PyTree:
-            aid = self.program.renew(self.operands.inputs.params, state, (decision.choice, carry[2]))
-            return *self._step(state, decision._replace(choice=(decision.choice, aid)), rows, *carry[:2]), aid
+            recalled = Recalled(decision.choice, carry[2], tape.past)
+            recalled = recalled._replace(aid=self.program.renew(self.operands.inputs.params, state, recalled))
+            own = [*rows[:-1], carry[0].past] if self.program.reads_past else rows
+            return *self._step(state, decision._replace(choice=recalled), own, *carry[:2]), recalled.aid
 
         init = start, any_nonzero(state), zeros_of(self.program.aid_avals)
-        return jax.tree.leaves(visit_backwards(self.program, plan, self.members, self.operands, tape, visit, init)[0])
+        gradients, *_ = visit_backwards(self.program, plan, self.members, self.operands, tape, visit, init)
+        return jax.tree.leaves(gradients._replace(past=[]))
 
     def _pool_for(self, shared: Callable[[Inputs], PyTree]) -> Pool | None:
         if self.pool is None or not any(jax.tree.leaves(shared(self.pool.shared))):
             return None
         return Pool(self.pool.level, shared(self.pool.shared))
+
+    @property
+    def _in_place(self) -> Total:
+        return Total.IN_LOCKSTEP if self.members.levels else Total.IN_PLACE
 
     def _kinds(self, gradients: Leaves, over_lanes: Mask = ()) -> list[Total]:
         def kind(x: Array, is_pooled: bool | None) -> Total:
@@ -94,13 +103,14 @@ class Sweep:
         def will_be_live() -> Scalar:
             return self._live(moved & any_of([in_use, *(self._any_row(decision.spans[i], rows[i]) for i in streams)]))
 
+        recalled, in_masks = decision.choice, (mask.params, self.program.past_in(self.activity.rows), mask.state)
         (_, feeds), pull = linearise(
-            self.program.replay,
-            (self.operands.inputs.params, state, decision.choice),
-            ((*mask[:2], _unflagged(decision.choice)), (mask.state, feed_masks)),
+            lambda params, past, state, others: self.program.replay(params, state, Recalled._make((*others, past))),
+            (self.operands.inputs.params, recalled.past, state, recalled[:2]),
+            ((*in_masks, _unflagged(recalled[:2])), (mask.state, feed_masks)),
             will_be_live,
             self._pool_for(lambda shared: shared.params),
-            self._kinds(gradients.params, self.over_lanes),
+            self._kinds(gradients.params, self.over_lanes) + [self._in_place] * len(gradients.past),
         )
         row_params, row_inputs = list(gradients.row_params), list(gradients.row_inputs)
         nothing = zeros_like(gradients.state)
@@ -110,10 +120,11 @@ class Sweep:
             row_params[i], of_feed, row_inputs[i], in_use = self._rows(i, decision.spans[i], feeds[i], rows[i], start)
             cotangents += of_feed
 
-        of_params, of_state = regroup(pull(cotangents, self._live(moved & in_use), gradients.params), mask[:2])
+        totals = [*gradients.params, *gradients.past]
+        of_params, of_past, of_state = regroup(pull(cotangents, self._live(moved & in_use), totals), in_masks)
         if self.members:
             of_state = _add(of_state, select(moved, nothing, gradients.state))
-        return _Gradients(of_params, of_state, tuple(row_params), tuple(row_inputs)), in_use
+        return _Gradients(of_params, of_state, tuple(row_params), tuple(row_inputs), of_past), in_use
 
     def _any_row(self, span: Span, cotangents: Leaves) -> Scalar:
         def check(index: Scalar, wanted: Scalar, found: Scalar) -> Scalar:

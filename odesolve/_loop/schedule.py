@@ -26,7 +26,7 @@ def visit_backwards(
 ) -> Any:
     """Fold `visit(state, decision, carry)` over the steps that moved, from the last to the first."""
     if not plan.complete:
-        return _Revolve(program, plan, members, operands).sweep(tape, visit, init)
+        return _Revolve(program, plan, members, operands, tape.past).sweep(tape._replace(past=None), visit, init)
 
     def previous(carry: tuple[Scalar, Any]) -> tuple[Scalar, Any]:
         position = carry[0] - 1
@@ -57,6 +57,7 @@ class _Revolve:
     plan: Plan
     members: Batch
     operands: Operands
+    past: PyTree  # A loop that has one also has a log.
 
     @property
     def _decides_again(self) -> bool:
@@ -117,11 +118,12 @@ class _Revolve:
 
     def _take_step(self, refill: _Refill) -> tuple[PyTree, PyTree, Decision | None, Scalar]:
         if self.plan.log is None:
-            step = advance(self.program, self.members, self.operands.fixed, refill.state, refill.control)
+            step = advance(self.program, self.members, self.operands.fixed, refill.state, refill.control, None)
             moved = self.members.any(step.decision.moved) if self._decides_again else jnp.array(True)
             return step.state, step.control, step.decision, moved
         decision = read_decision(self.program, refill.stack.tape.decisions, refill.position)
-        state, _ = self.program.replay(self.operands.inputs.params, refill.state, self.program.unaided(decision.choice))
+        recalled = self.program.unaided(decision.choice, self.past)
+        state, _ = self.program.replay(self.operands.inputs.params, refill.state, recalled)
         return select(decision.moved if self.members else True, state, refill.state), None, None, jnp.array(True)
 
     def _gap(self, steps: Scalar, free: Scalar) -> Scalar:

@@ -91,12 +91,13 @@ class Tape(NamedTuple):
     states: Packed
     controls: Packed | None
     decisions: Packed
+    past: PyTree  # The final buffer of the stream that steps read, as it is.
     count: Scalar  # Steps that moved any member.
     stride: Scalar
 
     @property
-    def buffers(self) -> tuple[Packed, Packed | None, Packed]:
-        return self.states, self.controls, self.decisions
+    def buffers(self) -> tuple[Packed, Packed | None, Packed, PyTree]:
+        return self.states, self.controls, self.decisions, self.past
 
     def with_buffers(self, buffers: PyTree) -> "Tape":
         return Tape(self.effort, self.own, *buffers, self.count, self.stride)  # type: ignore[call-arg]
@@ -143,7 +144,8 @@ def tape_avals(program: Program, plan: Plan) -> Tape:
             _buffers(program.decision_avals, plan.log or rows),
         )
         controls = _buffers(program.avals.control, rows) if plan.log is None else None
-        program.memo[plan] = Tape(counter, counter, states, controls, decisions, counter, counter)
+        past = program.past_in(program.out_avals.rows)
+        program.memo[plan] = Tape(counter, counter, states, controls, decisions, past, counter, counter)
     return program.memo[plan]
 
 
@@ -154,8 +156,9 @@ def empty_tape(program: Program, plan: Plan) -> Tape:
 
 def writable(plan: Plan, tape: Tape) -> Tape:
     """For a sweep that may fill in checkpoints. It writes no log."""
-    states, controls, decisions = jax.tree.map(lambda x: first_rows(x, tape.count), tape.buffers)
-    return tape if plan.complete else tape.with_buffers((states, controls, tape.decisions if plan.log else decisions))
+    states, controls, decisions = jax.tree.map(lambda x: first_rows(x, tape.count), tape.buffers[:3])
+    buffers = states, controls, tape.decisions if plan.log else decisions, tape.past
+    return tape if plan.complete else tape.with_buffers(buffers)
 
 
 def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:

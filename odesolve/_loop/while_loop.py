@@ -68,7 +68,7 @@ def _while_loop(cond: Any, body: Any, init: PyTree, max_steps: int | None, check
             raise InputError(f"`cond` must return a boolean scalar, but it returned {show(flag)}.")
         return flag & (count < max_steps) if bounded else flag
 
-    def decide(arrays: Leaves, count: Scalar) -> Step:
+    def decide(arrays: Leaves, count: Scalar, _: None) -> Step:
         return Step(step(arrays), count + 1, Decision(None, np.True_, ()), ())
 
     loop = Loop(keep_going, decide, lambda arrays, _: (step(arrays), ()))

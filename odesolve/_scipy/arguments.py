@@ -39,6 +39,7 @@ _OURS = {
 _DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": None}
 _DEFAULTS |= {"jac": None, "jac_sparsity": None, "lband": None, "uband": None, "max_steps": None, "max_events": None}
 _DEFAULTS |= {"locate_switches": True, "nonnegative": False, "mass_matrix": None, "jump_ts": None, "progress": False}
+_DEFAULTS |= {"estimate_error": False}
 
 
 class Arguments(NamedTuple):
@@ -62,6 +63,7 @@ class Arguments(NamedTuple):
     mass_matrix: Any
     jump_ts: Any
     progress: bool
+    estimates_error: bool
     keeps_steps: bool = False
 
 
@@ -182,4 +184,5 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         mass_matrix,
         jump_ts if jump_ts is not None and len(jump_ts) else None,
         require_flag("progress", options["progress"]),
+        require_flag("estimate_error", options["estimate_error"]),
     )

@@ -14,6 +14,7 @@ from . import callers
 from .arguments import checked
 from .eager import Run, has_doubles, solve_eagerly
 from .functions import Binder
+from .global_error import estimated
 from .result import OdeResult
 from .transformed import solve_transformed
 
@@ -74,7 +75,8 @@ def solve_ivp(
             `min_step`; `jac`, which is used if `fun` cannot be traced and so has no exact Jacobian; `jac_sparsity`, or
             `lband` and `uband`; `max_steps`, by default unlimited; `nonnegative` and `locate_switches`, as in
             `diffeqsolve`; `mass_matrix`, as in `ODETerm`; `jump_ts`, as in `PIDController`; `progress=True` for a bar
-            on standard error; and under a transform, `max_events` (64).
+            on standard error; `estimate_error=True` for `y_error`, an estimate of `y` minus the true solution; and
+            under a transform, `max_events` (64).
 
     Returns:
         An object with `t`, `y` of shape `(n, len(t))`, `sol`, `t_events`, `y_events`, `nfev`, `njev`, `nlu`, `success`,
@@ -109,10 +111,14 @@ def solved(
     """There is no `Run` under a transform."""
     given, is_eager = checked(t_span, y0, method, t_eval, options), _is_eager()
     if is_eager:
-        given = given._replace(rtol=attainable_rtol(given.rtol), keeps_steps=keeps_steps or t_eval is None)
+        estimates_error, keeps_steps = given.estimates_error, keeps_steps or t_eval is None
+        given = given._replace(rtol=attainable_rtol(given.rtol), estimates_error=False, keeps_steps=keeps_steps)
     binder = Binder(given, args, is_eager, field, jacobian, events)
     if is_eager:
-        return solve_eagerly(binder, is_dense)
+        result, run = solve_eagerly(binder, is_dense)
+        if estimates_error:
+            result["y_error"] = estimated(binder, result)
+        return result, run
     functions = binder.functions()
     binder.advise()
     return solve_transformed(given, functions, is_dense), None

@@ -42,7 +42,7 @@ def solve_transformed(given: Arguments, functions: Functions, is_dense: bool) ->
     tracers = [x for x in jax.tree.leaves((given, functions)) if is_traced(x)]
     if given.solver is DEFAULT_SOLVER and not is_staged() and not is_traced(*stop_gradient(tracers)):
         result = _solve(given._replace(solver=UNTIL_STIFF), functions, is_dense)
-        if np.asarray(stop_gradient(result["success"])):
+        if np.asarray(stop_gradient(result["success"])) and is_okay(result.get("estimate_result", RESULTS.successful)):
             return result
     return _solve(given, functions, is_dense)
 
@@ -62,6 +62,7 @@ def _solve(given: Arguments, functions: Functions, is_dense: bool) -> OdeResult:
         progress_meter=BarMeter() if given.progress else NoProgressMeter(),
         locate_switches=given.locates_switches,
         nonnegative=False if given.nonnegative is None else given.nonnegative,
+        estimate_error=given.estimates_error,
     )
     return _result(solution, given, functions, way)
 
@@ -89,7 +90,8 @@ def _result(solution: Any, given: Arguments, functions: Functions, way: Array) -
         nlu=solution.stats.get("num_factorisations", 0),
         result=result,
         t_reached=t_reached,
-        **{name: flags for name, flags in solution.stats.items() if name == NEGATIVE},
+        **{name: x for name, x in solution.stats.items() if name in (NEGATIVE, "estimate_result")},
+        **({} if solution.ys_error is None else {"y_error": jnp.where(ts < np.inf, solution.ys_error.T, np.inf)}),
     )
 
 

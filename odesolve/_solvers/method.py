@@ -38,6 +38,7 @@ class Point(NamedTuple):
     t: Scalar
     y: Packed
     memory: PyTree
+    integrals: Packed | None = None
 
 
 class Interval(NamedTuple):

@@ -59,7 +59,7 @@ def _conform_leaf(part: Any, leaf: Any, source: str, name: str) -> Array:
     part, shape, dtype = jnp.asarray(part), jnp.shape(leaf), jnp.result_type(leaf)
     if not broadcasts_to(part.shape, shape):
         raise InputError(
-            f"{source} returned shape {part.shape} for `{name}`, which has shape {shape}. Return one derivative for "
+            f"{source} returned shape {part.shape} for `{name}`, which has shape {shape}. Return one value for "
             "each component of the state."
         )
     if jnp.iscomplexobj(part) and not jnp.iscomplexobj(leaf):

@@ -16,7 +16,8 @@ from .._core.trees import all_finite, select, stop_gradient, with_tangent_of
 from .._core.types import PyTree, Scalar
 from .._linalg.dense import dense_solver, product
 from .._linalg.implicit import root_of
-from .._linalg.pencil import DensePencil, mass_times
+from .._linalg.mass import SparseMass, mass_times, row_sizes
+from .._linalg.pencil import DensePencil
 from .system import System
 
 _MOST_ITERATIONS = 100
@@ -26,21 +27,22 @@ _LEAST_DAMPING, _MOST_STRETCH = 1e-8, 1e3
 class Constraints(NamedTuple):
     """With rows scaled by D, the state solves D M (y − y0) = P D f(t, y), where P projects onto the algebraic rows.
 
-    Each array is a matrix, or a diagonal if M is one.
+    Each array is a matrix, or a diagonal if M is diagonal or sparse.
     """
 
     system: System  # With D M for its mass matrix.
     algebraic: Array  # P D
-    inverse: Array  # A pseudo-inverse of M.
+    inverse: Array  # A pseudo-inverse of M, which is lumped if M is sparse.
     free: Array  # Projects onto the null space of M.
 
     @classmethod
     def of(cls, system: System) -> "Constraints":
         mass = system.mass
         assert mass is not None
-        if mass.ndim == 1:
-            is_zero, free = mass == 0, (mass == 0).astype(mass.dtype)
-            return cls(system, free, jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, mass)), free)
+        if isinstance(mass, SparseMass) or mass.ndim == 1:
+            lumped = row_sizes(mass) if isinstance(mass, SparseMass) else mass
+            is_zero, free = lumped == 0, (lumped == 0).astype(lumped.dtype)
+            return cls(system, free, jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, lumped)), free)
         # Scaling the rows tells a small capacitance from none.
         rows = lax.stop_gradient(jnp.max(abs(mass), axis=1))
         scales = 1 / jnp.where(rows == 0, 1, rows)
@@ -53,8 +55,11 @@ class Constraints(NamedTuple):
         free = jnp.eye(len(mass), dtype=mass.dtype) - product(inverse, scaled)
         return cls(system.replace(mass=scaled), projector * scales[None], inverse * scales[None], free)
 
-    def slope(self, f: Array) -> Array:
+    def rough_slope(self, f: Array) -> Array:
         return mass_times(self.inverse, f)
+
+    def slope(self, f: Array) -> Array:
+        return mass.slope(f) if isinstance(mass := self.system.mass, SparseMass) else self.rough_slope(f)
 
     def satisfy(self, t: Array, y0: Array) -> tuple[Array, Scalar]:
         """The consistent state and whether it was found; if not, `y0`."""

@@ -61,7 +61,7 @@ class StiffDynamics(Dynamics):
         """That of a DAE's differential components, with no derivative in the mass matrix."""
         if self.constraints is None:
             return f
-        return self._flat.unravel(stop_gradient(self.constraints).slope(self._flat.ravel(f)))
+        return self._flat.unravel(stop_gradient(self.constraints).rough_slope(self._flat.ravel(f)))
 
     def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
         if self.constraints is None:

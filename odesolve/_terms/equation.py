@@ -21,6 +21,7 @@ from .base import is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
 from .matrices import with_sparse_products
+from .powers import with_sound_powers
 from .tables import with_tables_hoisted
 
 Slope = Callable[[Scalar, Packed], Packed]
@@ -81,7 +82,9 @@ class Equation:
         """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
         if not self.has_field:
             return
-        traced = with_constants_widened(*with_sparse_products(*closure_convert(self._field, self.t0, self.y0)))
+        traced = closure_convert(self._field, self.t0, self.y0)
+        for rewritten in (with_sound_powers, with_sparse_products, with_constants_widened):
+            traced = rewritten(*traced)
         converted, self.constants = with_tables_hoisted(*traced)
         self.as_written = traced[0].jaxpr
         self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))

@@ -23,7 +23,7 @@ def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: 
     irregular = 1 + 0.5 * jnp.sin(jnp.arange(len(y), dtype=y.dtype) ** 2)
     v = irregular * (abs(y) + 1e-3 * jnp.where(jnp.any(y != 0), jnp.max(abs(y), initial=0), 1))
     y += 1e-3 * v
-    if pattern and system.mass is not None and system.mass.ndim == 2:
+    if pattern and isinstance(system.mass, Array) and system.mass.ndim == 2:
         covered = system.mass[pattern.rows, pattern.columns]
         code = first_failure(
             code, jnp.count_nonzero(covered) < jnp.count_nonzero(system.mass), RESULTS.invalid_sparsity

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from .._core.checks import show
 from .._core.closure import closure_convert
 from .._core.direction import directed
-from .._core.errors import InputError
+from .._core.errors import InputError, warn
 from .._core.jaxprs import walk
 from .._core.jit import split_arrays
 from .._core.random import scattered
@@ -21,19 +21,26 @@ from .._core.trees import cast, is_array, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.choice import LinearAlgebra, choose_pencil
 from .._linalg.jacobian import Mode, jacobian_times
+from .._linalg.mass import Mass, SparseMass, dense_mass, mass_times
 from .._linalg.pattern import Pattern
-from .._linalg.pencil import mass_times
+from .._linalg.pencil import MatrixFreePencil
 from .._linalg.products import located
 from .base import ODETerm, ode_terms
 from .conform import conform
 from .equation import Equation
 from .flat import Flat
+from .options import require_room_for_mass
 from .sparsity import Sparsity, given_sparsity, require_size
 from .system import System, Traits
 
 # A field with none of these in the name of any operation has a derivative in forward mode.
 _DOUBTFUL = ("call", "custom", "hi_", "ffi", "odesolve_loop")
 _HARMLESS = ("custom_linear_solve", "closed_call")
+_UNPRECONDITIONED = (
+    "The field's `{operation}` couples too many of its {size:,} states for a sparse Jacobian, so stiff steps use GMRES "
+    "with no preconditioner, which can be very slow. If that is a sum over all states, make it a state of its own, "
+    "with an algebraic equation and a `mass_matrix`. Otherwise give `BDF` a `preconditioner`."
+)
 
 
 def _closed(fn: Callable[..., PyTree], *args: PyTree) -> Partial:
@@ -60,6 +67,8 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     automatic, stored = _automatic_mode(function, control, t, y), sparsity.pattern(algebra)
     mode = next((term.jacobian for term in terms if isinstance(term.jacobian, str)), automatic)
     pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, lambda: sparsity.pivots(stored), algebra)  # type: ignore[arg-type]
+    if isinstance(pencil, MatrixFreePencil) and algebra.is_automatic and sparsity.obstacle:
+        warn(_UNPRECONDITIONED.format(size=flat.size, operation=sparsity.obstacle))
     jacobian = time_derivative = preconditioner = None
     if terms and all(callable(term.jacobian) for term in terms):
         jacobian = _closed(functools.partial(_given_jacobian, equation, flat, terms, stored), t, y)
@@ -72,7 +81,7 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     has_both_modes = automatic == "forward" and "while" not in sparsity.operations
     if mass is not None and equation.nudges_mass:
         change = _rank_keeping_change(stop_gradient(mass), stored is not None)
-        function, mass = Partial(_nudged, function, marker(mass, mass.dtype), change), stop_gradient(mass)
+        function, mass = Partial(_nudged, function, marker(mass, flat.dtype), change), stop_gradient(mass)
     return System(
         function,
         control,
@@ -87,9 +96,11 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     )
 
 
-def _rank_keeping_change(mass: Array, is_sparse: bool) -> Array:
+def _rank_keeping_change(mass: Mass, is_sparse: bool) -> Array:
     """R, or its diagonal. An arbitrary change would make a singular M regular, which R M does not."""
     n = len(mass)
+    if isinstance(mass, SparseMass):
+        return scattered(jnp.zeros(n, mass.entries.dtype), 0.7)
     if mass.ndim == 1 or is_sparse:
         return scattered(jnp.zeros(n, mass.dtype), 0.7)
     rows = jnp.max(abs(mass), axis=1)
@@ -127,14 +138,18 @@ def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> M
     return "finite_difference"
 
 
-def _mass(terms: list[ODETerm], flat: Flat) -> Array | None:
+def _mass(terms: list[ODETerm], flat: Flat) -> Mass | None:
     given = [term.mass_matrix for term in terms if term.mass_matrix is not None]
     if len(given) > 1:
         raise InputError(f"A `mass_matrix` belongs to the whole equation, but {len(given)} terms have one. Keep one.")
     if not given:
         return None
-    mass = jnp.asarray(given[0])
-    require_size("mass_matrix", mass.shape, flat)
+    require_size("mass_matrix", given[0].shape, flat)
+    if isinstance(given[0], SparseMass) and flat.size == flat.components:
+        return SparseMass(cast(given[0].entries, flat.dtype), given[0].pattern)
+    if given[0].ndim == 2:
+        require_room_for_mass(flat.size)
+    mass = dense_mass(given[0])
     if not jnp.iscomplexobj(mass):
         return flat.spread(mass) if mass.ndim == 1 else flat.matrix(mass)
     if flat.size < 2 * flat.components:

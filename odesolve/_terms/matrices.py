@@ -16,13 +16,13 @@ from .._core.types import Leaves
 from .._linalg.products import Places, is_mostly_zero, sparse_product
 
 
-def _is_sparse(x: Any) -> bool:
+def is_sparse(x: Any) -> bool:
     return is_array(x) and not is_traced(x) and x.ndim == 2 and is_mostly_zero(np.asarray(x))
 
 
 def _dot(equation: JaxprEqn, operands: Leaves) -> Array | None:
     (contracted, batched), dtype = equation.params["dimension_numbers"], equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
-    side = next((i for i, x in enumerate(operands) if _is_sparse(x)), None)
+    side = next((i for i, x in enumerate(operands) if is_sparse(x)), None)
     if side is None or batched[0] or len(contracted[0]) != 1:
         return None
     matrix = np.moveaxis(np.asarray(operands[side]), contracted[side][0], 1)
@@ -46,7 +46,7 @@ def _bcoo_dot(equation: JaxprEqn, operands: Leaves) -> Array | None:
 
 
 _PRODUCTS = {"dot_general": _dot, "bcoo_dot_general": _bcoo_dot}
-_KEEPING_ZEROS = {
+KEEPING_ZEROS = {
     "convert_element_type": lambda x, params: x.astype(params["new_dtype"]),
     "neg": lambda x, _: -x,
     "transpose": lambda x, params: x.transpose(params["permutation"]),
@@ -55,8 +55,8 @@ _KEEPING_ZEROS = {
 
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     name = equation.primitive.name
-    if name in _KEEPING_ZEROS and _is_sparse(operands[0]):
-        return [_KEEPING_ZEROS[name](np.asarray(operands[0]), equation.params)]
+    if name in KEEPING_ZEROS and is_sparse(operands[0]):
+        return [KEEPING_ZEROS[name](np.asarray(operands[0]), equation.params)]
     product = _PRODUCTS[name](equation, operands) if name in _PRODUCTS else None
     return apply_equation(equation, operands) if product is None else [product]
 
@@ -64,7 +64,7 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
 def with_sparse_products(field: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
     """An accelerator is quicker at the dense product."""
     names = {equation.primitive.name for equation in walk(field.jaxpr.eqns)}
-    has_any = "bcoo_dot_general" in names or ("dot_general" in names and any(map(_is_sparse, constants)))
+    has_any = "bcoo_dot_general" in names or ("dot_general" in names and any(map(is_sparse, constants)))
     if not has_any or default_platform() != "cpu":
         return field, constants
     return closure_convert(lambda *args: field.with_rule(inlining(_apply), constants, *args), *field.in_avals)

@@ -8,18 +8,39 @@ import numpy as np
 
 from .._core.checks import require_function, show
 from .._core.errors import InputError
+from .._core.memory import require_memory
 from .._core.trees import is_array, is_numeric, is_traced
+from .._linalg.mass import SparseMass, sparse_mass
 from .._linalg.pattern import Pattern
 
 MODES = ("forward", "reverse", "finite_difference")
+# The matrices that are held to find the null space of a dense mass matrix.
+_DECOMPOSITION = 8
+
+
+def require_room_for_mass(size: int) -> None:
+    require_memory(
+        _DECOMPOSITION * size**2 * np.dtype(float).itemsize,
+        f"A dense `mass_matrix` of {size:,} states, with its decomposition,",
+        "It stays sparse only if it is real, mostly zero, not traced, and regular but for components whose rows and "
+        "columns are both zero.",
+    )
+
+
+def _from_scipy(matrix: Any) -> Any:
+    if not np.subtract(*matrix.nonzero()).any():
+        return matrix.diagonal()
+    if (compact := sparse_mass(matrix)) is not None:
+        return compact
+    require_room_for_mass(matrix.shape[0])
+    return matrix.toarray()
 
 
 def as_mass_matrix(value: Any) -> Any:
-    if value is None:
-        return None
-    if hasattr(value, "toarray"):  # A SciPy sparse matrix.
-        is_diagonal = value.shape[0] == value.shape[1] and not np.subtract(*value.nonzero()).any()
-        value = value.diagonal() if is_diagonal else value.toarray()
+    if hasattr(value, "toarray") and value.shape[0] == value.shape[-1]:
+        value = _from_scipy(value)
+    if value is None or isinstance(value, SparseMass):
+        return value
     if isinstance(value, list | tuple) and all(map(is_numeric, leaves := jax.tree.leaves(value))):
         value = jnp.asarray(value) if is_traced(*leaves) else np.asarray(value)
     if not is_array(value) or value.ndim not in (1, 2) or value.shape[0] != value.shape[-1]:

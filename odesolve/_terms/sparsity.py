@@ -15,6 +15,7 @@ from .._core.types import PyTree
 from .._linalg.choice import GREATEST_FILL, LARGEST_ALWAYS_DENSE, LARGEST_FACTORED_WHOLE, LinearAlgebra
 from .._linalg.detect import TooDenseError, detect_pattern
 from .._linalg.jacobian import sparse_jacobian
+from .._linalg.mass import SparseMass
 from .._linalg.ordering import matched_rows
 from .._linalg.pattern import Pattern, sparse
 from .flat import Flat
@@ -57,6 +58,7 @@ class Sparsity:
         self._jaxpr, self._given = function.func.jaxpr, list(map(given_sparsity, terms))  # type: ignore[attr-defined]
         self._with_mass = next((term for term in terms if term.mass_matrix is not None), None)
         self.operations = {equation.primitive.name for equation in walk(self._jaxpr.eqns)}
+        self.obstacle: str | None = None  # The operation at which `pattern` gave up its search.
 
     @property
     def is_certain(self) -> bool:
@@ -68,6 +70,8 @@ class Sparsity:
         """`None` if there is no mass matrix, or its zeros are unknown."""
         if (term := self._with_mass) is None or self._flat.size != self._flat.components:
             return None
+        if isinstance(term.mass_matrix, SparseMass):
+            return term.mass_matrix.pattern
         if isinstance(term.jacobian_sparsity, WithMass):
             return term.jacobian_sparsity.mass
         return None if is_traced(term.mass_matrix) else pattern_of_mass(term.mass_matrix)
@@ -84,11 +88,12 @@ class Sparsity:
 
     def _by_default(self) -> Pattern | None:
         size, term = self._flat.size, self._with_mass
-        if size <= LARGEST_ALWAYS_DENSE or (term is not None and self._mass is None and np.ndim(term.mass_matrix) > 1):
+        if size <= LARGEST_ALWAYS_DENSE or (term is not None and self._mass is None and term.mass_matrix.ndim > 1):
             return None
         try:
             found = self._detected(most=max(_MOST_IN_A_ROW * min(size, 2 * 10**5), _MOST_IN_ALL))
-        except TooDenseError:
+        except TooDenseError as error:
+            self.obstacle = error.operation
             return None
         return found if len(found.rows) <= GREATEST_FILL * size**2 else None
 

@@ -24,8 +24,9 @@ from .._linalg.jacobian import (
     sparse_jacobian,
 )
 from .._linalg.krylov import Linear
+from .._linalg.mass import Mass, mass_times
 from .._linalg.pattern import Pattern
-from .._linalg.pencil import EXACT, Effort, MatrixFreePencil, Pencil, mass_times
+from .._linalg.pencil import EXACT, Effort, MatrixFreePencil, Pencil
 
 Point = tuple[Array, Array]
 """A time and a state."""
@@ -52,7 +53,7 @@ class System:
 
     function: Callable[[PyTree, Array, Array], Array]  # (control, t, y)
     control: PyTree  # Its increment per unit of time in this step, for a term that is not an ODE.
-    mass: Array | None
+    mass: Mass | None
     rtol: Array
     atol: Array
     given_jacobian: Callable[[Array, Array], Array] | None

@@ -57,7 +57,7 @@ def settings():
     """Solvers, controllers and the other arguments of a solve."""
     kinds = [getattr(ode, name) for name in SOLVERS.split()]
     return [
-        *(kind() for kind in kinds),
+        *(kind(stiff=ode.Rodas5P()) if kind is ode.AutoSwitch else kind() for kind in kinds),
         ode.HalfSolver(ode.Euler()),
         ode.PIDController(np.float64(1e-3), jnp.array([1e-6, 1e-7]), pcoeff=0.3, dtmax=0.5),
         ode.PIDController(1e-3, 1e-6, jump_ts=[1.0, 2.0]),

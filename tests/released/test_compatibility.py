@@ -80,6 +80,7 @@ def test_a_stored_solution_can_be_read_and_resumed(name):
     for loaded in both_copies(name, fresh):
         same((loaded.ts, loaded.ys, loaded.stats, loaded.event_ts), (fresh.ts, fresh.ys, fresh.stats, fresh.event_ts))
         assert loaded.result == fresh.result
+        assert vars(loaded).keys() >= {"integrals", "ys_error"}
         close(loaded.evaluate(early := min(0.01, loaded.t_reached)), np.exp([-early]), 1e-3)
     states = {x: getattr(loaded, x) for x in ("solver_state", "controller_state", "made_jump")}
     resumed = objects.solution(solver, **options | states | {"max_steps": 64})

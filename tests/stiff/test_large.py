@@ -207,7 +207,8 @@ def test_auto_switch_goes_stiff_rather_than_run_out_of_steps():
 @pytest.mark.optimised
 def test_auto_switch_goes_matrix_free_where_there_is_no_pattern():
     u0 = np.cos(2 * np.pi * np.arange(50_000) / 50_000)
-    sol = solve(lambda t, u, _: -1e6 * jnp.mean(u) - u, 0, 1, u0 + 1, solver=ode.AutoSwitch())
+    with pytest.warns(UserWarning, match="no preconditioner"):
+        sol = solve(lambda t, u, _: -1e6 * jnp.mean(u) - u, 0, 1, u0 + 1, solver=ode.AutoSwitch())
     close(sol.ys[0], u0 / np.e, 1e-5, 1e-6)
     assert sol.stats["num_stiff_steps"] > 0
 
@@ -234,3 +235,81 @@ def test_a_sparse_solve_can_be_exported():
         lambda y0: solve(lambda t, y, _: matrix.toarray() @ y, 0, 0.1, y0, solver=ode.BDF(), throw=False).ys[0]
     )
     close(jax.export.export(run)(mode).call(mode), expected, 1e-6)
+
+
+def test_new_counts_do_not_compile_again_and_new_graphs_soon_do_not():
+    traces, random, y0 = [], np.random.default_rng(0), np.linspace(0, 1, 60)
+
+    def field(t, y, args):
+        traces.append(None)
+        return y[args["partners"]] - y * args["counts"]
+
+    def compiles(partners):
+        before, args = len(traces), {"partners": partners, "counts": random.integers(1, 9, 60)}
+        ys = solve(field, 0, 1, y0, args, solver=ode.Rodas4()).ys
+        close(ys[0], scipy.linalg.expm(np.eye(60)[partners] - np.diag(args["counts"])) @ y0)
+        return len(traces) > before
+
+    graphs = [random.permutation(60) for _ in range(5)]
+    assert [compiles(graphs[i]) for i in (0, 0, 1, 2, 3, 4, 0)] == [True, False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("species", "scale"), [(6, 1), pytest.param(80, 1, marks=slow), pytest.param(80, 1.5, marks=slow)]
+)
+def test_a_matrix_of_orders_where_species_are_absent(species, scale):
+    """Each species decays by itself, and two in three start at zero."""
+    orders, y0 = np.zeros((species, species)), 1.0 * (np.arange(species) % 3 == 0)
+    orders[np.arange(species), np.arange(species)] = np.where(y0, scale, 1)
+
+    def final(rate):
+        field = lambda t, y, _: -rate * jnp.prod(y**orders, axis=1)  # noqa: E731
+        return solve(field, 0, 1, y0, solver=ode.Rodas5P()).ys[0].sum() / y0.sum()
+
+    def exact(rate):
+        return jnp.exp(-rate) if scale == 1 else (1 + rate / 2) ** -2
+
+    close(jax.value_and_grad(final)(2.0), jax.value_and_grad(exact)(2.0))
+    assert species < 48 or largest_array(final, 2.0) < species**2 or not may_be_native()
+
+
+def finite_elements(size):
+    """Linear ones for the heat equation, with a last, algebraic component that copies the middle one."""
+    line, x = scipy.sparse.diags([1.0, -2, 1], [-1, 0, 1], (size, size)), np.arange(1, size + 1) / (size + 1)
+    mass = scipy.sparse.block_diag([line / 6 + scipy.sparse.eye(size), [[0]]])
+    value = -4 * np.sin(np.pi / 2 / (size + 1)) ** 2
+
+    def field(t, y, rate):
+        return jnp.append(rate * size**2 * jnp.diff(jnp.pad(y[:-1], 1), 2), y[size // 2] - y[-1])
+
+    def solution(rate):
+        u = np.sin(np.pi * x) * jnp.exp(0.1 * rate * size**2 * value / (1 + value / 6))
+        return jnp.append(u, u[size // 2])
+
+    return field, mass, solution
+
+
+@each(ode.BDF(), ode.Rodas5P(), ode.Radau5(), quick=["BDF"])
+@pytest.mark.parametrize("is_sparse", [True, pytest.param(False, marks=slow)])
+def test_a_mass_matrix_that_is_mostly_zero(solver, is_sparse):
+    field, mass, solution = finite_elements(600)
+    term = ode.ODETerm(field, mass_matrix=mass if is_sparse else mass.toarray())
+
+    def final(rate):
+        return solve(term, 0, 0.1, solution(0.0).at[-1].set(5), rate, solver=solver).ys[0]
+
+    values, slopes = jax.jvp(solution, (1.0,), (1.0,))
+    close(final(1.0), values, 1e-6)
+    assert largest_array(final, 1.0) < 600**2 / 4
+    if not is_sparse:
+        close(jax.grad(lambda rate: final(rate).sum())(1.0), slopes.sum(), 1e-5)
+
+
+@slow
+@pytest.mark.optimised
+def test_a_mass_matrix_that_could_not_be_dense():
+    field, mass, solution = finite_elements(100_000)
+    result = ode.solve_ivp(field, (0, 0.1), solution(0.0), t_eval=[0.1], args=(1.0,), mass_matrix=mass, rtol=1e-6)
+    close(result.y[:, 0], solution(1.0), 1e-4)
+    with pytest.raises(ValueError, match=r"dense `mass_matrix`.*stays sparse only if"):
+        ode.ODETerm(field, mass_matrix=1j * mass)

@@ -61,18 +61,23 @@ def can_be_held(term: Any) -> bool:
     return is_ode(term) or keeps(term, ControlTerm, "vf", "vf_prod")
 
 
-def survey(equation: Equation, func: Callable[..., PyTree]) -> Survey | None:
-    """`None` if the field has no switch. `func` is the solver's, for terms that each see only a part of the state."""
+def survey(equation: Equation, func: Callable[..., PyTree], integrand: Callable[..., PyTree] | None) -> Survey | None:
+    """`None` if there is no switch. `func` is the solver's, for terms that each see only a part of the state.
+
+    An `integrand` counts as one more field, the last.
+    """
     terms = undirect(equation.terms)[0]
     is_smooth = equation.as_written is not None and not any_jumps(equation.as_written.eqns)
-    if is_smooth or not (is_term(terms) or is_ode(terms)):
+    if (is_smooth and integrand is None) or not (is_term(terms) or is_ode(terms)):
         return None
 
     def fields(t: Array, y: PyTree) -> PyTree:
         t, args = directed(equation.direction, t), equation.args
         if not is_term(terms):
-            return split_arrays(func(terms, t, y, args), is_numeric)
-        return split_arrays([x.vf(t, y, args) if can_be_held(x) else None for x in summands(terms)], is_numeric)
+            found = [func(terms, t, y, args)]
+        else:
+            found = [x.vf(t, y, args) if can_be_held(x) else None for x in summands(terms)]
+        return split_arrays([*found, integrand and integrand(t, y)], is_numeric)
 
     function, constants = closure_convert(fields, equation.t0, equation.layout.unpack(equation.y0), hoist=False)
     if not any_jumps(function.jaxpr.eqns):
@@ -88,22 +93,27 @@ def released(field: SwitchedField, t0: Array) -> Hold:
     return vary(Hold(jnp.full(2, np.inf, t0.dtype) * np.array([-1, 1], t0.dtype), levels), varying_axes(t0))
 
 
+def _shown(equation: Equation, field: SwitchedField, hold: Hold, t: Array) -> Array:
+    """A step ends at its switch exactly, but a branch may be singular there."""
+    t = directed(equation.direction, cast(t, equation.t0.dtype))
+    return t + stop_gradient(jnp.clip(t, *hold.window) - t) if field.timed else t
+
+
+def held_field(equation: Equation, field: SwitchedField, hold: Hold, place: int) -> Callable[..., PyTree]:
+    """It closes over the arrays of `hold`, for which `rebound` can put in others."""
+
+    def held(t: Array, y: PyTree, *_: PyTree) -> PyTree:
+        arrays, skeleton = field(field.constants, hold.levels, _shown(equation, field, hold, t), y)
+        return skeleton.fill(arrays)[place]
+
+    return held
+
+
 def held_terms(equation: Equation, field: SwitchedField, hold: Hold) -> PyTree:
-    """They close over the arrays of `hold`, for which `rebound` can put in others."""
-
-    def shown(t: Array) -> Array:
-        """A step ends at its switch exactly, but a branch may be singular there."""
-        t = directed(equation.direction, cast(t, equation.t0.dtype))
-        return t + stop_gradient(jnp.clip(t, *hold.window) - t) if field.timed else t
-
     def vector_field(place: int, term: Any) -> Callable[..., PyTree] | None:
-        def held(t: Array, y: PyTree, _: PyTree) -> PyTree:
-            arrays, skeleton = field(field.constants, hold.levels, shown(t), y)
-            return skeleton.fill(arrays)[place]
-
-        return held if can_be_held(term) else None
+        return held_field(equation, field, hold, place) if can_be_held(term) else None
 
     def derivative(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        return lambda t, y, args: fn(directed(equation.direction, shown(t)), y, args)
+        return lambda t, y, args: fn(directed(equation.direction, _shown(equation, field, hold, t)), y, args)
 
     return with_fields(undirect(equation.terms)[0], vector_field, derivative)

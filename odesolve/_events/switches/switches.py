@@ -14,7 +14,7 @@ from ..._core.times import Times, eps
 from ..._core.trees import all_finite, any_of, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._solvers.method import ErrorNorm, Interval, Method, Trial
-from ..conditions import End, Hit
+from ..conditions import End
 from .field import Levels, SwitchedField
 from .survey import Hold, caveat
 from .timed import Spell, Timetable
@@ -63,12 +63,11 @@ class Cut(NamedTuple):
             return step.t_next, self.y
         return jnp.where(self.crossing.index >= 0, self.t, step.t_next), self.y
 
-    def shortened(self, t: Array, y: Packed, hit: Hit | None) -> "Cut":
-        """Where the step did end. An event inside it comes before any crossing."""
-        crossing = self.crossing
-        if crossing is not None and hit is not None:
-            crossing = crossing._replace(index=jnp.where(hit.inside, -1, crossing.index))
-        return Cut(t, y, crossing, self.growth)
+    def unless(self, is_overtaken: Scalar) -> "Cut":
+        """Without its crossing, if something else came before that."""
+        if self.crossing is None or is_overtaken is False:
+            return self
+        return self._replace(crossing=self.crossing._replace(index=jnp.where(is_overtaken, -1, self.crossing.index)))
 
 
 class Switched(NamedTuple):
