@@ -16,7 +16,7 @@ import jax
 from odesolve._native.target import host
 
 _FOLDER = Path(__file__).with_name("results")
-_PACKAGES = ("diffrax", "equinox", "scipy", "pydiffsol", "numbalsoda", "heyoka", "llvmlite")
+_PACKAGES = ("diffrax", "equinox", "scipy", "pydiffsol", "numbalsoda", "heyoka", "jitcdde", "llvmlite")
 Run = dict[str, Any]
 
 

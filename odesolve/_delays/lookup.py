@@ -132,9 +132,19 @@ class Lookup:
         first = values(0)
         return first + sum(w * (values(k) - first) for k, w in enumerate(_CONTINUATION) if k and self._overshoots)
 
+    def _places(self, times: Array) -> Array:
+        """If a piece ends with a very short row, the one before it is the better to continue."""
+        view, places = self.view, self.view.places(times)
+        if not self._overshoots:
+            return places
+        _, end, length = view.rows(places).times.T
+        is_far = (times - end > length) & (places > view.pieces.first) & (places < view.pieces.count)
+        return places - cast(is_far & (view.rows(places - 1).times[:, 2] > length), np.int32)
+
     def _from_rows(self, times: Array) -> Array:
         """Far beyond a short row, its polynomial would be rounding noise."""
-        (start, _, length), coefficients = (rows := self.view.rows(self.view.places(times))).times.T, rows.coefficients
+        rows = self.view.rows(self._places(times))
+        (start, _, length), coefficients = rows.times.T, rows.coefficients
         x, reach = 2 * (times - start) / jnp.where(length > 0, length, 1) - 1, 1 + self.flat.eps ** (-0.4 / self.degree)
         x = cast(jnp.where(length > 0, jnp.clip(x, -reach, reach), -1), coefficients.dtype)
         return horner(list(jnp.moveaxis(coefficients, 1, 0)), x[:, None])

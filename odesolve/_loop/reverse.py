@@ -12,6 +12,7 @@ from jax import Array
 from .._core.avals import zeros_of
 from .._core.trees import any_nonzero, any_of, pick, read_row, select, zeros_like
 from .._core.types import Leaves, Mask, PyTree, Scalar
+from .._native.hints import first_rows
 from .accumulate import Total
 from .activity import Activity
 from .batch import Batch
@@ -60,7 +61,7 @@ class Sweep:
             state,
             zeros_of(tuple(map(pick, avals.row_params, mask.row_params))),
             zeros_of(tuple(map(pick, avals.row_inputs, mask.row_inputs))),
-            self.program.past_in(rows) or [],
+            [first_rows(x, tape.count) for x in self.program.past_in(rows) or ()],
         )
 
         def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar, PyTree]) -> PyTree:

@@ -77,7 +77,7 @@ def test_a_stiff_equation_takes_long_steps(solver):
     ids=lambda x: name_of(x) or "",
 )
 def test_orders(solver, order):
-    """The solution is an exponential. The delays are longer and shorter than a step, and no multiples of it."""
+    """The solution is an exponential. Of the delays that are longer than a step, one is at times a multiple of it."""
     scale = 1.0 if order < 6 else 3.0
 
     @jax.jit
@@ -91,7 +91,7 @@ def test_orders(solver, order):
 
     if isinstance(getattr(solver, "root_finder", None), ode.VeryChord):
         solver = type(solver)(root_finder=ode.VeryChord(1e-13, 1e-13), root_find_max_steps=50)
-    counts = np.array([7, 8, 9, 11, 13, 16, 19, 23]) * (1 if order > 5 else 2 if order > 3 else 8)
+    counts = np.array([7, 8, 10, 13, 16, 19, 23, 29]) * (1 if order > 5 else 2 if order > 3 else 8)
     for delays in (np.linspace(0.6, 0.9, 7), np.linspace(0.001, 0.004, 3)):
         errors = [np.linalg.norm([error(2 / n, delay) for delay in delays]) for n in counts]
         assert -np.polyfit(np.log(counts), np.log(errors), 1)[0] > order - 0.4, errors
