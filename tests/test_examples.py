@@ -96,6 +96,13 @@ def test_lyapunov_exponents_sum_to_the_divergence():
     np.testing.assert_allclose(total, -(10 + 1 + 8 / 3), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_learn_delay_recovers_the_truth():
+    fitted, true = np.array(re.findall(r"fitted (\S+), true (\S+)", run_example("learn_delay")), float).T
+    assert len(fitted) == 2
+    np.testing.assert_allclose(fitted, true, rtol=0.01)
+
+
 def test_every_example_is_run():
     assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
         re.findall(r'example\("(\w+)"', Path(__file__).read_text())

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from .._core.flow import when
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
 from .batch import Batch
@@ -65,7 +66,7 @@ class _Revolve:
 
     def sweep(self, tape: Tape, visit: Visit, init: Any) -> Any:
         def previous(carry: tuple[_Stack, Any]) -> tuple[_Stack, Any]:
-            stack = self._refill(carry[0])
+            stack = when(self._has_gap(carry[0]) if self.plan.is_heavy else True, self._refill, carry[0])
             position = stack.end - 1
             state, decision = load(self.program, self.plan, stack.tape, self._slot(stack, stack.top), position)
             return stack._replace(top=stack.top - 1, end=position), visit(state, decision, carry[1])
@@ -85,11 +86,14 @@ class _Revolve:
     def _slot(self, stack: _Stack, level: Scalar) -> Scalar:
         return jnp.where(level < self.plan.slots, slot_of(self.plan, level * stack.tape.stride), self.plan.scratch)
 
+    def _has_gap(self, stack: _Stack) -> Scalar:
+        return read_row(stack.positions, stack.top) < stack.end - 1
+
     def _refill(self, stack: _Stack) -> _Stack:
         """Run on from the top checkpoint, so that the top level holds the last step not yet visited."""
         slot, start = self._slot(stack, stack.top), read_row(stack.positions, stack.top)
         state, control = read_state(self.program, stack.tape, slot), read_control(self.program, stack.tape, slot)
-        has_gap = start < stack.end - 1
+        has_gap = self._has_gap(stack)
 
         def unfinished(refill: _Refill) -> Scalar:
             more = has_gap & (refill.position < stack.end)
@@ -104,15 +108,16 @@ class _Revolve:
     def _refill_step(self, refill: _Refill) -> _Refill:
         stack, level, mark, position = refill[:4]
         state, control, decision, moved = self._take_step(refill)
-        slot = jnp.where(moved, self._slot(stack, level), self.plan.scratch + 1)
-        tape = store(self.plan, stack.tape, slot, refill.state, refill.control, decision)
-        positions = write_row(stack.positions, jnp.where(moved, level, self.plan.slots), position)
-        stack = _Stack(tape, positions, jnp.where(moved, level, stack.top), stack.end)
-
         reached = moved & (position == mark) & (level < self.plan.slots)
         free = self.plan.slots - 1 - level
-        remaining = jnp.where(reached & (free > 0), jnp.minimum(stack.end, tape.count) - position, 0)
+        remaining = jnp.where(reached & (free > 0), jnp.minimum(stack.end, stack.tape.count) - position, 0)
         mark = jnp.where(reached, position + self._gap(remaining, free), mark)
+
+        slot = jnp.where(moved, self._slot(stack, level), self.plan.scratch + 1)
+        is_start = reached & ((mark > position + 1) | (free == 0))
+        tape = store(self.plan, stack.tape, slot, refill.state, refill.control, decision, is_start)
+        positions = write_row(stack.positions, jnp.where(moved, level, self.plan.slots), position)
+        stack = _Stack(tape, positions, jnp.where(moved, level, stack.top), stack.end)
         level, position = (x + flag.astype(x.dtype) for x, flag in ((level, reached), (position, moved)))
         return _Refill(stack, level, mark, position, state, control)
 

@@ -16,11 +16,13 @@ from jax import lax
 
 from .._core.avals import stacked, zeros_of
 from .._core.closure import closure_convert
+from .._core.flow import when
 from .._core.layout import Layout
 from .._core.memory import available_memory
 from .._core.platform import default_platform
 from .._core.trees import cast, nbytes, read_row, write_row
 from .._core.types import Packed, PyTree, Scalar
+from .._native.choice import may_be_native
 from .._native.hints import first_rows, unset
 from .program import Decision, Program
 
@@ -30,6 +32,9 @@ MAX_DEFAULT_SLOTS = 4096
 # The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
 ASSUMED_STEPS = 4096
 LOG_BYTES = 2**20
+# A control is heavy from this size, as one that holds factors is. Deciding again is then dear, so a log may be so
+# many times the size of the tape: a kernel touches only the rows that it uses.
+_HEAVY_BYTES, _LONGER_LOG = 2**14, 8
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,13 @@ class Plan:
         complete: Whether that is every state that the loop can reach.
         log: The length of the log of all decisions. `None` if that would be too long: each checkpoint then
             holds its own decision and the control, from which the later ones are made again.
+        is_heavy: Whether that control is so large that it is copied only if a later step will start from it.
     """
 
     slots: int
     complete: bool
     log: int | None
+    is_heavy: bool = False
 
     @property
     def scratch(self) -> int:
@@ -68,9 +75,14 @@ def make_plan(program: Program, members: int = 1) -> Plan:
     if bound is not None and slots >= bound:
         return Plan(bound, complete=True, log=bound)
     # Without a log, each checkpoint also holds the control, which can be as large as a Jacobian.
-    unlogged_bytes = slots * (state_bytes + members * nbytes(program.avals.control))
-    logged = bound and (limits.rows_follow_steps or bound * decision_bytes <= max(LOG_BYTES, unlogged_bytes))
-    return Plan(slots | 1, complete=False, log=bound if logged else None)
+    control_bytes = members * nbytes(program.avals.control)
+    is_heavy = program.decides and control_bytes >= max(members * _HEAVY_BYTES, 2 * state_bytes)
+    room: float = max(LOG_BYTES, slots * (state_bytes + control_bytes))
+    if is_heavy and members == 1 and may_be_native():
+        room = max(room, min(_LONGER_LOG * room, room_for_tape()))
+    if bound and (limits.rows_follow_steps or bound * decision_bytes <= room):
+        return Plan(slots | 1, complete=False, log=bound)
+    return Plan(slots | 1, complete=False, log=None, is_heavy=is_heavy)
 
 
 def room_for_tape() -> float:
@@ -156,18 +168,25 @@ def empty_tape(program: Program, plan: Plan) -> Tape:
 
 def writable(plan: Plan, tape: Tape) -> Tape:
     """For a sweep that may fill in checkpoints. It writes no log."""
-    states, controls, decisions = jax.tree.map(lambda x: first_rows(x, tape.count), tape.buffers[:3])
+    states, decisions = jax.tree.map(lambda x: first_rows(x, tape.count), (tape.states, tape.decisions))
+    starts = jnp.minimum(tape.count, 1) if plan.is_heavy else tape.count
+    controls = jax.tree.map(lambda x: first_rows(x, starts), tape.controls)
     buffers = states, controls, tape.decisions if plan.log else decisions, tape.past
     return tape if plan.complete else tape.with_buffers(buffers)
 
 
-def store(plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None) -> Tape:
-    """Write a checkpoint: the carry before a step and, if there is no log, the step's decision."""
+def store(
+    plan: Plan, tape: Tape, slot: Scalar, state: PyTree, control: PyTree, decision: Decision | None, is_start: Scalar
+) -> Tape:
+    """Write a checkpoint: the carry before a step and, if there is no log, the step's decision.
+
+    It `is_start` if the sweep may run on from it.
+    """
     tape = tape._replace(states=write_row(tape.states, slot, _packed(state)))
     if plan.log is not None:
         return tape
-    controls, decisions = write_row((tape.controls, tape.decisions), slot, (_packed(control), _packed(decision)))
-    return tape._replace(controls=controls, decisions=decisions)
+    controls = when(is_start if plan.is_heavy else True, lambda x: write_row(x, slot, _packed(control)), tape.controls)
+    return tape._replace(controls=controls, decisions=write_row(tape.decisions, slot, _packed(decision)))
 
 
 def load(program: Program, plan: Plan, tape: Tape, slot: Scalar, position: Scalar) -> tuple[PyTree, Decision]:
@@ -185,7 +204,7 @@ def record_step(plan: Plan, tape: Tape, state: PyTree, control: PyTree, decision
     if not plan.complete:
         stride = jnp.where(moved & (position == plan.slots * stride), 2 * stride, stride)
         slot = jnp.where(moved & (position & (stride - 1) == 0), slot_of(plan, position), plan.scratch)
-    tape = store(plan, tape, slot, state, control, decision)
+    tape = store(plan, tape, slot, state, control, decision, position == 0)
     if plan.log is not None:
         tape = tape._replace(decisions=write_row(tape.decisions, position, _packed(decision)))
     return tape._replace(count=position + moved.astype(position.dtype), stride=stride)

@@ -67,8 +67,11 @@ def test_a_jump_of_the_field_comes_back():
 
 @slow
 def test_a_history_with_a_jump():
-    history = lambda t, args: jnp.where(t < -0.25, 0.0, 1.0)  # noqa: E731
-    close(solve(term(history=history), 0, 1, 1.0).ys[0], 0.75)
+    def final(delay, onset):
+        return solve(term([delay], lambda t, args: jnp.where(t < onset, 0.0, 1.0)), 0, 0.9, 1.0).ys[0]
+
+    value, gradient = jax.value_and_grad(final, (0, 1))(1.0, -0.25)
+    close((value, *gradient), (0.85, 1, 1))
 
 
 @slow

@@ -313,3 +313,11 @@ def test_a_mass_matrix_that_could_not_be_dense():
     close(result.y[:, 0], solution(1.0), 1e-4)
     with pytest.raises(ValueError, match=r"dense `mass_matrix`.*stays sparse only if"):
         ode.ODETerm(field, mass_matrix=1j * mass)
+
+
+@slow
+@pytest.mark.parametrize("checkpoints", [None, 11])
+def test_a_gradient_with_no_limit_on_its_steps(checkpoints, reference):
+    options = {"max_steps": None, "adjoint": ode.RecursiveCheckpointAdjoint(checkpoints)}
+    found = jax.grad(lambda rates: loss_of(states(ode.BDF(), rates, **options)))(MODEL.rates)
+    close(found @ DIRECTION, reference[1], 1e-4)
