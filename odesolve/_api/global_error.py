@@ -22,16 +22,19 @@ from .._core.types import PyTree, Scalar
 from .._driver.problem import Outcome, Problem, Resume
 from .._driver.saveat import SubSaveAt, is_sub
 from .._solvers.base import AbstractSolver
+from .._solvers.stiff.methods import is_stiff
 from .._terms.base import brownian_paths
 from .._terms.delay import with_past
 
 # The second solve may take so many times `max_steps`. Its `rtol` stays above so many floats, if it can.
 MORE_STEPS, _FLOATS = 4, 8
+_STIFF_ORDER = 4
 
 
 def gain(solver: AbstractSolver, terms: PyTree) -> float:
-    """How many times smaller the second solve's error is."""
-    return 2.0 ** (solver.order(with_past(terms)) or 1)
+    """How many times smaller the second solve's error is. On a stiff problem, a high order is seldom reached."""
+    order = solver.order(with_past(terms)) or 1
+    return 2.0 ** (min(order, _STIFF_ORDER) if is_stiff(solver) else order)
 
 
 def tighter_rtol(rtol: Any, gain: float, eps: float, xp: Any = jnp) -> Any:

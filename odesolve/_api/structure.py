@@ -21,7 +21,7 @@ from .._driver.problem import Problem
 from .._linalg.choice import LARGEST_ALWAYS_DENSE
 from .._linalg.mass import SparseMass, sparse_mass
 from .._linalg.products import is_mostly_zero
-from .._solvers.stiff.methods import AbstractBuiltInStiff
+from .._solvers.stiff.methods import is_stiff
 from .._terms.base import ODETerm
 from .._terms.sparsity import WithMass, given_sparsity, pattern_of_mass
 
@@ -126,7 +126,7 @@ def _is_ode_term(x: Any) -> bool:
 
 def with_structure_fixed(problem: Problem) -> Problem:
     """For the cache of compiled solves. `with_arrays_back` undoes it, once tracing has begun."""
-    if AbstractBuiltInStiff not in type(problem.solver).__mro__:
+    if not is_stiff(problem.solver):
         return problem
     if (size := sum([x.size for x in jax.tree.leaves(problem.y0)])) <= LARGEST_ALWAYS_DENSE:
         return problem

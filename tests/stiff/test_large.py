@@ -104,10 +104,11 @@ def forms(model):
 
 @pytest.mark.skipif(not may_be_native(), reason="Elsewhere the product stays dense.")
 @pytest.mark.parametrize("form", forms(MODEL))
-def test_no_dense_matrix_is_formed(form):
+@each(ode.BDF(), ode.Kvaerno3(), quick=["BDF"])
+def test_no_dense_matrix_is_formed(form, solver):
     model = network(600, "local")
     field, args = forms(model)[form]
-    size = largest_array(lambda y0: solve(field, 0, 1, y0, args, solver=ode.BDF()).ys, model.y0)
+    size = largest_array(lambda y0: solve(field, 0, 1, y0, args, solver=solver).ys, model.y0)
     assert size < 600**2 / 4
 
 

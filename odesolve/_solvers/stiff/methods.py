@@ -14,7 +14,7 @@ from ..._core.types import PyTree, Scalar
 from ..._linalg.lineax import is_iterative
 from ..._terms.base import AbstractTerm
 from ..._terms.equation import Equation
-from ..base import AbstractAdaptiveSolver
+from ..base import AbstractAdaptiveSolver, AbstractImplicitSolver, AbstractSolver
 from ..by_hand import bind_by_hand
 from ..method import Accuracy, Method
 from .base import PolynomialInterpolation
@@ -73,6 +73,12 @@ class AbstractBuiltInStiff(AbstractAdaptiveSolver):
 
     def func(self, terms: PyTree, t0: Scalar, y0: PyTree, args: PyTree) -> PyTree:
         return terms.vf(t0, y0, args)
+
+
+def is_stiff(solver: AbstractSolver) -> bool:
+    """It is asked on every call, and `isinstance` of a solver is slow."""
+    kinds = type(solver).__mro__
+    return AbstractBuiltInStiff in kinds or AbstractImplicitSolver in kinds
 
 
 class _AbstractPolynomial(AbstractBuiltInStiff, WithLinearAlgebra):
