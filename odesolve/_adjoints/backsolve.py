@@ -113,7 +113,7 @@ class BacksolveAdjoint(AbstractBuiltInAdjoint):
 def _with_caveat(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
     """The adjoint equation has no term for a switch that moves."""
     equation = Equation(problem.terms, problem.args, 1, problem.t0, y0)
-    if not problem.locates_switches or (found := survey(equation, problem.solver.func, None)) is None:
+    if not problem.locates_switches or (found := survey(equation, problem.solver.func)) is None:
         return ys
     sites = [*found.sites.located, *found.sites.others]
     return found.with_caveat(ys, sites, "by `BacksolveAdjoint`", "Use the default adjoint")

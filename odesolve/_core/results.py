@@ -39,8 +39,8 @@ with warnings.catch_warnings():
         internal_error = "An internal error occurred. Please report it."
         step_size_collapsed = (
             "The step size collapsed until it no longer changed `t`: the solution blows up here, the vector field is "
-            "NaN or singular, or the step is too small for the floating-point precision. Check the field near this "
-            "time, or use float64."
+            "NaN or singular (or a history or an integrand is), or the step is too small for the floating-point "
+            "precision. Check the field near this time, or use float64."
         )
         nonfinite_time = "`t0` must be finite and `t1` must not be NaN."
         invalid_t1 = "`t1` is infinite with no `max_steps` and no `event`, so the solve would never end."

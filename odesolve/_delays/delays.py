@@ -7,29 +7,33 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._control.controller import Error
 from .._core.flow import branch, repeat, when
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.times import eps
 from .._core.trees import cast, read_row, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .._events.conditions import End
-from .._events.crossings import first_index, narrowed
+from .._events.crossings import first_index, narrowed, search, signs_at
 from .._events.switches.field import moving_root
 from .._solvers.method import Accuracy, Interval, Method, Point, Trial
-from .._terms.delay import delays_at
-from .lookup import HISTORY, OPEN, SMOOTH, Lookup, Pieces, Row, View, constant_row
+from .lookup import HISTORY, OPEN, SMOOTH, Lookup, Pieces, Row, View, constant_row, reached
 from .overlap import DelayMethod, row_of
 
 # Times that differ by so many floats are one time.
 _TIED = 8
 # A jump comes back at every sum of delays. With many delays, only the first so many sums end a step.
 _MOST_SUMS = 1000
-# A step is searched at these fractions. A delay may fall short of zero by this share of it, as a vanishing one does.
-_PROBES, _NEGLIGIBLE = np.array([0.25, 0.5, 0.75, 1]), 1e-3
+# The share of a step by which a vanishing delay may fall short of zero, and that of a delay below which a step is not
+# shortened for its roughness.
+_NEGLIGIBLE = 1e-3
+# A row is a sliver if it is shorter than this share of the one before, and spans few floats.
+_SLIVER = 0.01
 
 
 class Tracking(NamedTuple):
@@ -59,9 +63,14 @@ class Passage(NamedTuple):
 class NoDelays:
     past_avals: PyTree = None
     are_tracked, spare_steps = False, 0
+    function: Callable[[Array, PyTree], Array] | None = None  # The delays at `(t, y)`, if they vary.
 
-    def bound(self, method: Method, accuracy: Accuracy) -> Method:
+    def bound(self, method: Method, accuracy: Accuracy, function: Any) -> Method:
+        """`function` is its own, with the switches in it held."""
         return method
+
+    def widen(self, error: Error, step: Interval, y0: Packed, trial: Trial) -> Error:
+        return error
 
     def init(self) -> tuple[Tracking | None, Scalar]:
         """Also a `RESULTS` code."""
@@ -108,14 +117,16 @@ class Delays(NoDelays):
         """The method's interpolant `is_coarse` if its order is at least two below the method's."""
         self.lookup, self.past_avals, self._is_coarse = lookup, lookup.past_avals, is_coarse
         self._depth = _depth(order, lookup.size)
+        self.function = lookup.delays if lookup.varies else None
         self.capacity = len(lookup.view.past.order)
         self.spare_steps = self.capacity - max_steps
 
-    def bound(self, method: Method, accuracy: Accuracy) -> Method:
+    def bound(self, method: Method, accuracy: Accuracy, function: Any) -> Method:
         """An adaptive stiff method controls the error of its interpolant."""
         resamples = self._is_coarse and not (method.is_stiff and accuracy.tolerances is not None)
         bound = DelayMethod(method, self.lookup, accuracy, resamples)
-        self._dense = bound.dense
+        self._dense, self._is_adaptive = bound.dense, accuracy.tolerances is not None
+        self._delays = function or self.lookup.delays
         return bound
 
     def init(self) -> tuple[Tracking, Scalar]:
@@ -131,8 +142,16 @@ class Delays(NoDelays):
         return self.lookup.within(row_of(step, trial.stages.coefficients), fn)
 
     def row(self, tracking: Tracking, step: Interval, trial: Trial, t_next: Array) -> Row:
+        """The slope of a sliver is noise. It continues the row before it or, if it begins a piece, is passed over."""
         row = row_of(step, trial.stages.coefficients, tracking.order)
-        return row._replace(times=jnp.stack([step.t0, t_next, row.times[2]]))
+        last = jax.tree.map(lambda x: x[0], self.lookup.view.rows(tracking.pieces.count[None] - 1))
+        length, follows_sliver = row.times[2], last.times[1] == -np.inf
+        is_short = (length <= _SLIVER * last.times[2]) | follows_sliver
+        is_sliver = is_short & (length <= 4 * eps(length) ** 0.5 * abs(step.t0))
+        continues = is_sliver & (tracking.order == SMOOTH) & ~follows_sliver
+        span, coefficients = select(continues, (last.times[2:], last.coefficients), (row.times[2:], row.coefficients))
+        ends = jnp.stack([step.t0, jnp.where(is_sliver & ~continues, -np.inf, t_next)])
+        return row._replace(times=jnp.concatenate([ends, span]), coefficients=coefficients)
 
     def _edges(self) -> tuple[Array, Array]:
         """When each delay's piece begins and ends."""
@@ -141,12 +160,17 @@ class Delays(NoDelays):
         return jnp.where(first == HISTORY, -np.inf, low), jnp.where(stop == OPEN, np.inf, high)
 
     def _times(self, t: Array, y: Packed) -> Array:
-        return self.lookup.times(t, self.lookup.flat.layout.unpack(y))
+        return reached(t, self._delays(t, self.lookup.flat.layout.unpack(y)))
 
     def _margins(self, t: Array, y: Packed) -> Array:
-        """How far each delay's time lies inside its piece."""
-        times, (low, high) = self._times(t, y), self._edges()
-        return jnp.where(times - low < high - times, times - low, high - times)
+        """How far each delay's time lies from the two ends of its piece. An edge belongs to the later piece."""
+        times, (low, high), rounding = self._times(t, y), self._edges(), self._rounding(t, y)
+        margins, least = (
+            jnp.stack([times - low + 2 * rounding, high - times - rounding / 2]),
+            jnp.finfo(t.dtype).tiny ** 0.9,
+        )
+        margins = jnp.where(margins == 0, np.array([[least], [-least]], t.dtype), margins)
+        return jnp.where(margins < np.inf, margins, 1)
 
     def _rounding(self, t: Array, y: Packed) -> Array:
         return _TIED * eps(t) * (abs(t) + jnp.minimum(abs(self._times(t, y)), abs(self._edges()[1])))
@@ -159,7 +183,7 @@ class Delays(NoDelays):
         """A crossing that is as good as at the step's end is left to an empty step, or to `after`."""
         t, rounding = step.t0, self._rounding(step.t0, y0)
         if self.lookup.varies:
-            index, end = first_index(self._margins(t, y0) < -rounding), t
+            index, end = first_index(jnp.any(self._margins(t, y0) < 0, 0)), t
         else:
             due = self._due()
             is_sooner = (due < step.t1 - rounding - _TIED * eps(t) * abs(step.t1)) | (due <= t + rounding)
@@ -175,6 +199,19 @@ class Delays(NoDelays):
         interpolant = self._dense.interpolant(step, y0, trial.stages)
         return lambda t: list(self._dense.evaluate(step, interpolant, t))
 
+    def widen(self, error: Error, step: Interval, y0: Packed, trial: Trial) -> Error:
+        """Within a piece, nothing else would make the steps follow a delay that swings out of it and back."""
+        if not (self.lookup.varies and self._is_adaptive):
+            return error
+        path, h, rounding = self._path(step, y0, trial), step.t1 - step.t0, self._rounding(step.t0, y0)
+        x = lax.map(lambda t: self._margins(t, path(t)), step.t0 + h * np.linspace(0, 1, 5, dtype=h.dtype))
+        roughness = abs(x[0] + x[4] - 4 * (x[1] + x[3]) + 6 * x[2]) / (jnp.max(abs(x), 0) + 100 * rounding[None])
+        is_long = h > _NEGLIGIBLE * (step.t0 - self._times(step.t0, y0)) + 1000 * rounding
+        size = stop_gradient(
+            cast(10 * jnp.max(jnp.where(is_long[None] & (roughness > 0), roughness, 0)), error.size.dtype)
+        )
+        return Error(jnp.maximum(error.size, size), (size > error.size) | error.is_foreign)
+
     def locate(
         self, step: Interval, y0: Packed, trial: Trial, due: Crossing, end: End, wanted: Scalar
     ) -> tuple[Any, End]:
@@ -185,17 +222,19 @@ class Delays(NoDelays):
         def time(theta: Array) -> Array:
             return jnp.where(theta >= 1, end[0], step.t0 + theta * length)
 
-        def least(theta: Array) -> Array:
-            return jnp.min(self._margins(time(theta), path(time(theta))))
+        def margins(theta: Array) -> Array:
+            return self._margins(time(theta), path(time(theta))).ravel()
 
-        def found(_: PyTree) -> tuple[Crossing, tuple[Array, Any]]:
-            high, precision = read_row(probes, beyond), eps(length) * jnp.maximum(abs(end[0]) / length, 1)
-            t = time(narrowed(least, high - probes[0], high, precision))
-            return Crossing(lax.argmin(self._margins(t, path(t)), 0, np.int32), t, jnp.array(True)), (t, path(t))
+        def refined(_: PyTree) -> tuple[Crossing, tuple[Array, Any]]:
+            low, flags = jnp.maximum(found.theta - found.width, 0), found.signs.values < 0
+            theta = narrowed(lambda x: jnp.min(jnp.where(flags, margins(x), np.inf)), low, found.theta, precision)
+            index = lax.argmin(margins(theta), 0, np.int32) % self.lookup.size
+            return Crossing(index, time(theta), jnp.array(True)), (time(theta), path(time(theta)))
 
-        probes = cast(_PROBES, length.dtype)
-        beyond = first_index(lax.map(least, probes) < 0)
-        return when(wanted & (beyond >= 0) & (length > 0), found, (due, (end[0], list(end[1]))))
+        precision = jnp.maximum(eps(length) * abs(end[0]) / length, eps(length) ** 0.85)
+        signs = signs_at(abs(self._margins(step.t0, y0).ravel()))
+        found = search(margins, signs, np.zeros(0), precision, wanted & (length > 0), brackets=True)
+        return when(found.index >= 0, refined, (due, (end[0], list(end[1]))))
 
     def _next_edge(self, start: Array, ways: Array) -> Array:
         """The nearest rows beyond `start` that begin with a discontinuity. At a way of 0 it stays."""
@@ -251,7 +290,7 @@ class Delays(NoDelays):
     def _code(self, step: Interval, end: End, tracking: Tracking, accepted: Scalar) -> Scalar:
         lookup, code = self.lookup, SUCCESS
         if lookup.varies:
-            delays = delays_at(lookup.term, end[0], lookup.flat.layout.unpack(end[1]), lookup.args)
+            delays = self._delays(end[0], lookup.flat.layout.unpack(end[1]))
             is_valid = jnp.all(delays >= -_NEGLIGIBLE * (step.t1 - step.t0) - self._rounding(*end))
             code = first_failure(code, accepted & ~is_valid, RESULTS.invalid_delays)
         return first_failure(code, tracking.pieces.count >= self.capacity, RESULTS.past_too_long)

@@ -19,7 +19,7 @@ from .._core.flow import branch, repeat
 from .._core.jaxprs import CONTINUOUS
 from .._core.materialise import materialise
 from .._core.times import beside
-from .._core.trees import cast, horner, stop_gradient
+from .._core.trees import cast, horner, stop_gradient, with_tangent_of
 from .._core.types import PyTree, Scalar
 from .._native.hints import unset
 from .._terms.delay import DelayTerm, delays_at, history_at
@@ -34,7 +34,9 @@ _CONTINUATION = 5, -10, 10, -5, 1
 class Row(NamedTuple):
     """A step of the past, or the stack of them all."""
 
-    times: Array  # Its start, where the solve went on from it, and the length that its polynomial spans.
+    # Its start; where the solve went on from it, or −∞ if lookups pass it over; and the length and the start of the
+    # span of its polynomial.
+    times: Array
     order: Array  # Of the lowest derivative that jumps at its start, or `SMOOTH`.
     coefficients: Array
     shadow: Array  # The same for the tangent that stands in for the true one, in a solve that is differentiated.
@@ -71,17 +73,28 @@ class View(NamedTuple):
         (view, times), (_, first, stop, cursor) = stop_gradient((self, times)), self.pieces
         last = jnp.minimum(stop - 1, self.pieces.count)
 
-        def way(places: Array) -> Array:
+        def way(places: Array, before: Scalar) -> Array:
+            """It never turns back, as it would from behind a row that it passes over."""
             ends = view.rows(places).times
             is_later, is_earlier = (times >= ends[:, 1]) & (places < last), (times < ends[:, 0]) & (places > first)
-            return cast(is_later, np.int32) - cast(is_earlier, np.int32)
+            return jnp.where(is_later, np.int32(1), -cast(is_earlier & (before <= 0), np.int32))
 
-        return repeat(lambda x: jnp.any(x[1] != 0), lambda x: (x[0] + x[1], way(x[0] + x[1])), (cursor, way(cursor)))[0]
+        def walk(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            places, ways = carry[0] + carry[1], jnp.maximum(carry[1], carry[2])
+            return places, way(places, ways), ways
+
+        return repeat(lambda x: jnp.any(x[1] != 0), walk, (cursor, way(cursor, 0), jnp.zeros_like(cursor)))[0]
+
+
+def reached(t: Array, delays: Array) -> Array:
+    """The times that they reach. A delay that is negative or NaN ends the solve, and until then counts as 0."""
+    with jax.named_scope(CONTINUOUS):
+        return t - jnp.where(delays >= 0, delays, 0)
 
 
 def constant_row(t: Array, y: Array, degree: int, order: Scalar) -> Row:
     coefficients = jnp.pad(y[None], ((0, degree), (0, 0)))
-    return Row(jnp.stack([t, t, jnp.zeros_like(t)]), jnp.asarray(order), coefficients, jnp.zeros_like(coefficients))
+    return Row(jnp.stack([t, t, jnp.zeros_like(t), t]), jnp.asarray(order), coefficients, jnp.zeros_like(coefficients))
 
 
 class Lookup:
@@ -110,11 +123,8 @@ class Lookup:
     def within(self, current: Row, fn: Callable[[], PyTree]) -> PyTree:
         return rebound(fn, self.view.current, current)
 
-    def times(self, t: Array, y: PyTree) -> Array:
-        """Those that the delays reach. A delay that is negative or NaN ends the solve, and until then counts as 0."""
-        delays = delays_at(self.term, t, y, self.args)
-        with jax.named_scope(CONTINUOUS):
-            return t - jnp.where(delays >= 0, delays, 0)
+    def delays(self, t: Array, y: PyTree) -> Array:
+        return delays_at(self.term, t, y, self.args)
 
     def _from_history(self, times: Array, like: PyTree) -> Array:
         """It is asked only for times before `t0`."""
@@ -126,7 +136,7 @@ class Lookup:
             with jax.named_scope(CONTINUOUS):
                 known, last = stop_gradient(times), beside(self.t0, -1)
                 shown = jnp.minimum(known, last) - multiple * jnp.where(is_history, jnp.maximum(known - last, 0), 0)
-            return jax.vmap(history)((times - known) + shown)
+            return jax.vmap(history)(with_tangent_of(times, shown))
 
         is_history = self.view.pieces.first == HISTORY
         first = values(0)
@@ -137,20 +147,20 @@ class Lookup:
         view, places = self.view, self.view.places(times)
         if not self._overshoots:
             return places
-        _, end, length = view.rows(places).times.T
+        _, end, length, _ = view.rows(places).times.T
         is_far = (times - end > length) & (places > view.pieces.first) & (places < view.pieces.count)
         return places - cast(is_far & (view.rows(places - 1).times[:, 2] > length), np.int32)
 
     def _from_rows(self, times: Array) -> Array:
         """Far beyond a short row, its polynomial would be rounding noise."""
         rows = self.view.rows(self._places(times))
-        (start, _, length), coefficients = rows.times.T, rows.coefficients
+        (*_, length, start), coefficients = rows.times.T, rows.coefficients
         x, reach = 2 * (times - start) / jnp.where(length > 0, length, 1) - 1, 1 + self.flat.eps ** (-0.4 / self.degree)
         x = cast(jnp.where(length > 0, jnp.clip(x, -reach, reach), -1), coefficients.dtype)
         return horner(list(jnp.moveaxis(coefficients, 1, 0)), x[:, None])
 
     def __call__(self, t: Array, y: PyTree) -> PyTree:
-        times = self.times(cast(t, self.t0.dtype), y)
+        times = reached(t := cast(t, self.t0.dtype), self.delays(t, y))
         with jax.named_scope(CONTINUOUS):
             stored, is_history = self._from_rows(times), self.view.pieces.first == HISTORY
 

@@ -23,7 +23,7 @@ from .._linalg.implicit import linear_solve, oriented, root_of
 from .._loop.build import strong
 from .._paths.sampled import fitted, samples_of, value_at
 from .._solvers.method import EVALUATIONS, Accuracy, Dense, Interval, Method, Trial, Work, total
-from .lookup import OPEN, Lookup, Row, constant_row
+from .lookup import OPEN, Lookup, Row, constant_row, reached
 
 # The most repeats, if a step can be rejected and if it cannot; and those of a derivative's linear system.
 _MOST_REPEATS, _MOST_FORCED_REPEATS, _MOST_LINEAR_REPEATS = 10, 100, 200
@@ -73,7 +73,7 @@ class _DelayDense(Dense):
 
 
 def row_of(step: Interval, coefficients: Array, order: Scalar = np.int32(0)) -> Row:
-    times = jnp.stack([step.t0, step.t1, step.t1 - step.t0])
+    times = jnp.stack([step.t0, step.t1, step.t1 - step.t0, step.t0])
     return Row(times, jnp.asarray(order), coefficients, jnp.zeros_like(coefficients))
 
 
@@ -162,7 +162,7 @@ class DelayMethod(Method):
     def _first_guess(self, step: Interval, y0: Packed) -> Array:
         view, y = self.lookup.view, self.flat.ravel(y0)
         last = jax.tree.map(lambda x: x[0], view.rows(view.pieces.count[None] - 1))
-        (start, _, length), h = last.times, step.t1 - step.t0
+        (*_, length, start), h = last.times, step.t1 - step.t0
         thetas = (step.t0 - start + h * cast(self.samples.fractions, h.dtype)) / length
         onward = fitted(self.samples.through, jax.vmap(functools.partial(value_at, last.coefficients))(thetas))
         is_smooth = (view.pieces.count > 0) & (h < _LONGEST_GUESS * length) & jnp.logical_not(step.after_jump)
@@ -171,10 +171,11 @@ class DelayMethod(Method):
     def _overlaps(self, step: Interval, coefficients: Array) -> Scalar:
         h = step.t1 - step.t0
 
-        def reached(theta: Array) -> Array:
-            return self.lookup.times(step.t0 + theta * h, self.flat.unravel_tree(value_at(coefficients, theta)))
+        def read(theta: Array) -> Array:
+            t = step.t0 + theta * h
+            return reached(t, self.lookup.delays(t, self.flat.unravel_tree(value_at(coefficients, theta))))
 
-        times = jax.vmap(reached)(cast(self.samples.fractions[0 if self.lookup.varies else -1 :], h.dtype))
+        times = jax.vmap(read)(cast(self.samples.fractions[0 if self.lookup.varies else -1 :], h.dtype))
         return jnp.any((self.lookup.view.pieces.stop == OPEN)[None] & (times + _OVERSHOOT * h >= step.t0))
 
     def _change(self, y0: Packed, trial: Trial, guess: Array) -> Array:

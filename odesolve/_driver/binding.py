@@ -1,7 +1,7 @@
 """The equation that is stepped: a problem's terms, clipped for `nonnegative` and with their switches held."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +35,7 @@ class Bound(NamedTuple):
     field: SwitchedField | None  # If any switch is located.
     hold: Hold | None
     integrand: Integrand | None
+    delays: Any  # A function of `(t, y)`, if they vary.
 
     @property
     def is_watched(self) -> bool:
@@ -65,7 +66,7 @@ def _obstacle(problem: Problem) -> tuple[str, str] | None:
     return None if is_term(problem.terms) else ("in a pytree of terms", f"Use one `ODETerm`, or {_SMOOTH}")
 
 
-def bind_equation(problem: Problem, direction: Scalar, times: Times) -> Bound:
+def bind_equation(problem: Problem, direction: Scalar, times: Times, delays: Any) -> Bound:
     def traced(terms: PyTree, clipping: Clipping | None) -> Equation:
         equation = Equation(terms, problem.args, direction, times.t0, problem.y0, clipping=clipping)
         equation.trace_field()
@@ -76,15 +77,15 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times) -> Bound:
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
     integrand = problem.saveat.integrand and as_integrand(problem.saveat.integrand, problem.args, clipping)
-    found = survey(equation, problem.solver.func, integrand) if problem.locates_switches else None
+    found = survey(equation, problem.solver.func, [integrand, delays]) if problem.locates_switches else None
     if found is not None and found.sites.crowded_out and not _obstacle(problem):
         warnings.warn(_CROWDED, stacklevel=1)
     if found is None or not found.sites.located or _obstacle(problem):
-        return Bound(equation, clipping, found, None, None, integrand)
+        return Bound(equation, clipping, found, None, None, integrand, delays)
     field = SwitchedField(found.function, found.constants, found.sites.located)
     hold = released(field, times.t0)
-    integrand = integrand and held_field(equation, field, hold, -1)
-    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand)
+    integrand, delays = (fn and held_field(equation, field, hold, i) for i, fn in ((-2, integrand), (-1, delays)))
+    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand, delays)
 
 
 def _floors(problem: Problem, equation: Equation, times: Times) -> PyTree:

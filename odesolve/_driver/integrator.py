@@ -69,14 +69,14 @@ class Integrator:
         direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
         ends: Any = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
         self.times = times = Times(*ends, problem.direction is None)  # type: ignore[call-arg]
-        self._bound = bound = bind_equation(problem, direction, times)
+        self._bound = bound = bind_equation(problem, direction, times, delays.function)
         equation, public, is_watched = bound.equation, problem.controller.wrap(direction), bound.is_watched
 
         controller = bind_controller(public, problem.solver, equation, times)
         is_searched = locates_roots(problem.event) or is_watched or delays.are_tracked
         accuracy = controller.accuracy(interpolates(problem.saveat) or is_searched)
         accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps)
-        method = delays.bound(problem.solver._bind(equation, accuracy), accuracy)
+        method = delays.bound(problem.solver._bind(equation, accuracy), accuracy, bound.delays)
         integrals = NoIntegrals()
         if bound.integrand is not None:
             integrals = Integrals(bound.integrand, method, controller, problem.solver.order(problem.terms) or 1)

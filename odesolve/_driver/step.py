@@ -66,7 +66,7 @@ class Driver:
 
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.positivity.widen(self.controller.norm(start.y, trial), interval, start.y, trial, carry.balance)
-        error = self.integrals.widen(error, interval, quadrature)
+        error = self.integrals.widen(self.delays.widen(error, interval, start.y, trial), interval, quadrature)
         recalled = Recalled(attempt, self.method.aid(trial.cache, True), past)
         error, blame, shadow = self.sensitivity.widen(error, point, recalled, trial, carry)
 

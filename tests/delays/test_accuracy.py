@@ -92,7 +92,9 @@ def test_orders(solver, order):
     if isinstance(getattr(solver, "root_finder", None), ode.VeryChord):
         solver = type(solver)(root_finder=ode.VeryChord(1e-13, 1e-13), root_find_max_steps=50)
     counts = np.array([7, 8, 10, 13, 16, 19, 23, 29]) * (1 if order > 5 else 2 if order > 3 else 8)
-    for delays in (np.linspace(0.6, 0.9, 7), np.linspace(0.001, 0.004, 3)):
+    if isinstance(solver, ode.DOP853):  # Its error changes sign near ten steps.
+        counts += 22
+    for delays in (np.linspace(0.55, 0.95, 17), np.linspace(0.001, 0.004, 3)):
         errors = [np.linalg.norm([error(2 / n, delay) for delay in delays]) for n in counts]
         assert -np.polyfit(np.log(counts), np.log(errors), 1)[0] > order - 0.4, errors
 

@@ -141,3 +141,66 @@ def test_the_time_of_an_event():
     x = np.array([1.0, 0.8])
     close(found(x), exact(x))
     close(jax.grad(found)(x), jax.grad(exact)(x), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=slow)])
+def test_a_delay_that_is_a_multiple_of_a_constant_step(dtype):
+    def solved(x, dt0):
+        return final(x, t1=1.55, dt0=dt0, controller=ode.ConstantStepSize())
+
+    with jax.enable_x64(dtype == np.float64):
+        gradient = jax.jit(jax.grad(solved))
+        for delay, dt0, y0 in [(0.5, 0.1, 2), (0.5, 0.125, 2), (0.7, 0.1, 2), (0.3, 0.01, 2), (0.5, 0.1, 1)]:
+            x = np.array([1, delay, 1, y0], dtype)
+            close(
+                gradient(x, dt0),
+                jax.grad(lambda x: feedback_solution(*x, 1.55))(x),
+                1e-7 if dtype == np.float64 else 1e-3,
+            )
+
+
+@slow
+def test_a_delay_that_swings_quickly():
+    """y′ = −1 while the history is read, and otherwise it reads the line 2 − s at s = t − delay."""
+
+    def delay(t, mean):
+        return mean + 0.5 * jnp.sin(20 * t)
+
+    def solved(mean):
+        term = ode.DelayTerm(lambda t, y, past, _: -past[0], lambda t, y, _: [delay(t, mean)], lambda t, _: 1.0)
+        return solve(term, 0, 2.3, 2.0).ys[0]
+
+    def by_quadrature(mean, ts=np.linspace(0, 2.3, 4_000_001)):
+        s = ts[1:] - ts[1] / 2 - np.asarray(delay(ts[1:] - ts[1] / 2, mean))
+        return 2 - ts[1] * np.where(s < 0, 1, 2 - s).sum()
+
+    value, slope = jax.value_and_grad(solved)(1.7)
+    close(value, by_quadrature(1.7), 1e-5)
+    close(slope, (by_quadrature(1.701) - by_quadrature(1.699)) / 2e-3, 3e-3)
+
+
+@slow
+def test_the_time_at_which_a_delay_jumps():
+    """After the jump the field reads the history again."""
+
+    def solved(jump):
+        delays = lambda t, y, _: [jnp.where(t < jump, 0.5, 1.6)]  # noqa: E731
+        return solve(ode.DelayTerm(lambda t, y, past, _: -past[0], delays, lambda t, _: 1.0), 0, 1.5, 2.0).ys[0]
+
+    def exact(jump):
+        return 1.5 - 2 * (jump - 0.5) + (jump - 0.5) ** 2 / 2 - (1.5 - jump)
+
+    close(jax.value_and_grad(solved)(0.8), jax.value_and_grad(exact)(0.8))
+
+
+@slow
+def test_a_piecewise_constant_argument():
+    """y′ = −rate y(⌊t⌋), where y(0) is `y0` and not the history."""
+
+    def solved(rate):
+        term = ode.DelayTerm(
+            lambda t, y, past, _: -rate * past[0], lambda t, y, _: [t - jnp.floor(t)], lambda t, _: 0.0
+        )
+        return solve(term, 0, 3.5, 2.0).ys[0]
+
+    close(jax.value_and_grad(solved)(0.3), jax.value_and_grad(lambda rate: 2 * (1 - rate) ** 3 * (1 - rate / 2))(0.3))

@@ -148,3 +148,10 @@ def test_a_long_fixed_step_that_cannot_settle():
             dt0=1,
             controller=ode.ConstantStepSize(),
         )
+
+
+@slow
+@pytest.mark.filterwarnings("error")
+def test_a_history_that_jumps_at_the_start():
+    solution = solve(term(history=lambda t, args: jnp.where(t < 0, 0.0, 1.0)), 0, 2.5, 1.0)
+    close(solution.ys[0], feedback_solution(1.0, 1.0, 0.0, 1.0, 2.5))

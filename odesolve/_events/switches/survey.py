@@ -61,14 +61,14 @@ def can_be_held(term: Any) -> bool:
     return is_ode(term) or keeps(term, ControlTerm, "vf", "vf_prod")
 
 
-def survey(equation: Equation, func: Callable[..., PyTree], integrand: Callable[..., PyTree] | None) -> Survey | None:
+def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any] = ()) -> Survey | None:
     """`None` if there is no switch. `func` is the solver's, for terms that each see only a part of the state.
 
-    An `integrand` counts as one more field, the last.
+    The `others`, each a function of `(t, y)` or `None`, count as the last fields.
     """
     terms = undirect(equation.terms)[0]
     is_smooth = equation.as_written is not None and not any_jumps(equation.as_written.eqns)
-    if (is_smooth and integrand is None) or not (is_term(terms) or is_ode(terms)):
+    if (is_smooth and all(fn is None for fn in others)) or not (is_term(terms) or is_ode(terms)):
         return None
 
     def fields(t: Array, y: PyTree) -> PyTree:
@@ -77,7 +77,7 @@ def survey(equation: Equation, func: Callable[..., PyTree], integrand: Callable[
             found = [func(terms, t, y, args)]
         else:
             found = [x.vf(t, y, args) if can_be_held(x) else None for x in summands(terms)]
-        return split_arrays([*found, integrand and integrand(t, y)], is_numeric)
+        return split_arrays([*found, *(fn and fn(t, y) for fn in others)], is_numeric)
 
     function, constants = closure_convert(fields, equation.t0, equation.layout.unpack(equation.y0), hoist=False)
     if not any_jumps(function.jaxpr.eqns):
