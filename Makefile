@@ -26,7 +26,7 @@ test-core: $(READY)
 
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow" \
-		tests/adjoints tests/control tests/driver tests/events tests/solvers tests/stiff tests/stochastic
+		tests/adjoints tests/control tests/delays tests/driver tests/events tests/solvers tests/stiff tests/stochastic
 
 # Batches, as a GPU or a TPU runs them.
 test-lockstep: $(READY)

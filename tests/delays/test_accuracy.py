@@ -78,12 +78,13 @@ def test_a_stiff_equation_takes_long_steps(solver):
 )
 def test_orders(solver, order):
     """The solution is an exponential. Of the delays that are longer than a step, one is at times a multiple of it."""
-    scale = 1.0 if order < 6 else 3.0
+    # DOP853's error in a growing solution changes sign near ten steps, which hides its order until rounding does.
+    scale = 1.0 if order < 6 else -3.0 if isinstance(solver, ode.DOP853) else 3.0
 
     @jax.jit
     def error(h, delay):
         def field(t, y, past, _):
-            return scale * (jnp.exp(scale * delay) * past[0] + 2 * (jnp.exp(scale * t) - y))
+            return scale * jnp.exp(scale * delay) * past[0] + 2 * abs(scale) * (jnp.exp(scale * t) - y)
 
         term = ode.DelayTerm(field, delay[None], lambda t, _: jnp.exp(scale * t))
         options = {"solver": solver, "dt0": h, "controller": ode.ConstantStepSize()}
@@ -92,8 +93,6 @@ def test_orders(solver, order):
     if isinstance(getattr(solver, "root_finder", None), ode.VeryChord):
         solver = type(solver)(root_finder=ode.VeryChord(1e-13, 1e-13), root_find_max_steps=50)
     counts = np.array([7, 8, 10, 13, 16, 19, 23, 29]) * (1 if order > 5 else 2 if order > 3 else 8)
-    if isinstance(solver, ode.DOP853):  # Its error changes sign near ten steps.
-        counts += 22
     for delays in (np.linspace(0.55, 0.95, 17), np.linspace(0.001, 0.004, 3)):
         errors = [np.linalg.norm([error(2 / n, delay) for delay in delays]) for n in counts]
         assert -np.polyfit(np.log(counts), np.log(errors), 1)[0] > order - 0.4, errors
