@@ -13,19 +13,21 @@ from jax.extend.core import Jaxpr, Literal
 from .._core.jaxprs import CALLS, callee, opened, walk
 from .._core.norms import largest
 from .._core.random import scattered
+from .._core.times import eps
 from .._core.trees import any_nonzero, cast, pick, put, scale
 from .._core.types import Leaves
 
 Rate = Callable[[Leaves, Array, Leaves], Leaves]
 
 # So many points are probed, and so many if the field does not read the time.
-_PROBES, _AUTONOMOUS_PROBES = 16, 4
+_PROBES, _AUTONOMOUS_PROBES = 24, 8
 # An influence counts only if a few of them see it, and so not in the far tail of a pulse.
 _AGREEING, _COMPARABLE = 3, 1e-3
 _REACH = 10
 # A vector may mix units. The entries of a matrix, such as a network's weights, are best left in proportion, unless one
 # would then have less than this share of a say.
 _LEAST_SHARE = 0.03
+_ULPS = 1000  # An influence may lose so many to cancellation.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -33,7 +35,7 @@ def magnitude(x: Array) -> Array:
     """Each entry's own size. A zero has a sensitivity too, and takes the mean size of its array, or else 1."""
     size = jnp.where(jnp.isfinite(x), abs(x), 0)
     mean = jnp.mean(size) if x.size > 1 else size
-    return jnp.where(x == 0, jnp.where(mean > 0, mean, 1), size)
+    return jnp.where(x == 0, jnp.where(mean > 0, jnp.minimum(mean, 1), 1), size)
 
 
 def alternating(x: Array) -> Array:
@@ -63,7 +65,9 @@ class Probes:
         self, rate: Rate, params: Leaves, y0: Leaves, unit: Array, t0: Array, t1: Array, is_autonomous: bool
     ) -> None:
         def displaced(y: Array) -> Array:
-            return y + 0.1 * scattered(y, 2.3) * y + scale(0.1 * unit, cast(abs(scattered(y, 4.1)), y.dtype))
+            """A component that starts at zero may switch an influence on, or off. So half the probes leave it small."""
+            shifts = np.where(np.arange(self.count) % 4 < 2, 0.1, 1e-12).reshape(-1, *[1] * (y.ndim - 1))
+            return y + 0.1 * scattered(y, 2.3) * y + scale(unit, cast(shifts, y.dtype) * cast(abs(scattered(y, 4.1)), y.dtype))
 
         self.rate, self.params, self.unit, self.span = rate, params, unit, t1 - t0
         self.count = _AUTONOMOUS_PROBES if is_autonomous else _PROBES
@@ -90,16 +94,32 @@ class Probes:
         """For each entry of these parameters. It is never less than the entry."""
         chosen, rates_at = [self.params[i] for i in places], jax.vmap(functools.partial(self._with, places))
         rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(self._copies, chosen)))
-        slopes = pull([jnp.where(jnp.isfinite(f), scattered(f, 5.9), 0) for f in rates])[0]
+        weights = [jnp.where(jnp.isfinite(f), scattered(f, 5.9), 0) for f in rates]
+        slopes = _above_rounding(lambda factor: pull([scale(factor, x) for x in weights])[0])
         return list(map(functools.partial(_change, self._speed(rates)), chosen, slopes))
 
     def along(self, places: Sequence[int], direction: Leaves) -> Array:
         """For these parameters together, as a multiple of `direction`."""
         chosen, dtype = [self.params[i] for i in places], self.unit.dtype
         rates_at = jax.vmap(functools.partial(self._with, places), (None, 0, 0))
-        rates, changes = jax.jvp(lambda values: rates_at(values, *self.points), (chosen,), (direction,))
+        rates, push = jax.linearize(lambda values: rates_at(values, *self.points), chosen)
+        changes = _above_rounding(lambda factor: push([scale(factor, x) for x in direction]))
         slopes = sum(cast(abs(x).reshape(self.count, -1).max(axis=1), dtype) for x in changes)
         return _change(self._speed(rates), cast(any_nonzero(chosen), dtype), jnp.asarray(slopes))
+
+
+def _above_rounding(linear: Callable[[Array], Leaves]) -> Leaves:
+    """The magnitudes of `linear(1)`, or of the terms that cancelled in it, which show in how it rounds.
+
+    A volume that multiplies a rate and divides it again has no influence but rounding, which must not be blown up.
+    """
+    factors = np.array([1, 0.7], np.float32)
+
+    def magnitude(x: Array) -> Array:
+        rounding = abs(x[1] / cast(factors[1], x.dtype) - x[0])
+        return jnp.maximum(abs(x[0]), rounding / (_ULPS * eps(rounding)))
+
+    return list(map(magnitude, lax.map(linear, factors)))
 
 
 def makes_kernels(jaxpr: Jaxpr) -> list[bool]:

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,42 +15,44 @@ from .._control.controller import Controller, Error
 from .._core.closure import closure_convert
 from .._core.random import scattered
 from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
-from .._core.types import Packed, PyTree
-from .._driver.carry import Carry
+from .._core.types import Packed, PyTree, Scalar
 from .._driver.problem import Problem
-from .._driver.sensitivity import Replay, Replayed, Sensitivity
+from .._driver.sensitivity import Judged, Replay, Replayed, Sensitivity, Standing
+from .._events.switches.switches import Limit as Room
 from .._loop.build import Heeding
 from .._loop.heeding import Heeder, heed
 from .._loop.program import Inputs, Recalled
-from .._loop.survey import has_dense_product
 from .._solvers.method import Accuracy, Method, Point, Trial
+from .._solvers.tableau import ButcherTableau
 from .._terms.base import is_term
 from .._terms.tables import find_reads
 from .sparing import SparingControl
 from .stand_in import Functions, StandIn
 from .tables import uncontrolled
-from .tangent_error import BLAMELESS, Control, unit_of
+from .tangent_error import Control
+from .tangent_norm import Limits, unit_of
 
 
-def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy) -> Sensitivity:
+# Without `max_steps`, the derivative may shorten so many attempts.
+_UNBOUNDED_BUDGET = 2**17
+
+
+def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy, room: Room) -> Sensitivity:
     equation = method.dynamics.equation
     if not (controller.is_adaptive and equation.layout.size):
         return Sensitivity()
     if method.dynamics.is_constrained:
         method = problem.solver._bind(equation.with_mass_nudged(), accuracy)
-    return _Marking(method, controller, problem.solver.func, problem.max_steps)
+    return _Marking(method, controller, problem.solver.func, room)
 
 
 class _Marking(Sensitivity):
     """It marks what to revise. A `Control` does that, and only in a solve that is being differentiated."""
 
-    first_blame = BLAMELESS
-
-    def __init__(
-        self, method: Method, controller: Controller, func: Callable[..., PyTree], max_steps: int | None
-    ) -> None:
+    def __init__(self, method: Method, controller: Controller, func: Callable[..., PyTree], room: Room) -> None:
         equation = method.dynamics.equation
-        self.method, self.controller, self.max_steps = method, controller, max_steps
+        self.method, self.controller, self.max_steps = method, controller, room.max_steps
+        self.spare_steps = 0 if room.has_rows else room.max_steps or 0
         self._rate = Partial(*closure_convert(functools.partial(_rate, method, func), equation.t0, equation.y0))
         constants = self._rate.args[0]
         reads = [x for x in find_reads(self._rate.func.jaxpr, len(constants)) if x.moves and not x.by_state]  # type: ignore[attr-defined]
@@ -58,15 +60,16 @@ class _Marking(Sensitivity):
         self.has_knots = any(is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) for x in tables)
         self._of_y0 = marker(equation.y0, equation.t0.dtype) if method.dynamics.is_constrained else None
 
+    def init(self) -> Standing:
+        return Standing(np.int32(0), np.False_)
+
     def next_knot(self, point: Point, t_end: Array) -> Array | None:
         return heed(Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
 
-    def widen(
-        self, error: Error, point: Point, recalled: Recalled, trial: Trial, carry: Carry
-    ) -> tuple[Error, Any, Any]:
+    def widen(self, error: Error, point: Point, recalled: Recalled, trial: Trial, attempts: Scalar) -> Judged:
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
-        shadow = super().widen(error, point, recalled, trial, carry)[2]
-        return heed(Control.widen, (error, carry.blame, shadow), point, recalled, filtered, carry.counts.attempts)
+        plain = super().widen(error, point, recalled, trial, attempts)
+        return heed(Control.widen, plain, point, recalled, filtered, attempts)
 
     def _first(self, point: Point) -> Point:
         """A DAE's first state depends on the parameters, so only a marker tells whether `y0` is differentiated."""
@@ -82,12 +85,13 @@ class _Marking(Sensitivity):
             step = replay(self.method, point, recalled._replace(choice=recalled.choice.attempt))
             return Functions(Replayed(self._first(point), [], [], None), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
 
-        controller, is_ode = self.controller, self.method.dynamics.equation.has_field
-        dtype = controller.times.t0.dtype
-        tightest = [jnp.min(jnp.hstack(list(map(jnp.ravel, jax.tree.leaves(x))))) for x in controller.tolerances()]
-        limits = [cast(x, dtype) for x in (*tightest, controller.dtmin)]
-        plan = functools.partial(_plan, self.max_steps, self.method.is_stiff, is_ode)
-        return Heeding(functions, (controller.times[:2], *limits, jnp.asarray(controller.forces_dtmin)), plan)
+        controller, method = self.controller, self.method
+        t0, t1 = controller.times[:2]
+        dtmin, forces_dtmin = cast(controller.dtmin, t0.dtype), jnp.asarray(controller.forces_dtmin)
+        budget = _UNBOUNDED_BUDGET if self.max_steps is None else self.spare_steps or self.max_steps // 2
+        traits = _Traits(self.max_steps, budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
+        limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
+        return Heeding(functions, limits, functools.partial(_plan, traits))
 
 
 def _rate(method: Method, func: Callable[..., PyTree], t: Array, y: Packed) -> PyTree:
@@ -101,18 +105,21 @@ def _rate(method: Method, func: Callable[..., PyTree], t: Array, y: Packed) -> P
     return jax.tree.leaves(func(terms, t, state, equation.args))
 
 
-def _plan(
-    max_steps: int | None,
-    is_stiff: bool,
-    is_ode: bool,
-    functions: Functions,
-    given: Inputs,
-    active: Inputs,
-    talks: bool,
-) -> Heeder | None:
+class _Traits(NamedTuple):
+    """What a `Control` needs to know of the solve. It holds no tracers."""
+
+    max_steps: int | None
+    budget: int
+    is_stiff: bool
+    is_ode: bool
+    explicit: ButcherTableau | None
+
+
+def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Heeder | None:
     # A multistep method starts again from order 1 at each knot.
-    is_multistep = is_stiff and any(jax.tree.leaves(active.state.memory))
-    stand_in = StandIn(functions, given, active, (max_steps or np.inf) / (32 if is_multistep else 2), is_ode)
+    is_multistep = traits.is_stiff and any(jax.tree.leaves(active.state.memory))
+    knots = (traits.max_steps or np.inf) / (32 if is_multistep else 2)
+    stand_in = StandIn(functions, given, active, knots, traits.is_ode)
     if stand_in.is_zero or not functions.step.out_avals.error:
         return None
     if talks or not stand_in.can_be_pushed():
@@ -122,6 +129,6 @@ def _plan(
         )
         return None
     stand_in.tables.warn_if_long()
-    follows_every_step = is_stiff or functions.step.out_avals.coefficients is not None
-    is_dear = not follows_every_step and has_dense_product([functions.rate.jaxpr])
-    return (SparingControl if is_dear else Control)(stand_in, follows_every_step)
+    needs_every_step = traits.is_stiff or functions.step.out_avals.coefficients is not None
+    kind = SparingControl if stand_in.moves_a_network and not needs_every_step else Control
+    return kind(stand_in, traits.budget, traits.explicit)

@@ -1,50 +1,79 @@
-"""Fewer pushes of the tangent, for an explicit method on a field such as a network.
+"""Fewer pushes of the tangent, for an explicit method on a network whose weights are differentiated.
 
 A push there costs nearly what a step's whole gradient does, and a solve often has only ten steps.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._core.flow import repeat
+from .._core.power import single_power
 from .._core.trees import cast, select
 from .._core.types import Scalar
-from .tangent_error import Check, Control, Log, next_multiple
+from .._loop.program import Inputs
+from .tangent_error import Check, Control, Log, Settings
+from .tangent_norm import Limits
 
 # One attempt in so many is checked: while the tangent has no say, and while it holds the steps at a steady length.
 _QUIET, _STEADY = 16, 4
 # A solve whose first error is this small begins with several steps that are far too short. One push through a step of
 # up to so many times the first, and this part of the span, vouches for them all.
 _NEGLIGIBLE, _SCOUTED_STEPS, _SCOUTED_SPAN = 1e-4, 100, 1 / 8
+_ORDER, _SAFETY = 6, 0.9  # Of the usual method and controller.
 
-_Turn = tuple[Scalar, Scalar, tuple[Array, Log]]  # Whether to push, whether that scouts ahead, and the result so far.
+
+class Schedule(NamedTuple):
+    due: Scalar  # The attempt from which the tangent is to be pushed again.
+    longest: Array  # The step that its error last allowed.
+    has_say: Scalar  # Whether it has had a step rejected, and has had the larger error ever since.
+
+
+class _Turn(NamedTuple):
+    pushes: Scalar
+    scouts: Scalar  # Whether the push goes beyond the attempt.
+    norm: Array
+    log: Log
 
 
 class SparingControl(Control):
-    def _sample(self, check: Check, log: Log) -> tuple[Array, Log]:
-        length = check.t_end - check.t
-        reach = jnp.minimum(_SCOUTED_STEPS * length, _SCOUTED_SPAN * (check.t1 - check.t))
+    def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
+        settings, log = super().start(inputs, operands)
+        return settings, log._replace(schedule=Schedule(cast(0, int), jnp.zeros_like(log.excused), jnp.array(False)))
+
+    def _checked(self, settings: Settings, check: Check, log: Log) -> tuple[Array, Log]:
+        step, schedule = check.step, log.schedule
+        reach = jnp.minimum(_SCOUTED_STEPS * step.length, _SCOUTED_SPAN * (settings.limits.t1 - step.t0))
 
         def push(turn: _Turn) -> _Turn:
-            _, scouts, before = turn
-            norm, new = check.measure(log, jnp.where(scouts, check.t + reach, check.t_end))
-            is_amiss = scouts & ((new.alert > 0) | (new.tries > 0))
-            new = new._replace(due=_next_due(check.attempts, log, new))
-            return is_amiss, jnp.array(False), select(is_amiss, before, (norm, new))
+            pushed = check._replace(step=step._replace(t1=jnp.where(turn.scouts, step.t0 + reach, step.t1)))
+            norm, new = self._measured(settings, pushed, log)
+            new = new._replace(schedule=_rescheduled(pushed, schedule, new, norm))
+            is_amiss = turn.scouts & (new.schedule.has_say | (new.tries > 0))
+            found = select(is_amiss, turn[2:], (jnp.where(new.schedule.has_say, norm, 0), new))
+            return _Turn(is_amiss, jnp.array(False), *found)
 
-        due = (check.attempts >= log.due) | (length > 1.05 * log.longest) | check.is_urgent
-        scouts = (check.attempts == 0) & (check.own < _NEGLIGIBLE) & (reach > length)
-        return repeat(lambda turn: turn[0], push, (due & check.is_viable, scouts, _expected(check, log)))[2]
-
-
-def _next_due(attempts: Array, old: Log, new: Log) -> Array:
-    is_steady = (abs(new.longest - old.longest) < 0.1 * old.longest) & (new.tries == 0)
-    alerted = jnp.where(is_steady, next_multiple(attempts, _STEADY), attempts + 1)
-    return jnp.where(new.alert > 0, alerted, next_multiple(attempts, _QUIET))
+        due = (check.attempts >= schedule.due) | (step.length > 1.05 * schedule.longest) | step.after_jump
+        scouts = (check.attempts == 0) & (check.own < _NEGLIGIBLE) & (reach > step.length)
+        first = _Turn(due & check.is_viable, scouts, _expected(check, schedule), log)
+        return repeat(lambda turn: turn.pushes, push, first)[2:]
 
 
-def _expected(check: Check, log: Log) -> tuple[Array, Log]:
+def _next_multiple(attempts: Array, period: int) -> Array:
+    """Of a power of 2. A whole batch counts attempts alike, unlike accepted steps, and so is due together."""
+    return (attempts | (period - 1)) + 1
+
+
+def _rescheduled(check: Check, old: Schedule, log: Log, norm: Array) -> Schedule:
+    longest = check.step.length * jnp.clip(_SAFETY * single_power(norm, -1 / _ORDER), 0.1, 10)
+    has_say = (norm >= 1) | (old.has_say & (norm > check.own))
+    is_steady = (abs(longest - old.longest) < 0.1 * old.longest) & (log.tries == 0)
+    soon = jnp.where(is_steady, _next_multiple(check.attempts, _STEADY), check.attempts + 1)
+    return Schedule(jnp.where(has_say, soon, _next_multiple(check.attempts, _QUIET)), longest, has_say)
+
+
+def _expected(check: Check, schedule: Schedule) -> Array:
     """Without a push, the norm follows from the last one's, so that the steps stay as short."""
-    norm = jnp.where((log.alert > 0) & check.is_viable, (0.9 * (check.t_end - check.t) / log.longest) ** 6, 0)
-    return cast(norm, check.own.dtype), log._replace(held_down=log.held_down + cast(norm > check.own, np.int32))
+    norm = (_SAFETY * check.step.length / schedule.longest) ** _ORDER
+    return cast(jnp.where(schedule.has_say & check.is_viable, norm, 0), check.own.dtype)

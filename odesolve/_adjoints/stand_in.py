@@ -1,9 +1,11 @@
 """The tangent that stands in for the true one: that along one fixed direction of whatever is being differentiated."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from .._core.avals import zeros_of
@@ -15,13 +17,14 @@ from .._core.trees import cast, pick, put, scale, zeros_like
 from .._core.types import Leaves, PyTree, Scalar
 from .._driver.sensitivity import Replayed
 from .._loop.program import Inputs, Recalled
+from .._loop.survey import has_dense_product
 from .._solvers.method import Point
 from .._terms.tables import rows_read
 from .direction import Probes, magnitude, makes_kernels
 from .tables import Tables
 
-# The influence of parameters is probed if there are so few of them, or else that of the scalars, in a state so small.
-_PROBED_PARAMS, _PROBED_STATE = 128, 2**16
+# Each probe holds a copy of the state and of the parameters that it weighs, so neither may have more entries.
+_MOST_PROBED = 2**16
 _UNSAFE_TO_PROBE = ("callback", "while", "ffi", "odesolve_loop", "odesolve_raise")
 
 
@@ -49,6 +52,13 @@ class StandIn:
     def is_zero(self) -> bool:
         return not any([*self.moved, *self.moves_y0])
 
+    @property
+    def moves_a_network(self) -> bool:
+        """Whether the field holds a large product, and matrices that are differentiated."""
+        rate = self.functions.rate.jaxpr
+        moved = pick([x.aval for x in rate.invars[: len(self.moved)]], self.moved)
+        return has_dense_product([rate]) and any(x.ndim > 1 for x in moved)
+
     def can_be_pushed(self) -> bool:
         """A backward rule that calls out of JAX has no transpose. Only tracing can tell."""
         step = self.functions.step
@@ -70,8 +80,8 @@ class StandIn:
         operands = [*params, *jax.tree.leaves(self._arguments(point._replace(t=t)))]
         return rows_read(self.functions.rate.jaxpr, operands, self.tables.reads, self.tables.followed)
 
-    def direction(self, inputs: Inputs, times: Times, unit: Array, follows_knots: Scalar) -> Leaves:
-        """Of the constants that move. The times of a table's rows stay."""
+    def direction(self, inputs: Inputs, times: Times, unit: Array, follows_knots: Scalar) -> tuple[Leaves, Array]:
+        """Of the constants that move, and the smallest share of any, up to 1. The times of a table's rows stay."""
         params, probes = inputs.params, self._probes(inputs, times, unit)
         sizes = {i: magnitude(x) * int(i not in self.tables.axes) for i, x in enumerate(params) if self.moved[i]}
         entries, kernels = self._probed(params)
@@ -88,7 +98,8 @@ class StandIn:
             places = sorted(group)
             tables, changes = ([x[i] for i in places] for x in (params, found))
             weigh(places, self.tables.changes(read, tables, changes, follows_knots))
-        return list(found.values())
+        weights = [_weight(x) for i, x in sizes.items() if x.size and i not in self.tables.places]
+        return list(found.values()), functools.reduce(jnp.minimum, [cast(x, unit.dtype) for x in weights], unit**0)
 
     def _free(self, params: Leaves) -> dict[int, int]:
         """The size of each constant that moves and is no table."""
@@ -97,7 +108,8 @@ class StandIn:
     def _probed(self, params: Leaves) -> tuple[list[int], list[int]]:
         """The constants that are weighed entry by entry, and those that make kernels, which are weighed as one."""
         free, reads = self._free(params), self.functions.rate.reads_constants()
-        probed = [i for i, size in free.items() if reads[i] and (size == 1 or sum(free.values()) <= _PROBED_PARAMS)]
+        only_scalars = self.moves_a_network or sum(free.values()) > _MOST_PROBED
+        probed = [i for i, size in free.items() if reads[i] and (size == 1 or not only_scalars)]
         is_kernel = makes_kernels(self.functions.rate.jaxpr)
         return [i for i in probed if not is_kernel[i]], [i for i in probed if is_kernel[i]]
 
@@ -107,7 +119,7 @@ class StandIn:
         count = len(self.tables.groups) + sum(self._free(inputs.params).values()) + any(self.moves_y0)
         names = {x.primitive.name for x in walk(rate.jaxpr.eqns)}
         is_unsafe = rate.jaxpr.effects or any(part in name for name in names for part in _UNSAFE_TO_PROBE)
-        if count < 2 or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _PROBED_STATE:
+        if count < 2 or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _MOST_PROBED:
             return None
 
         def at(params: Leaves, t: Array, y: Leaves) -> Leaves:
@@ -115,14 +127,13 @@ class StandIn:
 
         return Probes(at, inputs.params, list(point.y), unit, *times[:2], not rate.reads_arguments()[0].t)
 
-    def first(self, inputs: Inputs, direction: Leaves, unit: Array) -> Leaves:
+    def first(self, inputs: Inputs, direction: Leaves, scales: Leaves) -> Leaves:
+        """Each component of a `y0` that is differentiated moves by about its entry in `scales`."""
         point = inputs.state
-        y = [
-            scale(int(flag) * unit, scattered(x, 1.1 + i))
-            for i, (x, flag) in enumerate(zip(point.y, self.moves_y0, strict=True))
-        ]
+        y = [scale(int(self.moves_y0[i]), x * scattered(x, 1.1 + i)) for i, x in enumerate(scales)]
         tangent = pick(zeros_like(point)._replace(y=y), self.active)
-        return list(self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point)).end)
+        pushed = self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point))
+        return [jnp.where(jnp.isfinite(x), x, 0) for x in pushed.end]
 
     def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempted: Recalled) -> Replayed:
         """The tangents of a step's results. Its `end` has those of the active leaves."""
@@ -141,6 +152,11 @@ class StandIn:
         primals = pick(params, self.moved), pick(point, self.active), past and past.coefficients
         arguments = of_active, primals, (direction, tangent, past and past.shadow)
         return _transposed_jvp(*arguments) if self.is_reverse_only else jax.jvp(*arguments)[1]
+
+
+def _weight(sizes: Array) -> Array:
+    """The entries of a matrix are in proportion, and its smallest say nothing."""
+    return jnp.mean(sizes) if sizes.ndim > 1 else jnp.min(sizes)
 
 
 def _transposed_jvp(fn: Callable[..., PyTree], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> PyTree:

@@ -14,11 +14,12 @@ from .._core.errors import InputError
 from .._core.flow import when
 from .._core.norms import rms_norm
 from .._core.overrides import replace_fields
+from .._core.power import single_power
 from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.times import Times, beside, eps
 from .._core.trees import all_finite, cast, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
-from .._solvers.method import Accuracy, Interval, Trial
+from .._solvers.method import Accuracy, Hint, Interval, Trial
 from .._terms.equation import Equation
 from .base import AbstractAdaptiveStepSizeController
 from .clip import ClipStepSizeController, _ClipState
@@ -162,6 +163,17 @@ def _innermost(passed: PyTree, fresh: PyTree, clips: int) -> PyTree:
     return inner
 
 
+def _heeding(hint: Hint, error: Error) -> Hint:
+    """A hint is about the method's own error. A larger one from elsewhere bounds the next step too."""
+    hint = hint._replace(shrinks=hint.shrinks | error.is_foreign)
+    if hint.aim is None:
+        return hint._replace(insists=hint.insists & jnp.logical_not(error.is_foreign))
+    # A multistep method is upset by every change of step, so small ones are not made.
+    factor = single_power(error.size / cast(hint.aim, error.size.dtype), -1 / cast(hint.order, error.size.dtype))
+    factor = cast(jnp.where(abs(factor - 1) < 0.15, 1, factor), jnp.result_type(hint.most))
+    return hint._replace(most=jnp.where(error.is_foreign & hint.insists, jnp.minimum(hint.most, factor), hint.most))
+
+
 class PID(Controller):
     """A `PIDController`, which measures packed states and takes the method's hints."""
 
@@ -197,11 +209,7 @@ class PID(Controller):
         return Error(jnp.where(all_finite((trial.y1, trial.error)), size, np.inf))
 
     def _adapt(self, step: Interval, y0: Packed, trial: Trial, error: Error, own: PyTree) -> tuple[Any, ...]:
-        hint = trial.hint  # It is about the solution, and sets no lower bound on a step that another error limits.
-        hint = hint._replace(
-            order=self.order if hint.order is None else hint.order,
-            insists=hint.insists & jnp.logical_not(error.is_foreign),
-            shrinks=hint.shrinks | error.is_foreign,
-        )
+        hint = trial.hint._replace(order=self.order if trial.hint.order is None else trial.hint.order)
+        hint = hint if error.is_foreign is False else _heeding(hint, error)
         (*verdict, result), length = self._packed._judged(step, error.size, hint, own)
         return *verdict, code_of(result), length

@@ -106,12 +106,19 @@ class DelayMethod(Method):
         self.inner, self.dynamics, self.is_stiff = inner, inner.dynamics, inner.is_stiff
         self.dense, self.samples, self.resamples = _DelayDense(inner.dense), samples_of(lookup.degree), resamples
         self.lookup, self.flat, self.accuracy = lookup, lookup.flat, accuracy
+        self.explicit = inner.explicit
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         return self.inner.init(first, y0, solver_state)
 
     def restart(self, t: Scalar, y: Packed, memory: PyTree) -> PyTree:
         return self.inner.restart(t, y, memory)
+
+    def explicit_stages(self, stages: Stages) -> PyTree:
+        return self.inner.explicit_stages(stages.own)
+
+    def told(self, cache: PyTree, is_stiff: Scalar) -> PyTree:
+        return self.inner.told(cache, is_stiff)
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         return self.inner.filtered(error, attempt._replace(choice=attempt.choice.own))

@@ -12,14 +12,17 @@ from .._events.conditions import Hit, Seen
 from .._events.events import Pending
 from .._events.switches.switches import Mode, Switched, SwitchState
 from .._solvers.method import Work
+from .growth import Watch
 from .positivity import Balance
+from .sensitivity import Standing
+from .strays import Strays
 
 
 class Counts(NamedTuple):
     attempts: Scalar
     accepted: Scalar
     empty: Scalar  # Attempts of no length. They are neither accepted nor rejected steps.
-    spare: Scalar | None  # Steps that a timed switch ended, which `max_steps` does not count.
+    spare: Scalar | None  # Steps that a timed switch or the derivative cut short, which `max_steps` does not count.
     near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
     work: Work
 
@@ -46,10 +49,12 @@ class Carry(NamedTuple):
     switches: SwitchState | None
     delays: Tracking | None
     balance: Balance | None
+    strays: Strays | None
+    watch: Watch | None
     rows: tuple[Array, ...]  # How many each recorder has written.
     counts: Counts
     code: Scalar  # Of `RESULTS`. Any but success ends the solve.
-    blame: Scalar | None  # The code that would be the sensitivity's fault, if the solve ended with it now.
+    standing: Standing | None
     meter: PyTree
 
 
@@ -73,3 +78,4 @@ class Record(NamedTuple):
     switched: Switched | None
     crossing: Crossing | None
     is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.
+    reflects: Scalar | None  # Whether components that had strayed below zero were put back.

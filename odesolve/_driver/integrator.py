@@ -10,6 +10,7 @@ import numpy as np
 
 from .._control.adapter import bind_controller
 from .._control.breakpoints import Breakpoints
+from .._control.controller import Controller
 from .._control.creep import Creeping, WholeFloats
 from .._core.avals import in_shard_map
 from .._core.direction import directed
@@ -18,6 +19,7 @@ from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.times import Times
 from .._core.trees import all_finite, cast, select
 from .._core.types import PyTree, Scalar
+from .._delays.delays import NoDelays
 from .._delays.setup import bind_delays
 from .._events.conditions import Conditions, NoConditions
 from .._events.event import locates_roots
@@ -26,9 +28,11 @@ from .._events.switches.switches import Limit, NoSwitches, Switches, SwitchState
 from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
-from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
+from .._solvers.method import EVALUATIONS, Accuracy, Interval, Method, Point, total
+from .._terms.dynamics import StiffDynamics
 from .binding import bind_equation
 from .carry import Carry, Counts
+from .growth import GrowthWatch, NoWatch
 from .integrals import Integrals, NoIntegrals
 from .output import Ending, Output
 from .positivity import NEGATIVE, AnySign, Positivity
@@ -36,6 +40,7 @@ from .problem import Outcome, Problem, Resume, varying_alike
 from .progress import NoProgressMeter
 from .saveat import interpolates
 from .step import VOTERS, Driver
+from .strays import NoStrays, StrayGuard
 
 
 class State(NamedTuple):
@@ -54,6 +59,23 @@ class Pause(NamedTuple):
 def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     integrator = Integrator(problem, checkpoints)
     return integrator.finish(integrator.advance(integrator.init()))
+
+
+def _stray_guard(problem: Problem, method: Method, accuracy: Accuracy) -> NoStrays:
+    equation = method.dynamics.equation
+    may_be_stiff = method.is_stiff or method.explicit is not None
+    has_signs = equation.has_field and equation.layout.size and not any(map(jnp.iscomplexobj, equation.y0))
+    is_wanted = may_be_stiff and has_signs and accuracy.tolerances is not None and problem.nonnegative is None
+    return StrayGuard(method.dynamics, accuracy) if is_wanted else NoStrays()
+
+
+def _growth_watch(problem: Problem, method: Method, controller: Controller, delays: NoDelays) -> NoWatch:
+    """The Jacobian of a delay equation says nothing of what grows in it."""
+    is_wanted = getattr(problem.solver, "_follows_growth", False) and controller.is_adaptive and not delays.are_tracked
+    dynamics = method.dynamics
+    if is_wanted and isinstance(dynamics, StiffDynamics) and dynamics.flat.size:
+        return GrowthWatch(dynamics, controller.times)
+    return NoWatch()
 
 
 class Integrator:
@@ -88,9 +110,8 @@ class Integrator:
         max_steps, rows = problem.max_steps if is_countable else None, room or problem.max_steps or 0
         is_cut = conditions.locates or is_watched or delays.are_tracked
         output = Output(problem.saveat, method, times, rows, events, is_cut, integrals, delays)
-        switches = NoSwitches()
+        switches, limit = NoSwitches(), Limit(max_steps, output.rows_follow_steps)
         if bound.field and bound.hold:
-            limit = Limit(max_steps, output.rows_follow_steps)
             may_be_moved = events.change_state or method.dynamics.is_constrained or delays.are_tracked
             switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
         mask = None if bound.clipping is None else equation.layout.pack(bound.clipping.mask)
@@ -105,7 +126,9 @@ class Integrator:
             delays,
             integrals,
             AnySign() if mask is None else Positivity(mask, method, controller),
-            problem.sensitivity(problem, method, controller, accuracy),
+            _stray_guard(problem, method, accuracy),
+            _growth_watch(problem, method, controller, delays),
+            problem.sensitivity(problem, method, controller, accuracy, limit),
             output,
             meter if self._display is None else NoProgressMeter(),  # The loop itself reports for a built-in one.
             max_steps,
@@ -138,6 +161,7 @@ class Integrator:
         may_jump = any(x is not None for x in (switches, tracking, resume.made_jump))
         may_jump |= driver.may_jump or driver.events.change_state
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
+        has_spare = driver.switches.spare_steps or driver.sensitivity.spare_steps
         carry = Carry(
             driver.breakpoints.stretched(t0, t_end),
             False if driver.events.change_state else None,
@@ -150,10 +174,12 @@ class Integrator:
             switches,
             tracking,
             balance,
+            driver.strays.init(),
+            driver.growth.init(),
             driver.output.init(),
-            Counts(0, 0, 0, 0 if driver.switches.spare_steps else None, 0, total(work, {EVALUATIONS: probes})),
+            Counts(0, 0, 0, 0 if has_spare else None, 0, total(work, {EVALUATIONS: probes})),
             first_code(of_delays, driver.positivity.code(balance), code),
-            driver.sensitivity.first_blame,
+            driver.sensitivity.init(),
             driver.meter.init(),
         )
         return State(Point(t0, y0, memory, driver.integrals.init()), carry)
@@ -164,7 +190,7 @@ class Integrator:
         if driver.max_steps is None:
             return None
         spare = driver.breakpoints.most_empty_steps + driver.switches.spare_steps + driver.delays.spare_steps
-        return max(driver.max_steps, 1) + spare
+        return max(driver.max_steps, 1) + spare + driver.sensitivity.spare_steps
 
     def _is_running(self, point: Point, carry: Carry) -> Scalar:
         running, counts = point.t < self.times.t1, carry.counts
@@ -217,9 +243,9 @@ class Integrator:
         limit = RESULTS.past_too_long if self._is_bounded_by_past else RESULTS.max_steps_reached
         code = first_failure(carry.code, point.t < self.times.t1, limit)
         looks_stiff = (code == code_of(RESULTS.max_steps_reached)) & (2 * carry.counts.near_stability_limit > VOTERS)
-        if carry.blame is not None:
-            is_blamed = jnp.where(code == code_of(RESULTS.event_occurred), SUCCESS, code) == carry.blame
-            code = jnp.where(is_blamed & ~looks_stiff, code_of(RESULTS.sensitivity_unresolved), code)
+        if carry.standing is not None:
+            is_blamed = carry.standing.is_to_blame(code, carry.counts.attempts) & ~looks_stiff
+            code = jnp.where(is_blamed, code_of(RESULTS.sensitivity_unresolved), code)
         return code, looks_stiff
 
     def finish(self, state: State) -> Outcome:

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     event: Event | None = None
     impulses: Impulses | None = None
     progress_meter: Any = None  # `None` stands for `NoProgressMeter()`.
-    sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # Of (problem, method, controller, accuracy).
+    sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # It takes what `controlled` does.
     locates_switches: bool = True
     nonnegative: PyTree = None  # A mask like the state.
 

@@ -22,12 +22,14 @@ from .._events.switches.switches import Cut, NoSwitches, Passed
 from .._loop.program import Decision, Recalled, Step
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
 from .carry import Attempt, Carry, Counts, Record
+from .growth import NoWatch
 from .integrals import NoIntegrals, Quadrature
 from .output import Output
 from .positivity import AnySign
 from .progress import AbstractProgressMeter
 from .recorders import Reached, Segment
 from .sensitivity import Replayed, Sensitivity
+from .strays import NoStrays
 
 # How many of the last attempts before `max_steps` are tested for stiffness.
 VOTERS = 16
@@ -44,6 +46,8 @@ class Driver:
     delays: NoDelays
     integrals: NoIntegrals
     positivity: AnySign
+    strays: NoStrays
+    growth: NoWatch
     sensitivity: Sensitivity
     output: Output
     meter: AbstractProgressMeter
@@ -67,17 +71,19 @@ class Driver:
         # Measure its error. If the solve is differentiated, replay it from `point` for the derivative's error too.
         error = self.positivity.widen(self.controller.norm(start.y, trial), interval, start.y, trial, carry.balance)
         error = self.integrals.widen(self.delays.widen(error, interval, start.y, trial), interval, quadrature)
+        error, watch = self.growth.widen(error, interval, start.y, trial, carry.watch)
+        signs = self.strays.check(error, interval, start.y, trial, carry.strays)
         recalled = Recalled(attempt, self.method.aid(trial.cache, True), past)
-        error, blame, shadow = self.sensitivity.widen(error, point, recalled, trial, carry)
+        judged = self.sensitivity.widen(signs.error, point, recalled, trial, carry.counts.attempts)
 
         # Accept or reject it, and choose the next one's end. Nothing undoes this verdict.
-        verdict = self.controller.judge(interval, start.y, trial, error, carry.controller).unless_failed(effect_code)
-        verdict, creep = self.creeping.revised(verdict, interval, carry.creep)
+        verdict = self.controller.judge(interval, start.y, trial, judged.error, carry.controller)
+        verdict, creep = self.creeping.revised(verdict.unless_failed(effect_code), interval, carry.creep)
 
         # A switch, a delay or an event ends an accepted step early. The segment is the part that counts.
         interval, cut, crossing, found, end = self._ending(point, start, interval, trial, crossing, carry, verdict)
         segment = self._segment(interval, start, trial, quadrature, attempt, found.hit, end)
-        segment = segment._replace(row=segment.row and segment.row._replace(shadow=shadow))
+        segment = segment._replace(row=segment.row and segment.row._replace(shadow=judged.row))
 
         # Find the rows of each output that the segment passed. The loop computes them from `feeds`.
         reached = self._reached(segment, verdict.accepted, carry.counts)
@@ -88,19 +94,23 @@ class Driver:
         # Move on, if it was accepted.
         after, passed = self._after(carry, verdict, segment, trial, found, cut, crossing)
         balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
-        point = select(verdict.accepted, segment.point(trial.memory), point)
+        point = select(verdict.accepted, self._next_point(segment, trial, signs.reflects), point)
+        is_spare = passed.is_spare | self.sensitivity.is_spare(carry.standing, judged.standing)
         after = after._replace(
-            cache=trial.next_cache(verdict.accepted),
+            cache=self.method.told(trial.next_cache(verdict.accepted), judged.is_stiff),
             creep=creep,
             balance=balance,
+            strays=select(verdict.accepted, signs.accepted, signs.rejected),
+            watch=watch,
             rows=tuple(span.stop for span in rows),
-            counts=self._counted(carry.counts, reached, trial, is_completed, passed.is_spare),
+            counts=self._counted(carry.counts, reached, trial, is_completed, is_spare),
             code=first_code(self.positivity.code(balance), after.code),
-            blame=blame,
+            standing=judged.standing,
             meter=self._metered(carry.meter, point.t),
         )
         place = self.controller.place(carry.controller)
-        record = Record(attempt, interval.beyond_jump, place, found.hit, passed.record, crossing, is_completed)
+        stops = found.hit, passed.record, crossing
+        record = Record(attempt, interval.beyond_jump, place, *stops, is_completed, signs.reflects)
         return Step(point, after, Decision(record, verdict.accepted, rows), feeds, self.method.aid(trial.cache, False))
 
     def replay(self, point: Point, record: Record, aid: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
@@ -119,7 +129,7 @@ class Driver:
         )
         end = self.delays.arrival(step, start.y, trial, record.crossing, end)
         segment = self._segment(step, start, trial, quadrature, attempt, record.hit, end, True)
-        return segment.point(trial.memory), self.output.feeds(segment, record.is_completed)
+        return self._next_point(segment, trial, record.reflects), self.output.feeds(segment, record.is_completed)
 
     def replay_attempt(self, method: Method, point: Point, recalled: Recalled) -> Replayed:
         """The same between fixed times, with no event, for the sensitivity's error."""
@@ -131,7 +141,8 @@ class Driver:
             quadrature = self.integrals.over(step, y0, trial.stages, point.integrals)
             end = Point(point.t, list(trial.y1), trial.memory, self.integrals.at(step, quadrature, step.t1))
             row, of_integrals = self.delays.row(attempt.delays, step, trial, step.t1), quadrature and quadrature.error
-            return Replayed(end, list(trial.error or []), of_integrals or [], row and row.coefficients)
+            stages = method.explicit_stages(trial.stages)
+            return Replayed(end, list(trial.error or []), of_integrals or [], row and row.coefficients, stages)
 
         return self.holding(attempt.mode, attempt.delays, past, point, again)
 
@@ -202,6 +213,10 @@ class Driver:
         event, row = None if hit is None else hit.index, self.delays.row(attempt.delays, step, trial, t_next)
         segment = Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event, row)
         return segment._replace(integrals=self.integrals.along(segment, quadrature))
+
+    def _next_point(self, segment: Segment, trial: Trial, reflects: Scalar | None) -> Point:
+        point = segment.point(trial.memory)
+        return point._replace(y=self.strays.reflected(point.y, reflects))
 
     def _reached(self, segment: Segment, accepted: Scalar, counts: Counts) -> Reached:
         is_step = select(segment.step.is_empty, jnp.array(False), accepted)

@@ -68,8 +68,8 @@ def make_plan(program: Program, members: int = 1) -> Plan:
     decision_bytes = members * nbytes(program.decision_avals)
     slots = limits.checkpoints
     if slots is None:
-        # A few steps over, such as those that end at switches, are no reason to give up a complete tape.
-        most = bound if bound and bound <= 1.5 * MAX_DEFAULT_SLOTS else MAX_DEFAULT_SLOTS
+        # Spare steps, such as those that only the derivative needs, are no reason to give up a complete tape.
+        most = bound if bound and bound <= 2.5 * MAX_DEFAULT_SLOTS else MAX_DEFAULT_SLOTS
         fit = min(TAPE_BYTES // (state_bytes + decision_bytes), most)
         slots = max(fit, math.isqrt(2 * (bound or ASSUMED_STEPS)) + 1)
     if bound is not None and slots >= bound:

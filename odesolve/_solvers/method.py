@@ -11,6 +11,7 @@ from .._core.norms import rms_norm
 from .._core.trees import cast, select
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.dynamics import Dynamics
+from .tableau import ButcherTableau
 
 ErrorNorm = Callable[[Packed, Packed, Packed], Scalar]
 """`(error, y0, y1)` to the size of the error, where 1 is the tolerance."""
@@ -79,6 +80,7 @@ class Hint(NamedTuple):
     trend: Scalar | None = None  # The ratio of this step to the last accepted one, if a fall is to be followed.
     shrinks: Scalar = False  # Whether an accepted step may be followed by a shorter one.
     insists: Scalar = False  # Whether `most` is the very ratio to take.
+    aim: Scalar | None = None  # The error that it would then aim for, which others' errors are to be held to as well.
 
 
 class Trial(NamedTuple):
@@ -95,6 +97,7 @@ class Trial(NamedTuple):
     hint: Hint = Hint()
     code: Scalar | None = None  # A `RESULTS` code, if the step can fail. It ends the solve unless the step is rejected.
     near_stability_limit: Callable[[], Scalar] | None = None  # Computed only when asked for.
+    is_explicit: Scalar = False  # Whether a method that `is_stiff` took this step by an explicit formula.
 
     def next_cache(self, accepted: Scalar) -> PyTree:
         def part(retry: PyTree, cache: PyTree) -> PyTree:
@@ -136,6 +139,7 @@ class Method(abc.ABC):
     dense: Dense
     is_stiff = False
     heeds_lag = False  # Whether it steps by `Interval.length`, if its equation has a field.
+    explicit: ButcherTableau | None = None  # That of its explicit steps, if it gives them up when they are unstable.
 
     @abc.abstractmethod
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
@@ -165,6 +169,14 @@ class Method(abc.ABC):
 
     def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: PyTree) -> Trial:
         return self.replay(step, y0, memory, choice)
+
+    def explicit_stages(self, stages: PyTree) -> PyTree:
+        """The part of a step's `stages` that belongs to the `explicit` tableau."""
+        return None
+
+    def told(self, cache: PyTree, is_stiff: Scalar) -> PyTree:
+        """`cache`, with a note of whether the derivative's stability limited the last explicit attempt."""
+        return cache
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         """A replayed error, with stiff components damped as they were in the `attempt`."""

@@ -8,6 +8,7 @@ from .._core.direction import directed
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.trees import stop_gradient
 from .._core.types import Packed, PyTree, Scalar
+from .._linalg.mass import SparseMass
 from .conform import conform
 from .constraints import Constraints
 from .equation import Equation
@@ -23,6 +24,11 @@ class Dynamics:
 
     def __init__(self, equation: Equation, func: Callable[..., PyTree] | None = None) -> None:
         self.equation, self._func = equation, func
+
+    @property
+    def has_rate(self) -> Scalar:
+        """Whether `rate` is the true dy/dt, for all components or for each."""
+        return True
 
     def slope(self, f: Packed) -> Packed:
         """dy/dt, given the field."""
@@ -53,21 +59,28 @@ class StiffDynamics(Dynamics):
 
     def __init__(self, equation: Equation, flat: Flat, system: System, needs_exact_derivatives: bool) -> None:
         super().__init__(equation)
-        self._flat, self._system, self._needs_exact_derivatives = flat, system, needs_exact_derivatives
+        self.flat, self.system, self._needs_exact_derivatives = flat, system, needs_exact_derivatives
         self.is_constrained = system.mass is not None and flat.size > 0
         self.constraints = Constraints.of(system) if self.is_constrained else None
+
+    @property
+    def has_rate(self) -> Scalar:
+        if self.constraints is None or isinstance(self.system.mass, SparseMass):
+            return self.constraints is None
+        free = self.constraints.free
+        return abs(free if free.ndim == 1 else jnp.diagonal(free)) < self.flat.eps**0.5
 
     def slope(self, f: Packed) -> Packed:
         """That of a DAE's differential components, with no derivative in the mass matrix."""
         if self.constraints is None:
             return f
-        return self._flat.unravel(stop_gradient(self.constraints).rough_slope(self._flat.ravel(f)))
+        return self.flat.unravel(stop_gradient(self.constraints).rough_slope(self.flat.ravel(f)))
 
     def consistent(self, t: Scalar, y: Packed) -> tuple[Packed, Scalar]:
         if self.constraints is None:
             return y, SUCCESS
-        corrected, found = self.constraints.satisfy(t, self._flat.ravel(y))
-        return self._flat.unravel(corrected), jnp.where(found, SUCCESS, code_of(RESULTS.inconsistent_constraints))
+        corrected, found = self.constraints.satisfy(t, self.flat.ravel(y))
+        return self.flat.unravel(corrected), jnp.where(found, SUCCESS, code_of(RESULTS.inconsistent_constraints))
 
     def inspect(self, t: Scalar, y: Packed) -> Scalar:
-        return inspect_system(self._system, t, self._flat.ravel(y), self._needs_exact_derivatives)
+        return inspect_system(self.system, t, self.flat.ravel(y), self._needs_exact_derivatives)

@@ -32,6 +32,12 @@ Point = tuple[Array, Array]
 """A time and a state."""
 
 
+def absolute_tolerance(rtol: Array, atol: Array, y: Array) -> Array:
+    """`atol`, or where that is zero one that suits the state."""
+    least = 1e-3 * jnp.max(abs(y), initial=0) + float(jnp.finfo(y.dtype).tiny) ** 0.25
+    return jnp.where(atol > 0, atol, rtol * least)
+
+
 @dataclass(frozen=True, eq=False)
 class Traits:
     """What is known of a system while tracing."""
@@ -82,9 +88,7 @@ class System:
         return mass_times(self.mass, v)
 
     def tolerances(self, point: Point) -> Array:
-        y = abs(point[1])
-        least = 1e-3 * jnp.max(y, initial=0) + float(jnp.finfo(y.dtype).tiny) ** 0.25
-        return self.rtol * y + jnp.where(self.atol > 0, self.atol, self.rtol * least)
+        return self.rtol * abs(point[1]) + absolute_tolerance(self.rtol, self.atol, point[1])
 
     def scales(self, point: Point) -> Array:
         """The size of each component, as the tolerances see it."""

@@ -71,6 +71,7 @@ class BDFMethod(IteratingMethod):
     """Its memory is a `History`, and its stages are the differences at the step's end."""
 
     usage = 1.6, 0.14, 0.03
+    largest_unaided = 8
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy, is_free: bool = False) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner, is_free))
@@ -150,7 +151,7 @@ class BDFMethod(IteratingMethod):
         work = self.work(tally.iterations + cast(step.after_jump, np.int32), tally)
         error = _error_constant(order, y.dtype) * estimate
         trial = self.attempted(self._taken(step, differences, stage, choice), error, new, work)
-        return self.concluded(trial._replace(hint=Hint(order + 1, factor, None, True, True)), code, choice)
+        return self.concluded(trial._replace(hint=Hint(order + 1, factor, None, True, True, _AIMS[1])), code, choice)
 
     def _plan(
         self, y0: Array, stage: Stage, history: History, differences: Array, correction: Array, order: Scalar

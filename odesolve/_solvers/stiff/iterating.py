@@ -99,10 +99,12 @@ def _solve(z: Array, aided: tuple[Stage, Aid | None], b: Array) -> Array:
 
 
 class IteratingMethod(StiffMethod):
+    largest_unaided = LARGEST_ALWAYS_DENSE  # Up to this size, a derivative factorises anew in every step.
+
     @property
     def _is_aided(self) -> bool:
         traits = self.system.traits
-        is_dear = self.flat.size > LARGEST_ALWAYS_DENSE and traits.pencil.cost > 0
+        is_dear = self.flat.size > self.largest_unaided and traits.pencil.cost > 0
         return is_dear and self.is_adaptive and self.equation.has_field and traits.has_both_modes
 
     @property

@@ -149,6 +149,8 @@ class Rodas5P(_AbstractRosenbrock):
 class BySize(Rodas5P):
     """`Rodas5P` for a small system, and `BDF` for a large one, with GMRES if its Jacobian is too large to factorise."""
 
+    _follows_growth: ClassVar[bool] = True
+
     def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
         if equation.layout.size <= LARGEST_SMALL or accuracy.tolerances is None:
             return super()._built_in(equation, accuracy)

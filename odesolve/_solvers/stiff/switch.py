@@ -1,7 +1,7 @@
 """Switching between an explicit and a stiff method while a solve runs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -51,6 +51,7 @@ class _Cache(NamedTuple):
     delay: Scalar  # The shortest stint of the stiff method. It grows when the explicit method keeps giving up.
     mode: Array  # The power iteration's vector.
     window: Window | None
+    has_stiff_derivative: Scalar  # In the last attempt.
 
 
 def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = None) -> Trial:
@@ -80,7 +81,8 @@ def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
 def _either_hint(is_stiff: Scalar, stiff: Hint, order: Scalar) -> Hint:
     """The stiff method's, or one that says no more than the explicit method's `order`."""
     silent = order, np.inf, np.inf, False, False
-    return Hint(*(x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=True)))
+    either = (x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=False))
+    return Hint(*either, stiff.aim)
 
 
 class _EitherDense(Dense):
@@ -114,6 +116,7 @@ class _SwitchMethod(Method):
     def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
         self.nonstiff, self.stiff, self.order, self.payoff = nonstiff, stiff, order, payoff_of(nonstiff, stiff)
         self.dynamics, self.dense = stiff.dynamics, _EitherDense(nonstiff.dense, stiff.dense)
+        self.explicit = nonstiff.tableau
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         """Steps that cannot be rejected are all taken by the stiff method, as one unstable step would be too many."""
@@ -122,7 +125,7 @@ class _SwitchMethod(Method):
         history, stiff, stiff_work = self.stiff.init(first, y0, history)
         was_stiff = cast(was_stiff, bool) | (not self.stiff.is_adaptive)
         zero = jnp.int32(0)
-        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered(), self.payoff.init(y0))
+        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered(), self.payoff.init(y0), np.False_)
         return _Memory(history, was_stiff), cache, total(nonstiff_work, stiff_work, _switching(False, False))
 
     def solver_state(self, t: Scalar, y: Packed, memory: _Memory) -> PyTree:
@@ -156,10 +159,11 @@ class _SwitchMethod(Method):
         return self._joined(is_stiff, memory, nonstiff, stiff)._replace(
             work=total(nonstiff.work, stiff.work, _switching(is_stiff, following.is_stiff != is_stiff)),
             cache=following._replace(nonstiff=first_stages[0], stiff=stiff.cache),
-            retry=_Cache(first_stages[1], retry, *[None] * 6),  # type: ignore[arg-type]
+            retry=_Cache(first_stages[1], retry, *[None] * 7),  # type: ignore[arg-type]
             choice=(is_stiff, stiff.choice),
             hint=_either_hint(is_stiff, stiff.hint, self.order),
             code=None if stiff.code is None else jnp.where(is_stiff, stiff.code, SUCCESS),
+            is_explicit=~is_stiff,
         )
 
     def _weighed(self, step: Interval, y0: Packed, nonstiff: Trial, stiff: Trial, cache: _Cache) -> _Cache:
@@ -177,7 +181,7 @@ class _SwitchMethod(Method):
         mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
         comfortable = squared < (_COMFORTABLE * self.payoff.ratio * real_stability_bound(self.nonstiff.tableau)) ** 2
         comfortable &= cache.stint >= jnp.maximum(cache.delay, self.payoff.run_up)
-        limited = _is_limited(self.nonstiff, nonstiff)
+        limited = _is_limited(self.nonstiff, nonstiff) | cache.has_stiff_derivative
         change = jnp.where(cache.is_stiff, jnp.where(comfortable, 1, -2), jnp.where(limited, 1, -1))
         evidence = jnp.clip(cache.evidence + change, 0, _TO_STIFF)
         returns = cache.is_stiff & (evidence >= _TO_NONSTIFF)
@@ -186,7 +190,15 @@ class _SwitchMethod(Method):
         delay = jnp.where(cache.stint < 3 * _TO_STIFF, jnp.minimum(4 * cache.delay + 8, 512), 0)
         evidence, stint = (jnp.where(switches, 0, x) for x in (evidence, cache.stint + 1))
         delay = jnp.where(switches & ~cache.is_stiff, delay, cache.delay)
-        return _Cache(cache.nonstiff, cache.stiff, cache.is_stiff ^ switches, evidence, stint, delay, mode, window)
+        return cache._replace(
+            is_stiff=cache.is_stiff ^ switches, evidence=evidence, stint=stint, delay=delay, mode=mode, window=window
+        )
+
+    def explicit_stages(self, stages: PyTree) -> PyTree:
+        return stages[1]
+
+    def told(self, cache: _Cache, is_stiff: Scalar) -> _Cache:
+        return cache._replace(has_stiff_derivative=is_stiff)
 
     def aid(self, cache: _Cache, is_rough: bool) -> PyTree:
         return self.stiff.aid(cache.stiff, is_rough)
@@ -258,6 +270,7 @@ class AutoSwitch(AbstractBuiltInStiff):
 
     nonstiff: AbstractSolver = Tsit5()
     stiff: AbstractSolver = BySize()
+    _follows_growth: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         require_instance("nonstiff", self.nonstiff, AbstractERK, "Tsit5()")
@@ -289,27 +302,40 @@ class AutoSwitch(AbstractBuiltInStiff):
         return _SwitchMethod(nonstiff, stiff, self.error_order(equation.terms))
 
 
-class _UntilStiffMethod(ExplicitMethod):
-    """Its cache also holds the evidence, and the window of its `payoff`."""
+class _Watch(NamedTuple):
+    first_stage: PyTree
+    evidence: Scalar
+    window: Window | None
+    has_stiff_derivative: Scalar
 
+
+class _UntilStiffMethod(ExplicitMethod):
     def __init__(self, plain: ExplicitMethod, payoff: Always) -> None:
         super().__init__(plain.dynamics.equation, plain.tableau, plain.dense, plain.norm)
-        self.payoff = payoff
+        self.payoff, self.explicit = payoff, plain.tableau
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         memory, cache, work = super().init(first, y0, solver_state)
-        return memory, (cache, jnp.int32(0), self.payoff.init(y0)), work
+        return memory, _Watch(cache, jnp.int32(0), self.payoff.init(y0), np.False_), work
 
-    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: PyTree) -> Trial:
+    def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: _Watch) -> Trial:
         """It never gives up just after an event, which a new solve from there would find again."""
-        trial, (window, pays) = (
-            super().attempt(step, y0, memory, cache[0]),
-            self.payoff.after(cache[2], step, y0, False),
+        trial = super().attempt(step, y0, memory, cache.first_stage)
+        window, pays = self.payoff.after(cache.window, step, y0, False)  # type: ignore[arg-type]
+        is_limited = _is_limited(self, trial) | cache.has_stiff_derivative
+        evidence = jnp.clip(cache.evidence + jnp.where(is_limited, 1, -1), 0, _TO_STIFF)
+        gives_up = (cache.evidence >= _TO_STIFF) & pays & jnp.logical_not(step.after_jump)
+        return trial._replace(
+            cache=cache._replace(first_stage=trial.cache, evidence=evidence, window=window),
+            retry=_Watch(trial.retry, None, None, None),  # type: ignore[arg-type]
+            code=first_failure(SUCCESS, gives_up, RESULTS.max_steps_reached),
         )
-        evidence = jnp.clip(cache[1] + jnp.where(_is_limited(self, trial), 1, -1), 0, _TO_STIFF)
-        gives_up = (cache[1] >= _TO_STIFF) & pays & jnp.logical_not(step.after_jump)
-        code = first_failure(SUCCESS, gives_up, RESULTS.max_steps_reached)
-        return trial._replace(cache=(trial.cache, evidence, window), retry=(trial.retry, None, None), code=code)
+
+    def explicit_stages(self, stages: PyTree) -> PyTree:
+        return stages
+
+    def told(self, cache: _Watch, is_stiff: Scalar) -> _Watch:
+        return cache._replace(has_stiff_derivative=is_stiff)
 
 
 class UntilStiff(Tsit5):
