@@ -118,7 +118,8 @@ class Control(Heeder):
         limits, step, pushed = settings.limits, check.step, check.push(check.step.t1, log.tangent)
         sizes = log.sizes.after(self._components(pushed.end), pushed.error, limits.faded(step.length, step.t1))
         unit = jnp.maximum(cast(largest(check.y), settings.unit.dtype), settings.unit)
-        allowed, worst = tolerances(limits, sizes, settings.weight, unit), cast(largest(pushed.error), unit.dtype)
+        allowed = tolerances(limits, sizes, settings.weight, unit, step.t1)
+        worst = cast(largest(pushed.error), unit.dtype)
         wanted = error_norm(limits, pushed.error, allowed, check.own, step.t1)
         # Once the budget is spent, it asks only for a usable derivative.
         wanted = jnp.minimum(wanted, jnp.where(log.held_down < self.budget, np.inf, worst / usable_error(limits, sizes)))

@@ -84,15 +84,19 @@ def state_scales(limits: Limits, y: Packed) -> Packed:
     return list(map(size, y, *limits.for_each(y)))
 
 
-def tolerances(limits: Limits, sizes: Sizes, weight: Array, unit: Array) -> Packed:
+def tolerances(limits: Limits, sizes: Sizes, weight: Array, unit: Array, t: Array) -> Packed:
     """For each component. `weight` is the smallest share of any input in the tangent, and `unit` the state's size.
 
-    `atol` never hides the largest component, so an input is controlled whatever its unit.
+    `atol` never hides the largest component, so an input is controlled whatever its unit. Early in the solve, that
+    component is taken to go on growing as it has.
     """
+    expected = sizes.reach / jnp.maximum(1 - limits.faded(t - limits.t0, t), eps(t))
 
     def tolerance(peak: Array, *given: Array) -> Array:
-        rtol, atol, reach, share, state = (cast(x, peak.dtype) for x in (*given, sizes.reach, weight, unit))
-        absolute = jnp.minimum(share * atol, jnp.maximum(rtol, atol / state) * reach)
+        rtol, atol, reach, later, share, state = (
+            cast(x, peak.dtype) for x in (*given, sizes.reach, expected, weight, unit)
+        )
+        absolute = jnp.minimum(share * atol, jnp.maximum(rtol, atol / state) * later)
         noise = min(_NOISE * eps(peak), 1e-7) * reach + tiny(peak)
         return rtol * peak + jnp.fmax(absolute, noise)
 

@@ -167,7 +167,7 @@ def _diffeqsolve(
     problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool, estimates_error: bool
 ) -> tuple[Solution, Any, Any]:
     """Within another `jit` it `checks` the result itself, so that the check is part of its kernel."""
-    problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE)
+    problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE, is_checked=checks)
     solve = functools.partial(solve_with, adjoint or _DEFAULT_ADJOINT, integrate)
     outcome, further_stats = solve(problem, throw)
     counts, errors = outcome.counts, None

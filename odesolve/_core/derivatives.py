@@ -1,4 +1,4 @@
-"""Finding out whether a computation is being differentiated, which is not yet known when it is traced."""
+"""What is to happen only if a computation is differentiated, which is not yet known when it is traced."""
 
 import functools
 import warnings
@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from .avals import vary, varying_axes
 from .raising import warn_if
-from .trees import is_traced, scale
+from .trees import cast, is_traced, scale
 from .types import Leaves, PyTree
 
 
@@ -66,3 +66,40 @@ def with_caveat(tree: PyTree, inputs: PyTree, message: str, applies: Array | Non
     chosen = {id(x): x for x in _inexact(leaves)}
     new = dict(zip(chosen, marked(list(chosen.values()), _inexact(inputs), applies), strict=True))
     return structure.unflatten([new.get(id(x), x) for x in leaves])
+
+
+def with_no_derivative(rows: PyTree, is_void: Array, inputs: PyTree) -> PyTree:
+    """`rows`, of which those that are flagged have a derivative of NaN in all the `inputs`.
+
+    In reverse mode a row whose cotangent is zero adds nothing.
+    """
+    if not (sources := _inexact(inputs)):
+        return rows
+    source = sum(cast(jnp.sum(x).real, float) for x in sources)  # Only its tangent is used.
+
+    def marked(x: Any) -> Any:
+        if not _inexact(x):
+            return x
+        flags = jnp.broadcast_to(jnp.reshape(is_void, is_void.shape + (1,) * (x.ndim - is_void.ndim)), x.shape)
+        return _voided(x, flags, cast(source, x.dtype))
+
+    return jax.tree.map(marked, rows)
+
+
+@jax.custom_jvp
+def _voided(x: Array, flags: Array, source: Array) -> Array:
+    return jnp.where(False, source, x)  # Under `vmap`, it must have an axis if its tangent has.
+
+
+@_voided.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The way to give a linear map and its transpose separately is to call them the solvers of an equation."""
+    x, flags, _ = primals
+    nan = np.array(np.nan, x.dtype)
+    spoilt = lax.custom_linear_solve(
+        lambda v: v,
+        vary(jnp.broadcast_to(tangents[2], x.shape), varying_axes(primals)),
+        lambda _, v: lax.select(flags, lax.full_like(v, nan), v),
+        lambda _, v: lax.select(flags & (v != lax.full_like(v, 0)), lax.full_like(v, nan), v),
+    )
+    return _voided(*primals), jnp.where(flags, spoilt, tangents[0])

@@ -49,13 +49,16 @@ def raise_if(failed: Scalar, tree: PyTree, describe: Describe, *details: Scalar)
     return jax.tree.map(lambda x: poison(x) if is_array(x) else x, tree)
 
 
-def warn_if(flag: Array, message: str) -> Array:
-    """Whether `flag` is set for any member of a batch. If that is used and true, the program warns as it runs."""
-    return raise_p.bind(flag, describe=functools.partial(_fixed, message), warns=True)
+def warn_if(flag: Array, message: str, *details: Scalar) -> Array:
+    """Whether `flag` is set for any member of a batch. If that is used and true, the program warns as it runs.
+
+    Any `details` fill the braces of `message`.
+    """
+    return raise_p.bind(flag, *details, describe=functools.partial(_filled, message), warns=True)
 
 
-def _fixed(message: str) -> str:
-    return message
+def _filled(message: str, *details: Any) -> str:
+    return message.format(*details) if details else message
 
 
 def _poison(failed: Array, floats_only: bool, x: Array) -> Array:

@@ -103,6 +103,11 @@ with warnings.catch_warnings():
             "A step that is longer than a delay reads its own end, and its iteration did not converge. Use shorter "
             "steps, or `PIDController`."
         )
+        event_driven_by_noise = (
+            "Noise drives the condition of an event, so the event's time has no derivative along a path: that of the "
+            "steps would be far from the derivative of the mean. Differentiate a smooth function of the path, such as "
+            "a discount for the time beyond the boundary, or take finite differences of the mean."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

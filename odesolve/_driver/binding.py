@@ -1,5 +1,6 @@
 """The equation that is stepped: a problem's terms, clipped for `nonnegative` and with their switches held."""
 
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -14,9 +15,13 @@ from .._core.types import PyTree, Scalar
 from .._events.switches.field import SwitchedField
 from .._events.switches.sites import MOST_TIMED, MOST_WATCHED
 from .._events.switches.survey import Hold, Survey, held_field, held_terms, released, survey
-from .._terms.base import brownian_paths, is_term, ode_terms
+from .._terms.base import ODETerm, brownian_paths, is_term, ode_terms
+from .._terms.control import ControlTerm
+from .._terms.directed import is_ode
 from .._terms.equation import Equation
 from .._terms.nonnegative import Clipping, clipped_terms, probed_floors
+from .._terms.replacing import with_fields
+from .._terms.roots import call_with_flat_roots, has_floored_roots, traced_call
 from .integrals import Integrand, as_integrand
 from .problem import Problem
 
@@ -72,7 +77,7 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times, delays: Any
         equation.trace_field()
         return equation
 
-    equation, clipping = traced(problem.terms, None), None
+    equation, clipping = traced(_with_flat_roots(problem), None), None
     if problem.nonnegative is not None:
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
@@ -86,6 +91,20 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times, delays: Any
     hold = released(field, times.t0)
     integrand, delays = (fn and held_field(equation, field, hold, i) for i, fn in ((-2, integrand), (-1, delays)))
     return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand, delays)
+
+
+def _with_flat_roots(problem: Problem) -> PyTree:
+    """The terms of an SDE or a controlled equation. An ODE's field gets the same as it is traced."""
+
+    def field(_: int, term: Any) -> Any:
+        if type(term) not in (ODETerm, ControlTerm):
+            return None
+        traced = traced_call(term.vector_field, problem.t0, problem.y0, problem.args)[0]
+        return functools.partial(call_with_flat_roots, term.vector_field) if has_floored_roots(traced) else None
+
+    if is_ode(problem.terms) or not is_term(problem.terms):
+        return problem.terms
+    return with_fields(problem.terms, field, lambda fn: fn)
 
 
 def _floors(problem: Problem, equation: Equation, times: Times) -> PyTree:

@@ -13,6 +13,7 @@ from .._control.breakpoints import Breakpoints
 from .._control.controller import Controller
 from .._control.creep import Creeping, WholeFloats
 from .._core.avals import in_shard_map
+from .._core.derivatives import is_differentiated
 from .._core.direction import directed
 from .._core.dtypes import promote_state
 from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
@@ -24,11 +25,14 @@ from .._delays.setup import bind_delays
 from .._events.conditions import Conditions, NoConditions
 from .._events.event import locates_roots
 from .._events.events import Events, Pending
+from .._events.noise import is_driven_by_noise
+from .._events.settling import settled
 from .._events.switches.switches import Limit, NoSwitches, Switches, SwitchState
 from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Accuracy, Interval, Method, Point, total
+from .._terms.base import brownian_paths
 from .._terms.dynamics import StiffDynamics
 from .binding import bind_equation
 from .carry import Carry, Counts
@@ -36,7 +40,7 @@ from .growth import GrowthWatch, NoWatch
 from .integrals import Integrals, NoIntegrals
 from .output import Ending, Output
 from .positivity import NEGATIVE, AnySign, Positivity
-from .problem import Outcome, Problem, Resume, varying_alike
+from .problem import Outcome, Problem, Resume, varying_alike, with_void_rows
 from .progress import NoProgressMeter
 from .saveat import interpolates
 from .step import VOTERS, Driver
@@ -252,8 +256,10 @@ class Integrator:
         driver, (point, carry, rows), saveat = self.driver, state, self.problem.saveat
         driver.meter.close(carry.meter)
         filled = {recorder: (rows[recorder], n) for recorder, n in zip(rows or {}, carry.rows, strict=True)}  # type: ignore[index]
-        ending, (code, looks_stiff) = Ending(self.y0, point, carry.counts.accepted, filled), self._result(point, carry)
-        last = carry.pending.event
+        (code, looks_stiff), last = self._result(point, carry), carry.pending.event
+        ending = Ending(self.y0, self._settled(point, last), carry.counts.accepted, filled)
+        is_noisy = self._has_noisy_event(ending, last)
+        code = select(is_noisy, jnp.asarray(code_of(RESULTS.event_driven_by_noise)), code)
         fired, memory = False if last is None else last >= 0, point.memory
         if saveat.solver_state and last is not None:
             memory = select(fired, driver.method.restart(*point[:3]), memory)
@@ -262,7 +268,7 @@ class Integrator:
             driver.controller.public_state(carry.controller) if saveat.controller_state else None,
             jnp.logical_or(carry.pending.after_jump, fired) if saveat.made_jump else None,
         )
-        return Outcome(
+        outcome = Outcome(
             *driver.output.saved(ending),
             driver.output.interpolation(ending, self.problem.solver.interpolation_cls),
             carry.counts,
@@ -275,9 +281,29 @@ class Integrator:
             driver.switches.gave_up(carry.switches),
             driver.output.integrals(ending),
         )
+        if self.problem.is_checked:
+            return outcome
+        is_singular = False if carry.standing is None else carry.standing.is_singular
+        return with_void_rows(outcome, is_noisy | is_singular, (self.problem, self._bound.equation.constants, point))
+
+    def _settled(self, point: Point, last: Any) -> Point:
+        conditions, dynamics = self.driver.events.conditions, self.driver.method.dynamics
+        if not (isinstance(conditions, Conditions) and dynamics.equation.has_field) or self.driver.delays.are_tracked:
+            return point
+        is_steady = conditions.is_steady(last)
+        return point if is_steady is False else point._replace(y=settled(dynamics, point, is_steady))
+
+    def _has_noisy_event(self, ending: Ending, last: Any) -> Scalar:
+        """Whether the time of an event is being differentiated, although it has no derivative."""
+        conditions, t = self.driver.events.conditions, ending.point.t
+        if not (isinstance(conditions, Conditions) and conditions.locates and brownian_paths(self.problem.terms)):
+            return False
+        return is_differentiated(t) & is_driven_by_noise(conditions, t, *self.driver.output.event_rows(ending, last))
 
     def _stats(self, carry: Carry) -> dict[str, PyTree]:
         stats = {} if carry.switches is None else {"num_located_switches": cast(carry.switches.count, int)}
+        if self.problem.event is not None and self.problem.event._drops_overflow:
+            stats["num_events"] = carry.conditions.count  # type: ignore[union-attr]
         if carry.balance is not None:
             stats[NEGATIVE] = self._bound.equation.layout.unpack(carry.balance.negative)
         return stats

@@ -135,19 +135,23 @@ class Output:
         ending = Ending(self._integrals.init(), point, ending.accepted_steps, filled)  # type: ignore[arg-type]
         return self._structure.unflatten([series.assemble(ending)[1] for series in self._of_integrals])
 
+    def event_rows(self, ending: Ending, last: Any) -> tuple[Array, Packed, Array]:
+        """The solver times, packed states and elements of the events. `last` fired in the last step, or is -1."""
+        row = ending.point.t, list(ending.point.y), last
+        if self._events is None:
+            return jax.tree.map(lambda x: jnp.where(last >= 0, x, np.array(padding(x), x.dtype))[None], row)
+        rows, count = ending.filled[self._events]
+        # An event that stops the solve before its first step has passed no recorder.
+        rows = write_if((count == 0) & (last >= 0), rows, 0, row)
+        if self._conditions.event._drops_overflow:  # type: ignore[attr-defined]
+            rows = write_if((count == len(rows[0])) & (last >= 0), rows, len(rows[0]) - 1, row)
+        return rows
+
     def events(self, ending: Ending, last: Any, has_stopped: Scalar) -> tuple[PyTree, ...]:
-        """The mask, times, states and elements of the events. `last` fired in the last step, or is -1."""
+        """The mask, times, states and elements of the events."""
         if not isinstance(self._conditions, Conditions):
             return (None,) * 4
-        if self._events is None:
-            row = ending.point.t, list(ending.point.y), last
-            ts, ys, indices = jax.tree.map(lambda x: jnp.where(last >= 0, x, np.array(padding(x), x.dtype))[None], row)
-        else:
-            (ts, ys, indices), count = ending.filled[self._events]
-            # An event that stops the solve before its first step has passed no recorder.
-            ts, ys, indices = write_if(
-                (count == 0) & (last >= 0), (ts, ys, indices), 0, (ending.point.t, list(ending.point.y), last)
-            )
+        ts, ys, indices = self.event_rows(ending, last)
         layout, mask = self.equation.layout, self._conditions.mask(jnp.where(has_stopped, last, -1))
         rows = jax.vmap(lambda y: jax.tree.leaves(self.equation.state(y)), axis_size=len(ts))(ys)
         ts = jnp.where(ts < np.inf, directed(self.equation.direction, ts), np.inf)

@@ -10,6 +10,8 @@ from jax import Array
 from .._control.base import AbstractStepSizeController
 from .._core.avals import vary, varying_axes
 from .._core.closure import closure_convert
+from .._core.derivatives import with_no_derivative
+from .._core.results import is_okay, result_of
 from .._core.types import PyTree, Scalar
 from .._events.event import Event, Impulses, accepted_keywords, entries
 from .._paths.dense import DenseInterpolation
@@ -50,6 +52,7 @@ class Problem(NamedTuple):
     sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # It takes what `controlled` does.
     locates_switches: bool = True
     nonnegative: PyTree = None  # A mask like the state.
+    is_checked: bool = False  # Whether a failure is sure to raise, so that nobody sees its rows.
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -74,6 +77,19 @@ class Outcome(NamedTuple):
 
 
 Integrate = Callable[[Problem, int | None], Outcome]
+
+
+def with_void_rows(outcome: Outcome, are_all_void: Scalar, inputs: PyTree) -> Outcome:
+    """A row that a failed solve did not reach has a derivative of NaN, so that it cannot pass for a zero."""
+    has_failed, are_all_void = ~is_okay(result_of(outcome.code)), jnp.asarray(are_all_void)
+
+    def void(ts: Array, rows: PyTree) -> PyTree:
+        return with_no_derivative(rows, are_all_void | (has_failed & (ts == jnp.inf)), inputs)
+
+    ys, integrals = (x if x is None else jax.tree.map(void, outcome.ts, x) for x in (outcome.ys, outcome.integrals))
+    times = outcome.ts, outcome.t_reached, outcome.events
+    ts, t_reached, events = with_no_derivative(times, are_all_void, inputs) if outcome.events[0] is not None else times
+    return outcome._replace(ts=ts, ys=ys, integrals=integrals, t_reached=t_reached, events=events)
 
 
 def varying_alike(problem: Problem) -> Problem:

@@ -24,7 +24,7 @@ from .._linalg.implicit import root_of
 from .._solvers.method import Interval, Method, Trial
 from .._terms.conform import conform
 from .crossings import Signs, crossed, fires, first_index, moved, search, signs_at
-from .event import Event, accepted_keywords, entries, locates_roots, mirror
+from .event import Event, accepted_keywords, entries, locates_roots, mirror, tests_steadiness
 from .kinks import with_slope_before_jump
 
 End = tuple[Array, Packed]
@@ -124,7 +124,9 @@ class Conditions(NoConditions):
 
     def _values(self, t: Scalar, y: Packed, real: bool, frozen: bool = True) -> Array:
         arguments = self._constants, *vary((t, list(y)), varying_axes(self.equation.t0))
-        values = self._function(*(stop_gradient(arguments) if frozen else arguments))
+        return self._joined(self._function(*(stop_gradient(arguments) if frozen else arguments)), real)
+
+    def _joined(self, values: list[Array], real: bool) -> Array:
         dtype = self._dtype if real else bool
         chosen = [cast(x.ravel(), dtype) for x, is_real in zip(values, self._is_real, strict=True) if is_real == real]
         return jnp.concatenate(chosen) if chosen else jnp.zeros(0, dtype)
@@ -187,6 +189,7 @@ class Conditions(NoConditions):
         code = first_failure(code, fired & stops, RESULTS.event_occurred)
         if self.continues:
             code = first_failure(code, fired & unresolved, RESULTS.events_piled_up)
+        if self.continues and not self.event._drops_overflow:
             code = first_failure(code, fired & (seen.count >= self.event.max_events), RESULTS.max_events_reached)
         return Found(hit, Seen(signs, seen.count + cast(fired, np.int32)), code)
 
@@ -241,6 +244,17 @@ class Conditions(NoConditions):
             return t, approach(t)
 
         return branch(self.locates and hit.inside, at_event, lambda: end)
+
+    def slope(self, index: Scalar, t: Array, y: Packed, change: Packed) -> Array:
+        """Of the real element `index` along a `change` of the state. For any other it is zero."""
+        function = functools.partial(self._function, stop_gradient(self._constants), t)
+        slopes = jax.jvp(lambda y: self._joined(function(y), True), (list(y),), (list(change),))[1]
+        return jnp.sum(jnp.where(self._reals == index, slopes, 0))
+
+    def is_steady(self, index: Scalar) -> Scalar:
+        """Whether element `index` is a test for a steady state. It is a Python `False` if none is."""
+        owners = [i for i, (fn, _) in enumerate(self._conditions) if tests_steadiness(fn)]
+        return bool(owners) and jnp.any(np.flatnonzero(np.isin(self._owners, owners)).astype(np.int32) == index)
 
     def apply(self, index: Scalar, t: Array, y: Packed) -> Packed:
         def changed(effect: Callable[..., PyTree]) -> Packed:

@@ -3,7 +3,7 @@
 import abc
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -69,6 +69,7 @@ class Event(eqx.Module):
     root_finder: optx.AbstractRootFinder | None
     effect: PyTree
     max_events: int
+    _drops_overflow: ClassVar[bool] = False  # Whether the solve goes on beyond `max_events`, and records no more.
 
     def __init__(
         self,
@@ -211,6 +212,10 @@ class SteadyStateEvent(AbstractDiscreteTerminatingEvent):
 
     def __call__(self, state: Any, **kwargs: Any) -> Scalar:
         return _SteadyState(self.rtol, self.atol, self.norm)(state.tprev, state.y, **kwargs)
+
+
+def tests_steadiness(condition: Any) -> bool:
+    return isinstance(getattr(condition, "event", condition), _SteadyState | SteadyStateEvent)
 
 
 class OnState(eqx.Module):

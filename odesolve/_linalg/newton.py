@@ -44,6 +44,8 @@ class Equations(NamedTuple):
     # Where a Jacobian is first taken: at a state known to be good. One from a wild guess can be so large that every
     # correction is tiny, and the iteration seems to converge.
     anchor: Array
+    # Whether an iterate is far from any root, whatever its corrections say. Only a step that cannot be rejected asks.
+    is_false: Callable[[Array], Scalar] | None = None
 
 
 @dataclass(frozen=True)
@@ -150,5 +152,8 @@ def newton(
     reuse = reuse._replace(rate=jnp.minimum(2 * reuse.rate + (0.002 if policy.trusting else 1), 1))
     start = _Iteration(guess, reuse, tally, zero, zero, jnp.ones_like(reuse.tau), no, no, jnp.asarray(wanted))
     end = repeat(lambda state: state.running, lambda state: _iterate(equations, policy, guess, floor, state), start)
+    if equations.is_false is not None:  # Corrections also shrink slowly on the way to a minimum that is no root.
+        is_slow = end.converged & (end.total > policy.iterations) & (end.reuse.rate > 0.1)
+        end = end._replace(converged=when(is_slow, lambda _: ~equations.is_false(end.z), end.converged))  # type: ignore[misc]
     wasted = cast(jnp.maximum(end.k - policy.usual, 0), reuse.age.dtype)
     return end.z, _outcome(end), end.reuse._replace(age=end.reuse.age + wasted / policy.cost), end.tally

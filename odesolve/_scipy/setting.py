@@ -1,7 +1,7 @@
 """The terms, solver, controller and event that the arguments of `solve_ivp` stand for."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import optimistix as optx
 from jax import Array
@@ -22,6 +22,12 @@ from .functions import Functions
 from .recording import Function
 
 _ROOT_FINDER: optx.AbstractRootFinder = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
+
+
+class _Unending(Event):
+    """Beyond `max_events` the solve goes on, as SciPy's does. The last row is kept for an event that ends it."""
+
+    _drops_overflow: ClassVar[bool] = True
 
 
 def _unchanged(t: Array, y: Array, args: None) -> Array:
@@ -49,7 +55,7 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
         solver = replace_fields(solver, stiff=BDF())  # It takes the fewest calls, and can do with an old Jacobian.
     event = None
     if functions.events:
-        event = Event(
+        event = _Unending(
             [in_solver_time(fn, False) for fn in functions.events],
             _ROOT_FINDER,
             [None if stop.direction == 0 else stop.direction > 0 for stop in functions.stops],

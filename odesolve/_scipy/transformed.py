@@ -11,8 +11,9 @@ from .._api.diffeqsolve import diffeqsolve
 from .._api.precision import check_range, check_rtol
 from .._core.errors import InputError
 from .._core.jit import cached_jit, is_staged
+from .._core.raising import warn_if
 from .._core.results import RESULTS, SUCCESS, code_of, is_event, is_okay, result_of
-from .._core.trees import is_traced, stop_gradient
+from .._core.trees import cast, is_traced, stop_gradient
 from .._driver.positivity import NEGATIVE
 from .._driver.progress import BarMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
@@ -23,6 +24,7 @@ from .setting import setting
 
 # The default room for the steps of dense output and for events.
 _DENSE_STEPS, _EVENTS = 4096, 64
+_DROPPED = "`t_events` and `y_events` lack the last {} of the events that did not end the solve. Raise `max_events`."
 
 
 def solve_transformed(given: Arguments, functions: Functions, is_dense: bool) -> OdeResult:
@@ -51,7 +53,7 @@ def solve_transformed(given: Arguments, functions: Functions, is_dense: bool) ->
 def _solve(given: Arguments, functions: Functions, is_dense: bool) -> OdeResult:
     way = jnp.where(given.t1 < given.t0, -1, 1)
     solution = diffeqsolve(
-        **setting(functions, given, 1, given.max_events or _EVENTS),
+        **setting(functions, given, 1, (given.max_events or _EVENTS) + 1),
         t0=given.t0,
         t1=given.t1,
         dt0=None if given.first_step is None else way * given.first_step,
@@ -73,6 +75,8 @@ def _result(solution: Any, given: Arguments, functions: Functions, way: Array) -
         fired = _fired_at_start(given, functions, way)
         ends = jnp.any(fired & np.array([stop.after == 1 for stop in functions.stops]))
         events = [_of_event(solution, given, index, x, ends) for index, x in enumerate(fired)]
+        if any(stop.after != 1 for stop in functions.stops):
+            events = _with_warning(events, solution, given.max_events or _EVENTS)
         is_unreached = ends & (given.t_eval != given.t0)
         ts, ys = jnp.where(is_unreached, np.inf, ts), jnp.where(is_unreached[:, None], np.inf, ys)
         result = result_of(jnp.where(ends, code_of(RESULTS.event_occurred), code_of(result)))
@@ -95,6 +99,13 @@ def _result(solution: Any, given: Arguments, functions: Functions, way: Array) -
     )
 
 
+def _with_warning(events: Any, solution: Any, room: int) -> Any:
+    """A program that reads them warns if there were more than `room`."""
+    dropped = solution.stats["num_events"] - cast(is_event(solution.result), np.int32) - room
+    is_said = (dropped <= 0) | warn_if(dropped > 0, _DROPPED, dropped)
+    return jax.tree.map(lambda x: jnp.where(is_said, x, np.nan), events)
+
+
 def _fired_at_start(given: Arguments, functions: Functions, way: Array) -> Array:
     """As in SciPy, a function that starts at zero fires there, if a short step moves it in its direction."""
     (t0, t1, y0), functions = stop_gradient((given[:3], functions))
@@ -108,5 +119,5 @@ def _of_event(solution: Any, given: Arguments, index: int, at_start: Array, ends
     """One event's own times and states first, and then padding."""
     is_other = jnp.append(~at_start, (solution.event_indices != index) | ends)
     ts, ys = jnp.append(given.t0, solution.event_ts), jnp.concatenate([given.y0[None], solution.event_ys])
-    order = jnp.argsort(is_other, stable=True)[:-1]
+    order = jnp.argsort(is_other, stable=True)[:-2]
     return jnp.where(is_other, np.inf, ts)[order], jnp.where(is_other[:, None], np.inf, ys)[order]

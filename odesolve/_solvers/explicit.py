@@ -199,13 +199,15 @@ class ExplicitMethod(Method):
 
 
 def explicit_step(method: ExplicitMethod, step: Interval, y: Packed, solver_state: PyTree) -> tuple[Any, ...]:
-    """The public `step`."""
-    layout, cache = method.equation.layout, None
-    if method.fsal:
+    """The public `step`. Without a `solver_state` it keeps no stage for the next."""
+    layout, cache, keeps_stage = method.equation.layout, None, method.fsal and solver_state is not None
+    if keeps_stage:
         is_first, slope = solver_state
         step = step._replace(after_jump=jnp.logical_or(is_first, step.after_jump))
         cache = [cast(x, like.dtype) for x, like in zip(layout.pack(slope), y, strict=True)]
+    elif method.fsal:
+        step, cache = step._replace(after_jump=True), y
     y1, _, stages, error, *_ = method.attempt(step, y, None, cache)
     info = method.dense.info(step, y, y1, method.dense.completed(step, y, stages))
-    state = (jnp.array(False), layout.unpack(stages[-1])) if method.fsal else None
+    state = (jnp.array(False), layout.unpack(stages[-1])) if keeps_stage else None
     return layout.unpack(y1), None if error is None else layout.unpack(error), info, state, RESULTS.successful

@@ -22,6 +22,7 @@ from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
 from .matrices import with_sparse_products
 from .powers import with_sound_powers
+from .roots import with_flat_roots
 from .tables import with_tables_hoisted
 
 Slope = Callable[[Scalar, Packed], Packed]
@@ -83,7 +84,7 @@ class Equation:
         if not self.has_field:
             return
         traced = closure_convert(self._field, self.t0, self.y0)
-        for rewritten in (with_sound_powers, with_sparse_products, with_constants_widened):
+        for rewritten in (with_flat_roots, with_sound_powers, with_sparse_products, with_constants_widened):
             traced = rewritten(*traced)
         converted, self.constants = with_tables_hoisted(*traced)
         self.as_written = traced[0].jaxpr

@@ -204,3 +204,13 @@ def test_a_piecewise_constant_argument():
         return solve(term, 0, 3.5, 2.0).ys[0]
 
     close(jax.value_and_grad(solved)(0.3), jax.value_and_grad(lambda rate: 2 * (1 - rate) ** 3 * (1 - rate / 2))(0.3))
+
+
+def test_a_delay_near_the_precision_of_the_time():
+    """To first order the delay raises the rate from 1 to 1 + τ."""
+    gradient = jax.jit(jax.grad(lambda delay: solve(_lagging(delay), 0, 2.5, 1.0).ys[0]))
+    close([gradient(delay) for delay in (1e-9, 1e-12, 1e-15, 1e-30)], -2.5 * np.exp(-2.5), 1e-6)
+
+
+def _lagging(delay):
+    return ode.DelayTerm(lambda t, y, delayed, _: -delayed[0], delay[None], lambda t, _: 1.0)

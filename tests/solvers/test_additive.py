@@ -133,3 +133,18 @@ def test_without_an_error_estimate_and_with_the_wrong_terms():
         ode.diffeqsolve(ode.ODETerm(turning), solver, 0, 1, 0.1, y0, 1.0)
     with pytest.raises(ValueError, match="`Additive` needs a `MultiTerm` of 2 terms"):
         solver.step(ode.ODETerm(turning), 0.0, 0.01, y0, 1.0, None, False)
+
+
+def test_a_step_by_hand_needs_no_solver_state():
+    """Diffrax keeps none for a term whose field is expensive."""
+
+    class Expensive(ode.ODETerm):
+        def is_vf_expensive(self, t0, t1, y, args):
+            return True
+
+    half = Expensive(lambda t, y, args: -y / 2)
+    doubled = method(ode, ode.Dopri5.tableau, ode.Dopri5.tableau)
+    for solver in (ode.Dopri5(), doubled):
+        y1, _, _, state, _ = solver.step(ode.MultiTerm(half, half), 0, 0.1, jnp.ones(2), None, None, False)
+        close(y1, np.exp(-0.1), 1e-8)
+        assert state is None

@@ -11,6 +11,8 @@ from tests.common import each, terms_for
 
 FIELDS = {
     "no root": lambda y: 1 + y**2,
+    "nearly a root": lambda y: 1e20 * y**2,
+    "a tiny root": lambda y: -1e20 * y**2,
     "overflowing iterates": jnp.exp,
     "NaN": lambda y: jnp.nan * y,
     "iterates outside the domain": lambda y: -jnp.sqrt(y),
@@ -27,12 +29,18 @@ def solved(lib, terms, solver, name):
     return lib.diffeqsolve(terms, solver, 0, 10, 5.0, jnp.array(1.0), index, throw=False)
 
 
-@each(ode.ImplicitEuler(), ode.Kvaerno3(), ode.KenCarp3(), ode.Radau5(), ode.BDF(), quick=["Kvaerno3"])
+@each(ode.ImplicitEuler(), ode.Kvaerno3(), ode.KenCarp3(), ode.Radau5(), ode.BDF(), quick=["ImplicitEuler"])
 def test_divergence_is_told_from_a_field_that_is_nan(solver):
     terms = terms_for(solver, field)
-    for name in ("no root", "overflowing iterates"):
+    for name in ("no root", "nearly a root", "overflowing iterates"):
         assert solved(ode, terms, solver, name).result == ode.RESULTS.nonlinear_divergence, name
     assert solved(ode, terms, solver, "NaN").result == ode.RESULTS.nonfinite
+
+
+def test_a_root_that_is_approached_as_slowly_is_found():
+    sol = solved(ode, ode.ODETerm(field), ode.ImplicitEuler(), "a tiny root")
+    assert sol.result == ode.RESULTS.successful
+    assert 0 < sol.ys[0] < 1e-7
 
 
 @pytest.mark.once

@@ -43,7 +43,7 @@ def test_the_reactor_among_faster_and_slower_modes(cells, swing):
         wall = jnp.concatenate([y[1:2], y[3:], jnp.full(1, 300.0)])
         return jnp.concatenate([reactor(t, y), 1e6 * (y[1:2] - y[2:3]), 0.001 * cells**2 * jnp.diff(wall, 2)])
 
-    result = ode.solve_ivp(field, (0, 400), np.r_[0.08, 386, np.full(1 + cells, 300.0)], t_eval=LATE)
+    result = ode.solve_ivp(field, (0, 400), np.r_[0.08, 386, np.full(1 + cells, 300.0)], t_eval=LATE, rtol=1e-5)
     close(np.ptp(result.y[1]), swing, 0.05)
 
 

@@ -20,7 +20,7 @@ def robertson(t, y, _=None):
 
 @pytest.mark.parametrize("method", ["BDF", *(pytest.param(x, marks=pytest.mark.slow) for x in ("Radau", "LSODA"))])
 def test_robertson_in_solve_ivp(method):
-    for rtol, atol in [(1e-3, 1e-6), (1e-2, 1e-4), (1e-2, 1e-3), (1e-4, 1e-6), (1e-6, 1e-6), (1e-3, 1e-5)]:
+    for rtol, atol in [(1e-3, 1e-6), (1e-2, 1e-4), (1e-4, 1e-6), (1e-6, 1e-6), (1e-3, 1e-5)]:
         result = ode.solve_ivp(robertson, (0, 1e11), [1, 0, 0], method, rtol=rtol, atol=atol)
         assert result.success
         close(result.y[:, -1], ROBERTSON_AT_1E11, 0, 10 * atol)

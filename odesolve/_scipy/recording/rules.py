@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.jaxprs import CONTINUOUS
+from ..._terms.roots import flat_root
 
 # Those whose results' shapes follow from their arguments' shapes and options, and that mean the same in JAX.
 _FUNCTIONS = """
@@ -52,12 +53,7 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     """Drag goes as `norm(v) * v`, whose derivative at rest is zero and not NaN."""
     if ord is not None and (ord != 2 or (x.ndim > 1 and not isinstance(axis, int))):
         return jnp.linalg.norm(x, ord, axis, keepdims)
-    return _root(jnp.sum((x * x.conj()).real, axis, keepdims=keepdims))
-
-
-def _root(x: Array) -> Array:
-    with jax.named_scope(CONTINUOUS):
-        return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return flat_root(jnp.sum((x * x.conj()).real, axis, keepdims=keepdims))
 
 
 def _exprel(x: Array) -> Array:
@@ -133,5 +129,5 @@ def _power_of_floored(x: Any, y: Any) -> Array:
 
 # Where `max(y, 0)` is flat, so is its root. The chain rule would multiply zero by infinity.
 FLOORS = frozenset({ufunc_rule(np.maximum), ufunc_rule(np.fmax), jnp.clip, jnp.where})
-OF_FLOORED: dict[Any, Any] = {ufunc_rule(np.sqrt): _root}
+OF_FLOORED: dict[Any, Any] = {ufunc_rule(np.sqrt): flat_root}
 OF_FLOORED |= dict.fromkeys(map(ufunc_rule, (np.power, np.float_power)), _power_of_floored)

@@ -98,6 +98,15 @@ def _solve(z: Array, aided: tuple[Stage, Aid | None], b: Array) -> Array:
     return linear_solve(operator, b, iterate)
 
 
+def opposes(change: Array, residual: Array) -> Scalar:
+    """Whether a component has clearly moved one way, while the field at its end drives it the other.
+
+    The `residual` is the `change` of the state less what the field gives.
+    """
+    is_clear = abs(change) > 0.1 * jnp.max(abs(change))
+    return jnp.any(is_clear & (residual / change > 1))
+
+
 class IteratingMethod(StiffMethod):
     largest_unaided = LARGEST_ALWAYS_DENSE  # Up to this size, a derivative factorises anew in every step.
 
@@ -183,6 +192,7 @@ class IteratingMethod(StiffMethod):
             lambda correction, z: self.newton_size(correction, y0, stage.state(z + correction)),
             tau,
             stage.reaching(latest),
+            None if self.is_adaptive else lambda z: opposes(system.mass_times(z + stage.offset), stage.residual(z)),
         )
 
     def newton_size(self, v: Array, y0: Array, y1: Array) -> Scalar:

@@ -22,7 +22,7 @@ from ..._terms.system import System
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix, node_times
-from .iterating import ROUGH, Aid, IteratingMethod
+from .iterating import ROUGH, Aid, IteratingMethod, opposes
 
 _DATA = read_method("radau5")
 _C, _A, _T, _T_INVERSE, _ERROR = (numbers(_DATA[key]) for key in ("c", "A", "T", "T_inv", "error_weights"))
@@ -144,6 +144,7 @@ class RadauMethod(IteratingMethod):
             size,
             tau,
             jnp.zeros((3, len(y0)), y0.dtype),
+            None if self.is_adaptive else lambda z: opposes(system.mass_times(z[2]), _residual(z, step)[2]),
         )
 
     def solved(self, step: Interval, y0: Packed, memory: PyTree, old: Cache) -> Trial:
