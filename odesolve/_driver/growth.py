@@ -4,6 +4,7 @@ A long implicit step damps every fast mode, also one that should grow, and the e
 mode is small. So the Jacobian is searched for one from time to time.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ import numpy as np
 from jax import Array
 
 from .._control.controller import Error
-from .._core.flow import count, repeat, when
+from .._core.flow import repeat, when
 from .._core.power import single_power
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .._linalg.pencil import Effort
-from .._linalg.spectrum import KRYLOV_SIZE, Mode, least_stable_mode
+from .._linalg.spectrum import KRYLOV_SIZE, Mode, least_stable_mode, rules_out_growth
 from .._solvers.method import Interval, Trial
 from .._terms.dynamics import StiffDynamics
 
@@ -32,7 +33,9 @@ _RESOLVED = 0.7  # The largest h|λ| at which every stiff method follows growth.
 _SLOWEST_GROWTH = 1e-4  # In each radian. Less than that is taken for rounding.
 # A mode that has not shown after so many e-foldings is not in the solution, as when a symmetry keeps it out.
 _UNEXCITED = 80
-_MOST_SHIFTS, _MOST_REFINEMENTS = 8, 2
+# The most values of τ to scan, and how many if nothing bounds the spectrum.
+_MOST_SHIFTS, _BLIND_SHIFTS = 8, 4
+_MOST_REFINEMENTS = 2
 _EFFORT = Effort(1e-6, 10)
 
 
@@ -75,20 +78,23 @@ class GrowthWatch(NoWatch):
 
     def widen(self, error: Error, step: Interval, y0: Packed, trial: Trial, watch: Watch) -> tuple[Error, Watch]:
         (t0, t1, *_), h = self._times, step.length
-        span = jnp.where(t1 < np.inf, t1 - t0, (step.t1 - t0) / (2 * _SHARE))
+        span = jnp.where(t1 < np.inf, t1 - t0, (step.t1 - t0) * (0.5 / _SHARE))
         is_watched = jnp.logical_not(trial.is_explicit) & (error.size < 1) & (h > 0)
         is_due = (step.t1 - watch.searched > _SHARE * span) | (watch.countdown <= 0)
         is_due |= h > jnp.maximum(_LENGTHENING * watch.shortest, _LEAST_SHARE * span)
-        is_due &= is_watched & (h < _LONGEST_SHARE * span)
-        watch = when(is_due, lambda old: self._searched(step, y0, trial.y1, span, old), watch)
 
-        fastest = jnp.maximum(jnp.where(watch.grown < _UNEXCITED, watch.modulus, 0) / _RESOLVED, 1 / (_LONGEST_SHARE * span))
-        size = jnp.where(is_watched, single_power(h * fastest, cast(trial.hint.order, h.dtype)), 0)
-        watch = watch._replace(
-            countdown=watch.countdown - cast(is_watched, np.int32),
-            shortest=jnp.where(h > 0, jnp.minimum(watch.shortest, h), watch.shortest),
-            grown=watch.grown + jnp.where(is_watched & (size < 1), h * watch.rate, 0),
-        )
+        def limited(carry: tuple[Array, Watch]) -> tuple[Array, Watch]:
+            is_wanted = is_due & (h < _LONGEST_SHARE * span)
+            watch = when(is_wanted, lambda old: self._searched(step, y0, trial.y1, span, old), carry[1])
+            modulus = jnp.where(watch.grown < _UNEXCITED, watch.modulus, 0)
+            excess = h * jnp.maximum(modulus / _RESOLVED, 1 / (_LONGEST_SHARE * span))
+            grown = watch.grown + jnp.where(excess < 1, h * watch.rate, 0)
+            return single_power(excess, cast(trial.hint.order, h.dtype)), watch._replace(grown=grown)
+
+        may_limit = is_due | (watch.modulus > 0) | (h > _LEAST_SHARE * span)
+        size, watch = when(is_watched & may_limit, limited, (jnp.zeros_like(error.size), watch))
+        shortest = jnp.where(h > 0, jnp.minimum(watch.shortest, h), watch.shortest)
+        watch = watch._replace(countdown=watch.countdown - cast(is_watched, np.int32), shortest=shortest)
         return Error(jnp.maximum(error.size, size), (size > error.size) | error.is_foreign), watch
 
     def _searched(self, step: Interval, y0: Packed, y1: Packed, span: Array, old: Watch) -> Watch:
@@ -106,7 +112,6 @@ class GrowthWatch(NoWatch):
         jacobian, scales = system.jacobian(t, y), system.tolerances((t, y))
         start = jnp.where(is_excited, scattered(y, 0.4), 0)
         first = h / (0.5 * _RESOLVED * reach)
-        last = jnp.fmax(1 / (reach * self._radius(jacobian, scales, start)), first / self._spacing ** (_MOST_SHIFTS - 1))
 
         def scan(search: _Search) -> _Search:
             factors = system.factor(jacobian, search.tau)
@@ -116,8 +121,11 @@ class GrowthWatch(NoWatch):
 
             return self._judged(search, least_stable_mode(operator, search.start), start, least_rate)
 
+        def goes_on(search: _Search) -> Scalar:
+            return self._may_grow(jacobian, scales, first, search.scale)
+
         zero = jnp.zeros_like(h)
-        end = repeat(lambda x: x.scale >= jnp.minimum(last, first), scan, _Search(first, first, start, jnp.int32(0), zero, zero))
+        end = repeat(goes_on, scan, _Search(first, first, start, jnp.int32(0), zero, zero))
         return end.modulus, end.rate
 
     def _judged(self, search: _Search, mode: Mode, start: Array, least_rate: Array) -> _Search:
@@ -132,15 +140,11 @@ class GrowthWatch(NoWatch):
         onward = _Search(search.scale / self._spacing, search.scale / self._spacing, start, jnp.int32(0), *found)
         return select(is_suspect & (search.refinements < _MOST_REFINEMENTS), again, onward)
 
-    def _radius(self, jacobian: PyTree, scales: Array, start: Array) -> Array:
-        """About the largest |λ|, by power iteration. With a mass matrix it is unknown."""
-        if self._system.mass is not None:
-            return jnp.full_like(start[0], np.inf)
-
-        def iterate(_: Scalar, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            image = self._system.frozen().times(jacobian, scales * carry[0]) / scales
-            size = jnp.max(abs(image))
-            return image / jnp.where(size > 0, size, 1), size, carry[1]
-
-        _, last, before = count(6, iterate, (start, jnp.zeros_like(start[0]), jnp.zeros_like(start[0])))
-        return 2 * jnp.sqrt(last * before)
+    def _may_grow(self, jacobian: PyTree, scales: Array, first: Array, tau: Array) -> Scalar:
+        """Whether a mode may grow whose |λ| is in the range of this τ, or beyond."""
+        system, least = self._system, 1 / (self._spacing**0.5 * tau)
+        diagonal = system.traits.pencil.diagonal(jacobian)
+        if diagonal is None or system.mass is not None:
+            return tau > first / self._spacing ** (_BLIND_SHIFTS - 0.5)
+        times = functools.partial(system.times, abs(jacobian))
+        return (tau > first / self._spacing**_MOST_SHIFTS) & ~rules_out_growth(diagonal, times, scales, least)

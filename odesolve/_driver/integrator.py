@@ -101,7 +101,12 @@ class Integrator:
         controller = bind_controller(public, problem.solver, equation, times)
         is_searched = locates_roots(problem.event) or is_watched or delays.are_tracked
         accuracy = controller.accuracy(interpolates(problem.saveat) or is_searched)
-        accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps)
+        accuracy = accuracy._replace(
+            t1=times.t1,
+            max_steps=problem.max_steps,
+            restarts=problem.impulses is not None or delays.are_tracked,
+            shows_method=problem.saveat.dense or problem.saveat.solver_state,
+        )
         method = delays.bound(problem.solver._bind(equation, accuracy), accuracy, bound.delays)
         integrals = NoIntegrals()
         if bound.integrand is not None:

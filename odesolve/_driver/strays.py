@@ -58,7 +58,8 @@ class StrayGuard(NoStrays):
 
     def __init__(self, dynamics: Dynamics, accuracy: Accuracy) -> None:
         self._flat, self._dynamics = Flat(dynamics.equation.layout, dynamics.equation.y0), dynamics
-        self._tolerances = flat_tolerances(self._flat, accuracy)
+        y0 = stop_gradient(self._flat.ravel(dynamics.equation.y0))
+        self._atol = absolute_tolerance(*flat_tolerances(self._flat, accuracy), y0)
 
     def init(self) -> Strays:
         return Strays(jnp.zeros_like(self._flat.ravel(self._dynamics.equation.y0), bool), jnp.int32(_SAVINGS))
@@ -69,7 +70,7 @@ class StrayGuard(NoStrays):
         suspects = crosses | (strays.mask & (after < 0))
 
         def examined(_: Checked) -> Checked:
-            mask, depth = self._unexplained(step, after, suspects), self._depth(after)
+            mask, depth = self._unexplained(step, after, suspects), -after / self._atol
             deepest, crossing = (jnp.max(jnp.where(x, depth, 0)) for x in (mask, mask & crosses))
             is_overshoot = (crossing > _OVERSHOOT) & (strays.credit >= _PRICE)
             rejects = is_overshoot | (crossing > 1) | (deepest >= _DEEPEST)
@@ -79,11 +80,7 @@ class StrayGuard(NoStrays):
 
         accepted = Strays(suspects, jnp.minimum(strays.credit + 1, _SAVINGS))
         plain = Checked(error._replace(is_foreign=jnp.asarray(error.is_foreign)), accepted, strays, jnp.array(False))
-        return when(is_viable & jnp.any(crosses | (suspects & (self._depth(after) > 1))), examined, plain)
-
-    def _depth(self, y: Array) -> Array:
-        """How far below zero each component is, in absolute tolerances."""
-        return -y * (1 / absolute_tolerance(*self._tolerances, y))
+        return when(is_viable & jnp.any(crosses | (suspects & (after < -self._atol))), examined, plain)
 
     def _unexplained(self, step: Interval, y: Array, suspects: Array) -> Array:
         """The `suspects` that the field would not take below zero, while all of them are at zero."""
@@ -99,5 +96,5 @@ class StrayGuard(NoStrays):
     def reflected(self, y: Packed, reflects: Scalar) -> Packed:
         """It goes by depth and not by the mask, so a step's record is one flag."""
         values = self._flat.ravel(y)
-        depth = self._depth(stop_gradient(values))
-        return list(self._flat.unravel(jnp.where(reflects & (depth > 1) & (depth < _DEEPEST), -values, values)))
+        is_deep = reflects & (values < -self._atol) & (values > -_DEEPEST * self._atol)
+        return list(self._flat.unravel(jnp.where(is_deep, -values, values)))

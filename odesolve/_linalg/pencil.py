@@ -57,6 +57,10 @@ class Pencil(abc.ABC):
     def jacobian(self, field: Field, point: PyTree) -> PyTree:
         return field.entries(point, self.pattern)
 
+    def diagonal(self, jacobian: PyTree) -> Array | None:
+        """That of J, if its entries are stored."""
+        return None
+
     @abc.abstractmethod
     def times(self, field: Field, jacobian: PyTree, v: Array) -> Array: ...
 
@@ -88,6 +92,9 @@ class DensePencil(Pencil):
         places = np.full((self.size, self.size), len(entries), np.int32)
         places[self.colouring.rows, self.colouring.columns] = np.arange(len(entries))
         return jnp.pad(entries, (0, 1))[places]
+
+    def diagonal(self, jacobian: Array) -> Array:
+        return jnp.sum(jnp.where(np.eye(self.size, dtype=bool), jacobian, 0), 0)
 
     def times(self, field: Field, jacobian: Array, v: Array) -> Array:
         return product(jacobian, v)

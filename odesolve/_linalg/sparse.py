@@ -21,7 +21,7 @@ from .krylov import gmres
 from .mass import entries_of
 from .pattern import Pattern
 from .pencil import Effort, Field, Pencil
-from .products import sparse_times
+from .products import sparse_times, taken
 from .tiled import TiledLU
 from .tiling import Tiling
 
@@ -30,6 +30,9 @@ _RECOVERY = Effort(None, 10)
 
 class SparsePencil(Pencil):
     pattern: Pattern
+
+    def diagonal(self, jacobian: Array) -> Array:
+        return taken(jacobian, self.pattern.places_of(*[np.arange(self.size)] * 2))
 
     def times(self, field: Field, jacobian: Array, v: Array) -> Array:
         return sparse_times(self.pattern, jacobian, v)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import count
+from .._core.flow import count, repeat
 from .._core.times import eps
 from .._core.trees import read_row, select, write_row
 from .._core.types import Scalar
@@ -20,6 +20,7 @@ from .krylov import Linear
 KRYLOV_SIZE = 12
 # So many squarings tell a growth of a ten-thousandth in each radian from none.
 _SQUARINGS = 22
+_MOST_RESCALINGS = 24
 
 
 class Mode(NamedTuple):
@@ -81,6 +82,23 @@ def _ritz_mode(images: Array, first: Array) -> Mode:
     size, distance = jnp.sqrt(real**2 + imaginary_squared), jnp.sqrt((real - 1) ** 2 + imaginary_squared)
     growth = (real * (real - 1) + imaginary_squared) / (size * distance)
     return Mode(distance / size, growth, _unit(jnp.concatenate(residuals))[1] / (size * distance), first)
+
+
+def rules_out_growth(diagonal: Array, magnitudes: Linear, scales: Array, least: Array) -> Scalar:
+    """Whether Gershgorin's discs show that no λ beyond the modulus `least` grows. `magnitudes` multiplies by |J|.
+
+    No such λ lies in a disc whose radius is below the distance from its centre. The `scales` are improved until each is.
+    """
+    distances = jnp.where(diagonal < 0, jnp.hypot(least, diagonal), least - diagonal)
+
+    def rescaled(carry: tuple[Scalar, Array, Scalar]) -> tuple[Scalar, Array, Scalar]:
+        done, x, _ = carry
+        radii = (magnitudes(x) - abs(diagonal) * x) / distances
+        return done + 1, scales + radii, jnp.all(radii < x)
+
+    is_possible = jnp.all(distances > 0)
+    start = jnp.int32(0), scales, jnp.array(False)
+    return repeat(lambda carry: is_possible & ~carry[2] & (carry[0] < _MOST_RESCALINGS), rescaled, start)[2]
 
 
 def least_stable_mode(operator: Linear, start: Array) -> Mode:

@@ -31,6 +31,8 @@ class Accuracy(NamedTuple):
     interpolates: bool = False  # Whether dense output is used.
     t1: Scalar = math.inf
     max_steps: int | None = None
+    restarts: bool = False  # Whether the state jumps or the past is read, at which a multistep method begins anew.
+    shows_method: bool = False  # Whether the solution holds the method's own interpolants or state.
 
 
 class Point(NamedTuple):

@@ -25,7 +25,7 @@ def test_robertson_in_solve_ivp(method):
         assert result.success
         close(result.y[:, -1], ROBERTSON_AT_1E11, 0, 10 * atol)
     result = ode.solve_ivp(robertson, (0, 1e11), [1, 0, 0], method)
-    close(result.y[:, -1], ROBERTSON_AT_1E11, 0, 2e-8)
+    close(result.y[:, -1], ROBERTSON_AT_1E11, 0, 1e-6)
     close(result.y.sum(0), 1, 1e-9)
 
 

@@ -108,6 +108,7 @@ class StiffMethod(Method):
     is_stiff = heeds_lag = True
     needs_exact_derivatives: ClassVar[bool] = False
     error_order: Scalar
+    run_up = 0  # The steps that it takes to find its stride.
     lifetime: float  # The most steps that a Jacobian serves.
     usage: ClassVar[tuple[float, float, float]] = (
         10,

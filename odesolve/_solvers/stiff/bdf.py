@@ -71,7 +71,7 @@ class BDFMethod(IteratingMethod):
     """Its memory is a `History`, and its stages are the differences at the step's end."""
 
     usage = 1.6, 0.14, 0.03
-    largest_unaided = 8
+    largest_unaided, run_up = 8, 40
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy, is_free: bool = False) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner, is_free))

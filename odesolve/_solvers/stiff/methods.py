@@ -24,6 +24,9 @@ from .payoff import LARGEST_SMALL
 from .radau import RadauMethod
 from .rosenbrock import RosenbrockMethod, RosenbrockTableau
 
+# Beyond this size, a factorisation in every step costs more than the further steps that `BDF` takes.
+_LARGEST_ROSENBROCK = 18
+
 
 class WithLinearAlgebra(eqx.Module):
     """The options of every built-in stiff solver.
@@ -152,7 +155,9 @@ class BySize(Rodas5P):
     _follows_growth: ClassVar[bool] = True
 
     def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
-        if equation.layout.size <= LARGEST_SMALL or accuracy.tolerances is None:
+        # Stored interpolants and solver states are read into those of a new solve, so their form may not change.
+        largest = LARGEST_SMALL if accuracy.shows_method or accuracy.restarts else _LARGEST_ROSENBROCK
+        if equation.layout.size <= largest or accuracy.tolerances is None:
             return super()._built_in(equation, accuracy)
         return BDFMethod(BDF(), equation, accuracy, is_free=True)
 

@@ -12,7 +12,7 @@ from ..explicit import ExplicitMethod
 from ..method import Accuracy, Interval
 from .base import StiffMethod
 
-# Up to this size a stiff step is never much the dearer, and Rosenbrock methods are the quickest.
+# Up to this size a stiff step is never much the dearer.
 LARGEST_SMALL = 64
 # A stint of the stiff method takes about so many steps, however short its span, and this many to find its stride.
 _STINT, _RUN_UP = 100, 40

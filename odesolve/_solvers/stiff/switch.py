@@ -26,7 +26,7 @@ from ..explicit_methods import Tsit5
 from ..method import Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..runge_kutta import AbstractERK
 from ..stages import exceeds_stability_fraction, real_stability_bound
-from .base import StiffMethod
+from .base import Cache, StiffMethod
 from .methods import AbstractBuiltInStiff, BySize
 from .payoff import LARGEST_SMALL, Always, Window, payoff_at, payoff_of
 
@@ -34,12 +34,21 @@ from .payoff import LARGEST_SMALL, Always, Window, payoff_at, payoff_of
 _TO_STIFF, _TO_NONSTIFF = 10, 4
 # The explicit method takes over where the stiff one's steps would use less than this much of its stability region.
 _COMFORTABLE = 0.5
+# While they use this many times as much, that is checked in only one attempt of so many.
+_FAR, _SELDOM = 4, 16
 _LARGEST_SURVEYED = 2**15
 
 
 class _Memory(NamedTuple):
     history: PyTree  # The stiff method's.
     was_stiff: Scalar  # In the last step.
+
+
+class _Mode(NamedTuple):
+    """The fastest, by power iteration."""
+
+    vector: Array
+    radius: Array  # Its |λ|.
 
 
 class _Cache(NamedTuple):
@@ -49,7 +58,7 @@ class _Cache(NamedTuple):
     evidence: Scalar  # For the other method.
     stint: Scalar  # Attempts since the last switch.
     delay: Scalar  # The shortest stint of the stiff method. It grows when the explicit method keeps giving up.
-    mode: Array  # The power iteration's vector.
+    mode: _Mode
     window: Window | None
     has_stiff_derivative: Scalar  # In the last attempt.
 
@@ -125,7 +134,8 @@ class _SwitchMethod(Method):
         history, stiff, stiff_work = self.stiff.init(first, y0, history)
         was_stiff = cast(was_stiff, bool) | (not self.stiff.is_adaptive)
         zero = jnp.int32(0)
-        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, self._scattered(), self.payoff.init(y0), np.False_)
+        mode = _Mode(self._scattered(), jnp.zeros_like(stiff.length))
+        cache = _Cache(nonstiff, stiff, was_stiff, zero, zero, zero, mode, self.payoff.init(y0), np.False_)
         return _Memory(history, was_stiff), cache, total(nonstiff_work, stiff_work, _switching(False, False))
 
     def solver_state(self, t: Scalar, y: Packed, memory: _Memory) -> PyTree:
@@ -171,16 +181,10 @@ class _SwitchMethod(Method):
         if not self.stiff.is_adaptive or not self.stiff.flat.size:
             return cache
 
-        def power_iteration(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Two products at a time, which also measures a complex pair of eigenvalues."""
-            system, jacobian, h = self.stiff.system, stiff.cache.reuse.jacobian, stiff.cache.length
-            image = h * system.times(jacobian, h * system.times(jacobian, carry[0]))
-            size = jnp.max(abs(image))
-            return jnp.where((size > 0) & (size < np.inf), image / size, self._scattered()), size
-
-        mode, squared = when(cache.is_stiff, power_iteration, (cache.mode, jnp.zeros_like(stiff.cache.length)))
-        comfortable = squared < (_COMFORTABLE * self.payoff.ratio * real_stability_bound(self.nonstiff.tableau)) ** 2
-        comfortable &= cache.stint >= jnp.maximum(cache.delay, self.payoff.run_up)
+        limit = _COMFORTABLE * self.payoff.ratio * real_stability_bound(self.nonstiff.tableau)
+        mode = self._fastest_mode(stiff.cache, cache, limit)
+        comfortable = mode.radius * stiff.cache.length < limit
+        comfortable &= cache.stint >= jnp.maximum(cache.delay, max(self.payoff.run_up, self.stiff.run_up))
         limited = _is_limited(self.nonstiff, nonstiff) | cache.has_stiff_derivative
         change = jnp.where(cache.is_stiff, jnp.where(comfortable, 1, -2), jnp.where(limited, 1, -1))
         evidence = jnp.clip(cache.evidence + change, 0, _TO_STIFF)
@@ -193,6 +197,19 @@ class _SwitchMethod(Method):
         return cache._replace(
             is_stiff=cache.is_stiff ^ switches, evidence=evidence, stint=stint, delay=delay, mode=mode, window=window
         )
+
+    def _fastest_mode(self, stiff: Cache, cache: _Cache, limit: float) -> _Mode:
+        """It is seldom renewed while the steps are far beyond the `limit` of h|λ| for an explicit one."""
+        system, jacobian, h = self.stiff.system, stiff.reuse.jacobian, stiff.length
+
+        def iterated(mode: _Mode) -> _Mode:
+            """Two products at a time, which also measures a complex pair of eigenvalues."""
+            image = h * system.times(jacobian, h * system.times(jacobian, mode.vector))
+            size = jnp.max(abs(image))
+            return _Mode(jnp.where((size > 0) & (size < np.inf), image / size, self._scattered()), jnp.sqrt(size) / h)
+
+        is_due = ~(h * cache.mode.radius > _FAR * limit) | (cache.stint % _SELDOM == 0)
+        return when(cache.is_stiff & is_due, iterated, cache.mode)
 
     def explicit_stages(self, stages: PyTree) -> PyTree:
         return stages[1]
