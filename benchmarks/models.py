@@ -21,6 +21,7 @@ from .timing import Row, duration, race, times, versus
 
 _NAMES = "Weber Boehm Fujita Giordano Blasi Bachmann Lucarelli Chen".split()  # noqa: SIM905
 _METHODS = "Rodas5P", "BDF", "AutoSwitch"
+_MOST_FOR_ROSENBROCK = 100  # States. Beyond, its gradient takes many seconds.
 _RTOL, _ATOL_PER_RTOL, _SAMPLES, _MAX_STEPS = 1e-8, 1e-4, 50, 20_000
 
 
@@ -103,7 +104,7 @@ def _roadrunner(experiment: Any) -> Callable[[float], np.ndarray]:
 def _against_roadrunner(name: str, experiment: Any) -> Row:
     """Ours runs at the loosest tolerance that is as accurate as theirs at `_RTOL`."""
     theirs, theta = _roadrunner(experiment), jnp.asarray(experiment.nominal)
-    exact = np.asarray(_solve(experiment, "Radau5", theta, jnp.asarray(1e-12)).ys)
+    exact = np.asarray(_solve(experiment, "BDF", theta, jnp.asarray(1e-13)).ys)
 
     def digits(ys: Any) -> float:
         return -np.log10(np.max(abs(ys - exact) / _sizes(exact)) + 1e-16)
@@ -137,8 +138,11 @@ def models() -> Iterator[Row]:
         title = f"{name}, {len(experiment.model.states)} states"
         yield (row := _against_roadrunner(title, experiment))
         has_finite_slope = jax.jit(functools.partial(_has_finite_slope, experiment))
-        thetas = [x for x in map(jnp.asarray, [experiment.nominal, *experiment.samples(_SAMPLES)]) if has_finite_slope(x)]
-        figures = {method: _figures(experiment, method, thetas) for method in _METHODS}
+        thetas = [
+            x for x in map(jnp.asarray, [experiment.nominal, *experiment.samples(_SAMPLES)]) if has_finite_slope(x)
+        ]
+        methods = _METHODS[len(experiment.model.states) > _MOST_FOR_ROSENBROCK :]
+        figures = {method: _figures(experiment, method, thetas) for method in methods}
         rows, cost = _gradient_rows(title, figures)
         yield from rows
         speedups, costs, everything = [*speedups, row.speedup], [*costs, cost], [*everything, *figures.values()]

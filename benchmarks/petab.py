@@ -34,12 +34,19 @@ class Experiment:
         free = [x for x in parameters.values() if float(x["estimate"])]
         self._bases = np.array([_LOG_BASES[x["parameterScale"]] for x in free])
         self.nominal, self._lower, self._upper = (
-            np.array([math.log(float(x[column])) / b if b else float(x[column]) for x, b in zip(free, self._bases, strict=True)])
+            np.array(
+                [
+                    math.log(float(x[column])) / b if b else float(x[column])
+                    for x, b in zip(free, self._bases, strict=True)
+                ]
+            )
             for column in ("nominalValue", "lowerBound", "upperBound")
         )
         # Each input of the model is a number, or a parameter that is fixed or estimated.
         entries, names = [row.get(x, x).strip() for x in self.model.inputs], [x["parameterId"] for x in free]
-        self._fixed = np.array([float(parameters[x]["nominalValue"] if x in parameters else x or "nan") for x in entries])
+        self._fixed = np.array(
+            [float(parameters[x]["nominalValue"] if x in parameters else x or "nan") for x in entries]
+        )
         self._sources = np.array([names.index(x) if x in names else -1 for x in entries])
 
     def start(self, theta: Array) -> tuple[Array, Array]:

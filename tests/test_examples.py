@@ -103,6 +103,13 @@ def test_learn_delay_recovers_the_truth():
     np.testing.assert_allclose(fitted, true, rtol=0.01)
 
 
+@pytest.mark.slow
+def test_signalling_fit_loses_no_gradient():
+    printed = run_example("signalling_fit")
+    assert re.search(r"\b0 of \d{3,} gradients failed", printed)
+    assert float(re.search(r"rates: (\S+)%", printed)[1]) < 0.1
+
+
 def test_every_example_is_run():
     assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
         re.findall(r'example\("(\w+)"', Path(__file__).read_text())

@@ -67,7 +67,11 @@ class Probes:
         def displaced(y: Array) -> Array:
             """A component that starts at zero may switch an influence on, or off. So half the probes leave it small."""
             shifts = np.where(np.arange(self.count) % 4 < 2, 0.1, 1e-12).reshape(-1, *[1] * (y.ndim - 1))
-            return y + 0.1 * scattered(y, 2.3) * y + scale(unit, cast(shifts, y.dtype) * cast(abs(scattered(y, 4.1)), y.dtype))
+            return (
+                y
+                + 0.1 * scattered(y, 2.3) * y
+                + scale(unit, cast(shifts, y.dtype) * cast(abs(scattered(y, 4.1)), y.dtype))
+            )
 
         self.rate, self.params, self.unit, self.span = rate, params, unit, t1 - t0
         self.count = _AUTONOMOUS_PROBES if is_autonomous else _PROBES

@@ -32,7 +32,6 @@ from .tables import uncontrolled
 from .tangent_error import Control
 from .tangent_norm import Limits, unit_of
 
-
 # Without `max_steps`, the derivative may shorten so many attempts.
 _UNBOUNDED_BUDGET = 2**17
 

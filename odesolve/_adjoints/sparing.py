@@ -38,6 +38,8 @@ class _Turn(NamedTuple):
 
 
 class SparingControl(Control):
+    leeway = 4.0  # A gradient in many weights averages the errors of many components.
+
     def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
         settings, log = super().start(inputs, operands)
         return settings, log._replace(schedule=Schedule(cast(0, int), jnp.zeros_like(log.excused), jnp.array(False)))
@@ -45,9 +47,11 @@ class SparingControl(Control):
     def _checked(self, settings: Settings, check: Check, log: Log) -> tuple[Array, Log]:
         step, schedule = check.step, log.schedule
         reach = jnp.minimum(_SCOUTED_STEPS * step.length, _SCOUTED_SPAN * (settings.limits.t1 - step.t0))
+        own_if_scouted = jnp.minimum(check.own * (reach / step.length) ** _ORDER, 0.5)
 
         def push(turn: _Turn) -> _Turn:
-            pushed = check._replace(step=step._replace(t1=jnp.where(turn.scouts, step.t0 + reach, step.t1)))
+            t1, own = select(turn.scouts, (step.t0 + reach, own_if_scouted), (step.t1, check.own))
+            pushed = check._replace(step=step._replace(t1=t1), own=own)
             norm, new = self._measured(settings, pushed, log)
             new = new._replace(schedule=_rescheduled(pushed, schedule, new, norm))
             is_amiss = turn.scouts & (new.schedule.has_say | (new.tries > 0))

@@ -14,7 +14,7 @@ from .._core.jaxprs import walk
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, pick, put, scale, zeros_like
-from .._core.types import Leaves, PyTree, Scalar
+from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._driver.sensitivity import Replayed
 from .._loop.program import Inputs, Recalled
 from .._loop.survey import has_dense_product
@@ -37,7 +37,10 @@ class Functions(NamedTuple):
 
 
 class StandIn:
-    """The solve can afford a step for so many `knots` of its tables."""
+    """A tangent in a fixed random direction, which estimates the derivative's error.
+
+    `knots` is the most table knots to step to.
+    """
 
     def __init__(self, functions: Functions, given: Inputs, active: Inputs, knots: float, is_ode: bool) -> None:
         self.functions, self.is_ode = functions, is_ode
@@ -127,13 +130,13 @@ class StandIn:
 
         return Probes(at, inputs.params, list(point.y), unit, *times[:2], not rate.reads_arguments()[0].t)
 
-    def first(self, inputs: Inputs, direction: Leaves, scales: Leaves) -> Leaves:
+    def first(self, inputs: Inputs, direction: Leaves, scales: Packed) -> Leaves:
         """Each component of a `y0` that is differentiated moves by about its entry in `scales`."""
         point = inputs.state
         y = [scale(int(self.moves_y0[i]), x * scattered(x, 1.1 + i)) for i, x in enumerate(scales)]
         tangent = pick(zeros_like(point)._replace(y=y), self.active)
         pushed = self._pushed(self.functions.first, inputs.params, direction, tangent, *self._arguments(point))
-        return [jnp.where(jnp.isfinite(x), x, 0) for x in pushed.end]
+        return [jnp.where(jnp.isfinite(x), x, 0) for x in jax.tree.leaves(pushed.end)]
 
     def pushed(self, params: Leaves, direction: Leaves, tangent: Leaves, point: Point, attempted: Recalled) -> Replayed:
         """The tangents of a step's results. Its `end` has those of the active leaves."""

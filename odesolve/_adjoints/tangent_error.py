@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from .._control.controller import Error
 from .._core.avals import zeros_of
 from .._core.flow import when
-from .._core.norms import largest
+from .._core.norms import largest, rms_norm
 from .._core.times import Times, eps
 from .._core.trees import cast, put, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
@@ -25,7 +25,7 @@ from .._solvers.stages import exceeds_stability_fraction
 from .._solvers.tableau import ButcherTableau
 from .._terms.tables import first_knot
 from .stand_in import StandIn
-from .tangent_norm import Limits, Sizes, error_norm, state_scales, tiny, tolerances, unit_of, usable_error
+from .tangent_norm import Limits, Sizes, Yardstick, tiny, unit_of
 
 # A tangent that is not finite may have overflowed in too long a step. After so many tries, the true one is not either.
 _TRIES = 4
@@ -34,10 +34,10 @@ _TRIES = 4
 class Settings(NamedTuple):
     params: Leaves
     direction: Leaves
-    weight: Array  # The smallest share of any parameter in `direction`, or 1.
     follows_knots: Scalar
     limits: Limits
-    unit: Array  # The size of the first state.
+    yardstick: Yardstick
+    most: Array  # The size at which the tangent is scaled down.
 
 
 class Log(NamedTuple):
@@ -56,7 +56,6 @@ class Check(NamedTuple):
 
     push: Callable[[Array, Leaves], Replayed]  # To a time.
     step: Interval
-    y: Packed
     own: Array  # The norm of the solution's error.
     attempts: Array  # Before this one.
     is_forced: Scalar  # Whether it is accepted whatever its error.
@@ -69,6 +68,8 @@ class Check(NamedTuple):
 class Control(Heeder):
     """`budget` is how many attempts the tangent may shorten. `explicit` is that of a method that can turn stiff."""
 
+    leeway = 1.0  # It multiplies the slack.
+
     def __init__(self, stand_in: StandIn, budget: int, explicit: ButcherTableau | None) -> None:
         self.stand_in, self.budget, self.explicit = stand_in, budget, explicit
 
@@ -78,11 +79,13 @@ class Control(Heeder):
         rows_at = functools.partial(stand_in.rows_at, inputs.params, point)
         follows_knots = stand_in.tables.can_follow_knots(rows_at, times)
         direction, weight = stand_in.direction(inputs, times, unit, follows_knots)
-        tangent = stand_in.first(inputs, direction, state_scales(operands, point.y))
+        tangent = stand_in.first(inputs, direction, operands.scales(point.y))
         sizes = Sizes(list(map(abs, self._components(tangent))), zero)
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
         log = Log(tangent, sizes, zero, jnp.int32(0), jnp.int32(0), jnp.array(False), row)
-        return Settings(inputs.params, direction, weight, follows_knots, operands, unit), log
+        yardstick = Yardstick.of(operands, sizes.peaks, unit, weight, self.leeway)
+        most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
+        return Settings(inputs.params, direction, follows_knots, operands, yardstick, most), log
 
     def next_knot(self, settings: Settings, log: Log, none: Array, point: Point, t_end: Array) -> tuple[Array, Log]:
         if not any(self.stand_in.tables.followed):
@@ -103,11 +106,11 @@ class Control(Heeder):
             return pushed._replace(error=[*filtered(pushed.error), *pushed.error_of_integrals])
 
         step = Interval(point.t, attempt.t_end, attempt.pending.after_jump, lag=attempt.lag)
-        check = Check(push, step, point.y, own, attempts, limits.forces_dtmin & (step.t1 <= step.t0 + limits.dtmin))
+        check = Check(push, step, own, attempts, limits.forces_dtmin & (step.t1 <= step.t0 + limits.dtmin))
         norm, log = self._checked(settings, check, log._replace(is_stiff=jnp.zeros_like(log.is_stiff)))
         log = log._replace(held_down=log.held_down + cast(norm > own, np.int32))
         error = Error(jnp.maximum(own, norm), (norm > own) | plain.error.is_foreign)
-        standing = Standing(log.held_down, log.excused > 2 * usable_error(limits, log.sizes))
+        standing = Standing(log.held_down, log.excused > 2 * settings.yardstick.usable * log.sizes.reach)
         return Judged(error, standing, log.is_stiff, log.row), log
 
     def _checked(self, settings: Settings, check: Check, log: Log) -> tuple[Array, Log]:
@@ -115,29 +118,39 @@ class Control(Heeder):
         return when(check.is_viable, lambda x: self._measured(settings, check, x[1]), (jnp.zeros_like(check.own), log))
 
     def _measured(self, settings: Settings, check: Check, log: Log) -> tuple[Array, Log]:
-        limits, step, pushed = settings.limits, check.step, check.push(check.step.t1, log.tangent)
-        sizes = log.sizes.after(self._components(pushed.end), pushed.error, limits.faded(step.length, step.t1))
-        unit = jnp.maximum(cast(largest(check.y), settings.unit.dtype), settings.unit)
-        allowed = tolerances(limits, sizes, settings.weight, unit, step.t1)
-        worst = cast(largest(pushed.error), unit.dtype)
-        wanted = error_norm(limits, pushed.error, allowed, check.own, step.t1)
-        # Once the budget is spent, it asks only for a usable derivative.
-        wanted = jnp.minimum(wanted, jnp.where(log.held_down < self.budget, np.inf, worst / usable_error(limits, sizes)))
-        is_finite = wanted < np.inf
-        norm = jnp.where(is_finite, _attainable(limits, step, wanted), jnp.where(log.tries < _TRIES, np.inf, 0))
+        yardstick, step, pushed = settings.yardstick, check.step, check.push(check.step.t1, log.tangent)
+        worst = cast(largest(pushed.error), check.own.dtype)
+        sizes = yardstick.sizes_after(log.sizes, self._components(list(pushed.end)), worst, step.length)
+        allowed = yardstick.tolerances(sizes, step.t1)
+        size = cast(_weighted_norm(allowed, pushed.error), worst.dtype)
+        moved = log._replace(tangent=list(pushed.end), sizes=sizes, row=pushed.coefficients)
 
+        def with_a_say(_: PyTree) -> tuple[Array, Log]:
+            norm, new = self._judged(
+                settings, check, size / yardstick.slack(size, check.own, step.t1), worst, log, moved
+            )
+            return norm, new._replace(is_stiff=(norm > check.own) & self._is_stiff(pushed.stages, allowed))
+
+        is_quiet = (size <= yardstick.smooth_slack * check.own) & (sizes.reach < settings.most) & (log.tries == 0)
+        return when(~is_quiet, with_a_say, (size * (1 / yardstick.smooth_slack), moved))
+
+    def _judged(
+        self, settings: Settings, check: Check, wanted: Array, worst: Array, old: Log, moved: Log
+    ) -> tuple[Array, Log]:
+        """The norm that stands in place of the `wanted` one, and the log for the verdict that it brings."""
+        lenient = worst / (settings.yardstick.usable * moved.sizes.reach + tiny(worst))
+        wanted = jnp.where(old.held_down < self.budget, wanted, jnp.minimum(wanted, lenient))
+        is_finite, unknown = wanted < np.inf, jnp.where(old.tries < _TRIES, np.inf, 0)
+        norm = jnp.where(is_finite, _attainable(settings.limits, check.step, wanted), unknown)
         is_kept = is_finite & ((norm < 1) | check.is_forced)
-        tangent, peaks = select(is_kept, (list(pushed.end), sizes.peaks), (log.tangent, log.sizes.peaks))
-        is_excused = is_kept & (wanted >= 1) & ~limits.forces_dtmin
-        log = log._replace(
-            tangent=tangent,
-            sizes=sizes._replace(peaks=peaks),
-            excused=jnp.where(is_excused, jnp.maximum(log.excused, worst), log.excused),
-            tries=jnp.where(is_finite, 0, log.tries + 1),
-            is_stiff=(norm > check.own) & self._is_stiff(pushed.stages, allowed),
-            row=pushed.coefficients,
-        )
-        return norm, _kept_in_range(log, settings.unit)
+        is_excused = is_kept & (wanted >= 1) & ~settings.limits.forces_dtmin
+        tangent, peaks = select(is_kept, (moved.tangent, moved.sizes.peaks), (old.tangent, old.sizes.peaks))
+        sized = tangent, Sizes(peaks, moved.sizes.reach), jnp.maximum(old.excused, jnp.where(is_excused, worst, 0))
+        # The tangent must not overflow. Scaling it puts a kink in what drives it, so that comes late.
+        factor = jnp.minimum(settings.most / moved.sizes.reach, 1)
+        tangent, sizes, excused = jax.tree.map(functools.partial(scale, factor), sized)
+        tries = jnp.where(is_finite, 0, old.tries + 1)
+        return norm, moved._replace(tangent=tangent, sizes=sizes, excused=excused, tries=tries)
 
     def _components(self, tangent: Leaves) -> Packed:
         """Those of the state, and then those of any integrals."""
@@ -145,21 +158,15 @@ class Control(Heeder):
         return [*whole.y, *(whole.integrals or ())]
 
     def _is_stiff(self, stages: PyTree, allowed: Packed) -> Scalar:
-        if self.explicit is None:
-            return False
-        scaled = [[k / cast(bound, k.dtype) for k, bound in zip(stage, allowed, strict=False)] for stage in stages]
-        return exceeds_stability_fraction(self.explicit, scaled)
+        norm = functools.partial(_weighted_norm, allowed)
+        return self.explicit is not None and exceeds_stability_fraction(self.explicit, stages, norm)
+
+
+def _weighted_norm(allowed: Packed, error: Packed) -> Array:
+    return rms_norm([abs(x) / bound for x, bound in zip(error, allowed, strict=False)])
 
 
 def _attainable(limits: Limits, step: Interval, norm: Array) -> Array:
     """`norm`, or a smaller one that asks for no step below `dtmin` or the precision of the time."""
     shortest = jnp.maximum(limits.dtmin, 16 * eps(step.t1) * abs(step.t1) + tiny(step.t1) ** 0.75)
     return jnp.minimum(norm, (0.8 * step.length / shortest) ** 2)
-
-
-def _kept_in_range(log: Log, unit: Array) -> Log:
-    """The tangent must not overflow. Scaling it puts a kink in what drives it, so that comes late."""
-    most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
-    factor = jnp.minimum(most / log.sizes.reach, 1)
-    tangent, sizes, excused = jax.tree.map(functools.partial(scale, factor), (log.tangent, log.sizes, log.excused))
-    return log._replace(tangent=tangent, sizes=sizes, excused=excused)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from .._core.norms import largest, rms_norm
+from .._core.norms import largest
 from .._core.times import eps
 from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
@@ -35,20 +34,24 @@ class Limits(NamedTuple):
     dtmin: Array
     forces_dtmin: Scalar
 
-    def for_each(self, arrays: Packed) -> tuple[list[Array], ...]:
-        """`rtol` and `atol` for those of the state, and the tightest for any integrals after them."""
-        given = [x if isinstance(x, list) else [] for x in (self.rtol, self.atol)]
-        return tuple([*x, *[least] * (len(arrays) - len(x))] for x, least in zip(given, self.tightest, strict=True))
-
-    @property
     def tightest(self) -> list[Array]:
         minima = ([cast(jnp.min(x), self.t0.dtype) for x in jax.tree.leaves(x)] for x in (self.rtol, self.atol))
         return [functools.reduce(jnp.minimum, x) for x in minima]
 
-    def faded(self, duration: Array, t: Array) -> Array:
-        """From 1 for a `duration` that is brief, down to 0 for a long one. An endless solve has lasted until `t`."""
-        brief = _BRIEF * (jnp.where(self.t1 < np.inf, self.t1, t) - self.t0) + tiny(t)
-        return brief / (brief + duration)
+    def for_each(self, arrays: Packed) -> list[list[Array]]:
+        """`rtol` and `atol` for those of the state, and the tightest for any integrals after them."""
+        given = [x if isinstance(x, list) else [] for x in (self.rtol, self.atol)]
+        filled = ([*x, *[least] * (len(arrays) - len(x))] for x, least in zip(given, self.tightest(), strict=True))
+        return [[cast(x, abs(y).dtype) for x, y in zip(part, arrays, strict=True)] for part in filled]
+
+    def scales(self, y: Packed) -> Packed:
+        """The size of each component, as the tolerances see it."""
+
+        def size(x: Array, rtol: Array, atol: Array) -> Array:
+            least = jnp.minimum(atol / rtol, unit := cast(unit_of(y), rtol.dtype))
+            return cast(abs(x) + jnp.where(least > 0, least, 1e-3 * unit), x.dtype)
+
+        return list(map(size, y, *self.for_each(y)))
 
 
 class Sizes(NamedTuple):
@@ -57,12 +60,64 @@ class Sizes(NamedTuple):
     peaks: Packed  # Of each component. They fade, so steps follow no zero crossing, nor the far tail of a transient.
     reach: Array  # Of the largest component so far.
 
-    def after(self, tangent: Packed, error: Packed, kept: Array) -> "Sizes":
-        """An attempt that is too long still shows the reach of a tangent that starts from zero, unless it blew up."""
-        peaks = [jnp.maximum(scale(kept, peak), abs(x)) for peak, x in zip(self.peaks, tangent, strict=True)]
-        size = cast(largest(peaks), self.reach.dtype)
-        is_credible = (cast(largest(error), size.dtype) < 0.5 * size) & (size < np.inf)
-        return Sizes(peaks, jnp.where(is_credible, jnp.maximum(self.reach, size), self.reach))
+
+class Yardstick(NamedTuple):
+    """What the error is measured against. It is worked out before the first step."""
+
+    t0: Array
+    brief: Array  # The length of a transient. An endless solve has none.
+    rtol: list[Array]
+    atol: list[Array]
+    share: list[Array]  # Of the tangent's reach, which its absolute tolerance does not exceed.
+    smooth_slack: Array
+    rough_slack: Array
+    usable: Array  # The largest error of a step that leaves the derivative usable, relative to its reach.
+
+    @classmethod
+    def of(cls, limits: Limits, tangent: Packed, unit: Array, weight: Array, leeway: float) -> "Yardstick":
+        """`unit` is the state's size, `weight` any input's least share in the `tangent`, and `leeway` more slack."""
+        (rtols, atols), loosest = limits.for_each(tangent), jnp.maximum(*limits.tightest())
+        noise = _NOISE * max(map(eps, tangent))
+        return cls(
+            limits.t0,
+            jnp.where(limits.t1 < jnp.inf, _BRIEF * (limits.t1 - limits.t0), 0) + tiny(unit),
+            rtols,
+            [scale(weight, x) for x in atols],
+            [jnp.maximum(rtol, scale(1 / unit, atol)) for rtol, atol in zip(rtols, atols, strict=True)],
+            leeway * jnp.clip(_SMOOTH_CEILING / loosest, 1, _SMOOTH_SLACK),
+            jnp.maximum(_ROUGH_CEILING / loosest, 1),
+            jnp.clip(_LENIENCE * loosest, noise, jnp.maximum(loosest, _SMOOTH_CEILING)),
+        )
+
+    def sizes_after(self, old: Sizes, tangent: Packed, worst: Array, length: Array) -> Sizes:
+        """After a step whose `worst` error is given. One that is too long still shows a reach, unless it blew up."""
+        kept = self.brief / (self.brief + length)
+        peaks = [jnp.maximum(scale(kept, peak), abs(x)) for peak, x in zip(old.peaks, tangent, strict=True)]
+        size = cast(largest(peaks), old.reach.dtype)
+        return Sizes(peaks, jnp.where((worst < 0.5 * size) & (size < jnp.inf), jnp.maximum(old.reach, size), old.reach))
+
+    def tolerances(self, sizes: Sizes, t: Array) -> Packed:
+        """`atol` never hides the largest component, so an input is controlled whatever its unit.
+
+        Early in the solve, that component is taken to go on growing as it has.
+        """
+        expected = sizes.reach * (1 + self.brief / (t - self.t0 + eps(t) * self.brief))
+
+        def tolerance(peak: Array, rtol: Array, atol: Array, share: Array) -> Array:
+            noise = min(_NOISE * eps(peak), 1e-7) * cast(sizes.reach, peak.dtype) + tiny(peak)
+            return rtol * peak + jnp.fmax(jnp.minimum(atol, scale(expected, share)), noise)
+
+        return list(map(tolerance, sizes.peaks, self.rtol, self.atol, self.share))
+
+    def slack(self, norm: Array, own: Array, t: Array) -> Array:
+        """For a tangent whose error has this `norm`, in a step to `t` in which the solution's has its `own`.
+
+        Slack saves steps, but is safe only if the solution's error vouches that the step resolves the tangent too. So
+        it fades as the tangent gets the rougher. It lasts through the first transients, which add little to the whole.
+        """
+        early = _SMOOTH_SLACK * self.brief / (self.brief + (t - self.t0))
+        least, most = jnp.minimum(self.rough_slack, _ROUGH_SLACK + early), self.smooth_slack
+        return jnp.clip(most * jnp.sqrt(most * own / (norm + tiny(norm))), least, most)
 
 
 def tiny(x: Array) -> float:
@@ -71,53 +126,3 @@ def tiny(x: Array) -> float:
 
 def unit_of(y: Packed) -> Array:
     return jnp.where((size := largest(y)) > 0, size, 1)
-
-
-def state_scales(limits: Limits, y: Packed) -> Packed:
-    """The size of each component, as the tolerances see it."""
-    unit = cast(unit_of(y), limits.t0.dtype)
-
-    def size(y: Array, rtol: Array, atol: Array) -> Array:
-        least = jnp.minimum(cast(atol, unit.dtype) / cast(rtol, unit.dtype), unit)
-        return cast(abs(y), y.dtype) + cast(jnp.where(least > 0, least, 1e-3 * unit), y.dtype)
-
-    return list(map(size, y, *limits.for_each(y)))
-
-
-def tolerances(limits: Limits, sizes: Sizes, weight: Array, unit: Array, t: Array) -> Packed:
-    """For each component. `weight` is the smallest share of any input in the tangent, and `unit` the state's size.
-
-    `atol` never hides the largest component, so an input is controlled whatever its unit. Early in the solve, that
-    component is taken to go on growing as it has.
-    """
-    expected = sizes.reach / jnp.maximum(1 - limits.faded(t - limits.t0, t), eps(t))
-
-    def tolerance(peak: Array, *given: Array) -> Array:
-        rtol, atol, reach, later, share, state = (
-            cast(x, peak.dtype) for x in (*given, sizes.reach, expected, weight, unit)
-        )
-        absolute = jnp.minimum(share * atol, jnp.maximum(rtol, atol / state) * later)
-        noise = min(_NOISE * eps(peak), 1e-7) * reach + tiny(peak)
-        return rtol * peak + jnp.fmax(absolute, noise)
-
-    return list(map(tolerance, sizes.peaks, *limits.for_each(sizes.peaks)))
-
-
-def error_norm(limits: Limits, error: Packed, allowed: Packed, own: Array, t: Array) -> Array:
-    """`own` is the norm of the solution's error in this step, which ends at `t`.
-
-    Slack saves steps, but is safe only if the solution's own error vouches that the step resolves the tangent too. So
-    it fades as the tangent gets the rougher. It lasts through the first transients, which add little to the whole.
-    """
-    norm = cast(rms_norm([abs(x) / bound for x, bound in zip(error, allowed, strict=True)]), own.dtype)
-    rtol = jnp.maximum(*limits.tightest)
-    most = jnp.clip(_SMOOTH_CEILING / rtol, 1, _SMOOTH_SLACK)
-    least = jnp.clip(_ROUGH_CEILING / rtol, 1, _ROUGH_SLACK + _SMOOTH_SLACK * limits.faded(t - limits.t0, t))
-    return norm / jnp.clip(most * jnp.sqrt(most * own / (norm + tiny(norm))), least, most)
-
-
-def usable_error(limits: Limits, sizes: Sizes) -> Array:
-    """The largest error of one step that leaves the derivative usable."""
-    tolerance, noise = sum(limits.tightest), _NOISE * max(map(eps, sizes.peaks))
-    relative = jnp.clip(_LENIENCE * tolerance, noise, jnp.maximum(tolerance, _SMOOTH_CEILING))
-    return relative * sizes.reach + tiny(sizes.reach)

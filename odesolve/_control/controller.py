@@ -166,7 +166,7 @@ def _innermost(passed: PyTree, fresh: PyTree, clips: int) -> PyTree:
 def _heeding(hint: Hint, error: Error) -> Hint:
     """A hint is about the method's own error. A larger one from elsewhere bounds the next step too."""
     hint = hint._replace(shrinks=hint.shrinks | error.is_foreign)
-    if hint.aim is None:
+    if hint.aim is None or hint.most is None:
         return hint._replace(insists=hint.insists & jnp.logical_not(error.is_foreign))
     # A multistep method is upset by every change of step, so small ones are not made.
     factor = single_power(error.size / cast(hint.aim, error.size.dtype), -1 / cast(hint.order, error.size.dtype))

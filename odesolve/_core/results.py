@@ -85,8 +85,9 @@ with warnings.catch_warnings():
         # Stored results hold their place in this list, so new ones go last.
         sensitivity_unresolved = (
             "The sensitivity, not the solution, could not be held to the tolerances: it is so much rougher that its "
-            "error control ran out of steps or of precision. Raise `max_steps`, loosen the tolerances, or pass the "
-            "times at which it jumps as `jump_ts`. To take the derivative without that control, pass "
+            "error control ran out of steps or of precision. Raise `max_steps`, loosen the tolerances, use "
+            "`AutoSwitch()` in case it is stiff, or pass the times at which it jumps as `jump_ts`. "
+            "To take the derivative without that control, pass "
             "`adjoint=RecursiveCheckpointAdjoint(control_sensitivities=False)`."
         )
         negative_state = (

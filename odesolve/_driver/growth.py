@@ -134,7 +134,9 @@ class GrowthWatch(NoWatch):
         matters = (mode.modulus < 10 * self._spacing**0.5) & (modulus > jnp.maximum(search.modulus, least_rate))
         is_sure = mode.doubt < jnp.minimum(0.1 * abs(mode.growth), 1e-3)
         grows = matters & is_sure & (mode.growth > jnp.maximum(_SLOWEST_GROWTH, least_rate / modulus))
-        is_suspect = matters & ~is_sure & (mode.doubt > _SLOWEST_GROWTH) & (mode.growth > -jnp.minimum(3 * mode.doubt, 0.5))
+        is_suspect = (
+            matters & ~is_sure & (mode.doubt > _SLOWEST_GROWTH) & (mode.growth > -jnp.minimum(3 * mode.doubt, 0.5))
+        )
         found = select(grows, (modulus, modulus * mode.growth), (search.modulus, search.rate))
         again = _Search(search.scale, 0.5 / modulus, mode.vector, search.refinements + 1, *found)
         onward = _Search(search.scale / self._spacing, search.scale / self._spacing, start, jnp.int32(0), *found)

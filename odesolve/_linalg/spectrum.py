@@ -87,7 +87,8 @@ def _ritz_mode(images: Array, first: Array) -> Mode:
 def rules_out_growth(diagonal: Array, magnitudes: Linear, scales: Array, least: Array) -> Scalar:
     """Whether Gershgorin's discs show that no λ beyond the modulus `least` grows. `magnitudes` multiplies by |J|.
 
-    No such λ lies in a disc whose radius is below the distance from its centre. The `scales` are improved until each is.
+    That holds if each radius is below the distance from its disc's centre to all such λ. The radii depend on the
+    `scales` of the components, which each product improves.
     """
     distances = jnp.where(diagonal < 0, jnp.hypot(least, diagonal), least - diagonal)
 

@@ -29,6 +29,9 @@ class _Unending(Event):
 
     _drops_overflow: ClassVar[bool] = True
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+
 
 def _unchanged(t: Array, y: Array, args: None) -> Array:
     return y

@@ -178,10 +178,12 @@ class ExplicitMethod(Method):
             work={EVALUATIONS: evaluations},
             cache=trial.stages[-1] if self.fsal else None,
             retry=cache,
-            near_stability_limit=(lambda: exceeds_stability_fraction(self.tableau, trial.stages))
-            if is_testable
-            else None,
+            near_stability_limit=(lambda: self.is_near_limit(y0, trial)) if is_testable else None,
         )
+
+    def is_near_limit(self, y0: Packed, trial: Trial) -> Scalar:
+        """Whether stability is about to limit the steps. A small component counts as much as its tolerance says."""
+        return exceeds_stability_fraction(self.tableau, trial.stages, lambda x: self.norm(x, y0, trial.y1))
 
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
         return self._take(step, y0, None)[0]
@@ -206,7 +208,7 @@ def explicit_step(method: ExplicitMethod, step: Interval, y: Packed, solver_stat
         step = step._replace(after_jump=jnp.logical_or(is_first, step.after_jump))
         cache = [cast(x, like.dtype) for x, like in zip(layout.pack(slope), y, strict=True)]
     elif method.fsal:
-        step, cache = step._replace(after_jump=True), y
+        step, cache = step._replace(after_jump=True), list(y)
     y1, _, stages, error, *_ = method.attempt(step, y, None, cache)
     info = method.dense.info(step, y, y1, method.dense.completed(step, y, stages))
     state = (jnp.array(False), layout.unpack(stages[-1])) if keeps_stage else None

@@ -1,7 +1,7 @@
 """The arithmetic of explicit Runge–Kutta stages."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -102,8 +102,10 @@ def evaluate_polynomial(dense: DenseWeights, stacked: Array, theta: Array, first
     return y0 + change
 
 
-def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]) -> Scalar:
-    """Whether |λh| is above 60% of the stability bound, for the mode that dominates the error.
+def exceeds_stability_fraction(
+    tableau: ButcherTableau, stages: Sequence[Packed], norm: Callable[[Packed], Scalar]
+) -> Scalar:
+    """Whether |λh| is above 60% of the stability bound, for the mode that dominates the error in this `norm`.
 
     The error weights w cancel the smooth part of the stages, so Σ wᵢ kᵢ ≈ J Σ wᵢ Yᵢ = hJ Σ (wᵀA)ⱼ kⱼ. This extends
     the test of Hairer and Wanner, Solving ODEs II (1996), section IV.2, to any pair, and needs no evaluation.
@@ -113,11 +115,8 @@ def exceeds_stability_fraction(tableau: ButcherTableau, stages: Sequence[Packed]
         w * np.pad(row, (0, len(weights) - len(row))) for w, row in zip(weights[1:], tableau.a_lower, strict=True)
     )
     limits = 0.6 * real_stability_bound(tableau) * np.asarray(of_states)
-    margins = [
-        jnp.sum(abs(_weighted_sum(weights, k)) ** 2 - abs(_weighted_sum(limits, k)) ** 2)
-        for k in zip(*stages, strict=True)
-    ]
-    return sum(cast(margin, margins[0].dtype) for margin in margins) > 0
+    error, bound = ([_weighted_sum(w, k) for k in zip(*stages, strict=True)] for w in (weights, limits))
+    return norm(error) > norm(bound)
 
 
 def real_stability_bound(tableau: ButcherTableau) -> float:

@@ -137,6 +137,8 @@ def test_an_unreached_row_spoils_only_the_members_and_losses_that_use_it():
 def test_a_row_beyond_an_event_has_a_derivative_of_zero():
     def rows(rate):
         event = ode.Event(lambda t, y, _: t > 1)
-        return solve(lambda t, y, k: k * y, 0, 9, 1.0, rate, saveat=ode.SaveAt(ts=[0.5, 9]), event=event, throw=False).ys
+        return solve(
+            lambda t, y, k: k * y, 0, 9, 1.0, rate, saveat=ode.SaveAt(ts=[0.5, 9]), event=event, throw=False
+        ).ys
 
     close(jacfwd(rows)(1.0), [0.5 * np.exp(0.5), 0])

@@ -89,6 +89,16 @@ def test_a_fast_oscillation_that_decays_costs_no_steps():
     assert sol.stats["num_steps"] < 300
 
 
+def test_stiffness_in_a_tiny_component_beside_huge_ones():
+    def field(t, y, _):
+        return jnp.stack([y[1], -y[0], 1e5 * (1e-20 * y[0] - y[2])])
+
+    controller = ode.PIDController(1e-8, 1e-20)
+    sol = solve(field, 0, 10, np.array([1e8, 0, 1e-12]), solver=ode.AutoSwitch(), controller=controller)
+    close(sol.ys[0, 0], 1e8 * np.cos(10), 1e-6)
+    assert sol.stats["num_steps"] < 500
+
+
 @pytest.mark.parametrize("size", [5, 40])
 def test_the_least_stable_mode_of_random_matrices(size):
     @jax.jit

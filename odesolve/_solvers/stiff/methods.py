@@ -134,7 +134,7 @@ class Rodas4P(_AbstractRosenbrock):
 class Rodas5P(_AbstractRosenbrock):
     """An L-stable Rosenbrock method of order 5, with 8 stages and dense output of order 4.
 
-    Choose it first for a stiff system or DAE of up to about 60 states. Each step takes a Jacobian and a
+    Choose it first for a stiff system or DAE of up to about 20 states. Each step takes a Jacobian and a
     factorisation, and no iteration. Like every stiff solver, it takes `linear_solver` and `preconditioner`.
 
     Example:

@@ -25,7 +25,7 @@ from ..explicit import ExplicitMethod
 from ..explicit_methods import Tsit5
 from ..method import Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..runge_kutta import AbstractERK
-from ..stages import exceeds_stability_fraction, real_stability_bound
+from ..stages import real_stability_bound
 from .base import Cache, StiffMethod
 from .methods import AbstractBuiltInStiff, BySize
 from .payoff import LARGEST_SMALL, Always, Window, payoff_at, payoff_of
@@ -79,8 +79,8 @@ def _attempt_if(wanted: Scalar, fn: Callable[[PyTree], Trial], cache: PyTree = N
     return when(wanted, attempt, blank)
 
 
-def _is_limited(method: ExplicitMethod, trial: Trial) -> Scalar:
-    return exceeds_stability_fraction(method.tableau, trial.stages) | ~all_finite(trial.y1)
+def _is_limited(method: ExplicitMethod, y0: Packed, trial: Trial) -> Scalar:
+    return method.is_near_limit(y0, trial) | ~all_finite(trial.y1)
 
 
 def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
@@ -89,9 +89,8 @@ def _switching(is_stiff: Scalar, switches: Scalar) -> Work:
 
 def _either_hint(is_stiff: Scalar, stiff: Hint, order: Scalar) -> Hint:
     """The stiff method's, or one that says no more than the explicit method's `order`."""
-    silent = order, np.inf, np.inf, False, False
-    either = (x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=False))
-    return Hint(*either, stiff.aim)
+    silent = order, np.inf, np.inf, False, False, 1
+    return Hint(*(x if x is None else jnp.where(is_stiff, x, other) for x, other in zip(stiff, silent, strict=True)))
 
 
 class _EitherDense(Dense):
@@ -185,7 +184,7 @@ class _SwitchMethod(Method):
         mode = self._fastest_mode(stiff.cache, cache, limit)
         comfortable = mode.radius * stiff.cache.length < limit
         comfortable &= cache.stint >= jnp.maximum(cache.delay, max(self.payoff.run_up, self.stiff.run_up))
-        limited = _is_limited(self.nonstiff, nonstiff) | cache.has_stiff_derivative
+        limited = _is_limited(self.nonstiff, y0, nonstiff) | cache.has_stiff_derivative
         change = jnp.where(cache.is_stiff, jnp.where(comfortable, 1, -2), jnp.where(limited, 1, -1))
         evidence = jnp.clip(cache.evidence + change, 0, _TO_STIFF)
         returns = cache.is_stiff & (evidence >= _TO_NONSTIFF)
@@ -270,11 +269,12 @@ class AutoSwitch(AbstractBuiltInStiff):
 
     Choose it when you do not know whether a problem is stiff, or it is so only at times. `stats` gains
     `num_stiff_steps` and `num_switches`. Without an adaptive controller, every step is the stiff method's. With many
-    states it counts what a stiff step costs, and stays explicit where that would not be won back.
+    states it counts what a stiff step costs, and stays explicit where that would not be won back. Its stiff steps
+    stay short enough for an oscillation or a pattern that sets in slowly.
 
     Args:
         nonstiff: An explicit Runge–Kutta method with an error estimate.
-        stiff: A stiff solver for a single term. The default is `Rodas5P` up to 64 states, and `BDF` beyond.
+        stiff: A stiff solver for a single term. The default is `Rodas5P` for a small system, and `BDF` otherwise.
 
     Example:
         >>> import jax.numpy as jnp
@@ -339,12 +339,12 @@ class _UntilStiffMethod(ExplicitMethod):
         """It never gives up just after an event, which a new solve from there would find again."""
         trial = super().attempt(step, y0, memory, cache.first_stage)
         window, pays = self.payoff.after(cache.window, step, y0, False)  # type: ignore[arg-type]
-        is_limited = _is_limited(self, trial) | cache.has_stiff_derivative
+        is_limited = _is_limited(self, y0, trial) | cache.has_stiff_derivative
         evidence = jnp.clip(cache.evidence + jnp.where(is_limited, 1, -1), 0, _TO_STIFF)
         gives_up = (cache.evidence >= _TO_STIFF) & pays & jnp.logical_not(step.after_jump)
         return trial._replace(
             cache=cache._replace(first_stage=trial.cache, evidence=evidence, window=window),
-            retry=_Watch(trial.retry, None, None, None),  # type: ignore[arg-type]
+            retry=_Watch(trial.retry, None, None, None),
             code=first_failure(SUCCESS, gives_up, RESULTS.max_steps_reached),
         )
 
