@@ -79,3 +79,4 @@ class Record(NamedTuple):
     crossing: Crossing | None
     is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.
     reflects: Scalar | None  # Whether components that had strayed below zero were put back.
+    seeds: Scalar | None  # Whether an oscillation that had begun to grow was given a new start.

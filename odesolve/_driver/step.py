@@ -94,14 +94,15 @@ class Driver:
         # Move on, if it was accepted.
         after, passed = self._after(carry, verdict, segment, trial, found, cut, crossing)
         balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
-        point = select(verdict.accepted, self._next_point(segment, trial, signs.reflects), point)
+        nudges = signs.reflects, watch and watch.seeds
+        point = select(verdict.accepted, self._next_point(segment, trial, *nudges), point)
         is_spare = passed.is_spare | self.sensitivity.is_spare(carry.standing, judged.standing)
         after = after._replace(
             cache=self.method.told(trial.next_cache(verdict.accepted), judged.is_stiff),
             creep=creep,
             balance=balance,
             strays=select(verdict.accepted, signs.accepted, signs.rejected),
-            watch=watch,
+            watch=self.growth.after(watch, verdict.accepted),
             rows=tuple(span.stop for span in rows),
             counts=self._counted(carry.counts, reached, trial, is_completed, is_spare),
             code=first_code(self.positivity.code(balance), after.code),
@@ -110,7 +111,7 @@ class Driver:
         )
         place = self.controller.place(carry.controller)
         stops = found.hit, passed.record, crossing
-        record = Record(attempt, interval.beyond_jump, place, *stops, is_completed, signs.reflects)
+        record = Record(attempt, interval.beyond_jump, place, *stops, is_completed, *nudges)
         return Step(point, after, Decision(record, verdict.accepted, rows), feeds, self.method.aid(trial.cache, False))
 
     def replay(self, point: Point, record: Record, aid: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
@@ -129,7 +130,9 @@ class Driver:
         )
         end = self.delays.arrival(step, start.y, trial, record.crossing, end)
         segment = self._segment(step, start, trial, quadrature, attempt, record.hit, end, True)
-        return self._next_point(segment, trial, record.reflects), self.output.feeds(segment, record.is_completed)
+        return self._next_point(segment, trial, record.reflects, record.seeds), self.output.feeds(
+            segment, record.is_completed
+        )
 
     def replay_attempt(self, method: Method, point: Point, recalled: Recalled) -> Replayed:
         """The same between fixed times, with no event, for the sensitivity's error."""
@@ -214,9 +217,9 @@ class Driver:
         segment = Segment(step, t_next, start.y, list(trial.y1), list(y_next), trial.stages, event, row)
         return segment._replace(integrals=self.integrals.along(segment, quadrature))
 
-    def _next_point(self, segment: Segment, trial: Trial, reflects: Scalar | None) -> Point:
+    def _next_point(self, segment: Segment, trial: Trial, reflects: Any, seeds: Any) -> Point:
         point = segment.point(trial.memory)
-        return point._replace(y=self.strays.reflected(point.y, reflects))
+        return point._replace(y=self.growth.seeded(self.strays.reflected(point.y, reflects), seeds))
 
     def _reached(self, segment: Segment, accepted: Scalar, counts: Counts) -> Reached:
         is_step = select(segment.step.is_empty, jnp.array(False), accepted)

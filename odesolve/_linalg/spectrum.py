@@ -31,6 +31,10 @@ class Mode(NamedTuple):
     doubt: Array  # The relative error of λ that its residual suggests.
     vector: Array  # A real one in its invariant subspace.
 
+    @property
+    def may_grow(self) -> Scalar:
+        return self.growth > -jnp.minimum(3 * self.doubt, 0.5)
+
 
 def _unit(v: Array, least: Scalar = 0) -> tuple[Array, Array]:
     """`v` with length 1, and its length. Both are zero if that is no more than `least`."""
@@ -116,5 +120,5 @@ def least_stable_mode(operator: Linear, start: Array) -> Mode:
         # Chebyshev's polynomial is at most 1 on the real eigenvalues that decay, and larger off the real axis.
         other = _ritz_mode(images, _dominant(2 * product(cayley, cayley) - identity, 6))
         is_clear = (mode.growth > 0) & (mode.modulus > 0.01) & (mode.modulus < 100)
-        mode = select(is_clear, mode, other)
+        mode = select(is_clear & ~(other.may_grow & (other.doubt < mode.doubt)), mode, other)
     return mode._replace(vector=product(mode.vector, basis[:-1]))

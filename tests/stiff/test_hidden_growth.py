@@ -69,6 +69,27 @@ def test_a_turing_pattern(cells):
     close(np.ptp(ode.solve_ivp(field, (0, 800), y0).y[:cells, -1]), np.ptp(settled.y[:cells, -1]), 0.15)
 
 
+@pytest.mark.parametrize("size", [8, pytest.param(40, marks=slow)])
+def test_an_oscillator_in_random_networks(size):
+    """It dies out until t = 40, and then grows into a circle of radius √(1/8)."""
+
+    def field(t, y, args):
+        (first, second, third), rates, frequency, growth = args
+        z, network = (y[0] - 1) + 1j * (y[1] - 1), y[2:]
+        turning = z * (growth * (jnp.minimum(t / 40, 1.5) - 1 - 4 * abs(z) ** 2) + 1j * frequency)
+        flux = rates * network[first] * network[second]
+        reacting = (1 - network).at[first].add(-flux).at[second].add(-flux).at[third].add(2 * flux)
+        return jnp.concatenate([jnp.stack([turning.real, turning.imag]), reacting])
+
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        frequency, y0 = 10 ** random.uniform(0.5, 1.7), np.r_[1.1, 1.1, random.uniform(0, 2, size)]
+        args = random.integers(0, size, (3, size)), 10 ** random.uniform(-2, 6, size), *np.array([frequency, 0.8])
+        controller = ode.PIDController(1e-5, 1e-8)
+        y = solve(field, 0, 200, y0, args, solver=ode.AutoSwitch(), controller=controller, max_steps=10**5).ys[0]
+        close(np.hypot(*(y[:2] - 1)), 8**-0.5, 0.03)
+
+
 def test_a_mode_that_the_solution_lacks_costs_no_steps():
     """The second species is absent, and would grow a thousand times in each unit of time."""
 
