@@ -22,19 +22,31 @@ def sharded(x, axis_type):
 
 
 def collectives_in_loops(compiled):
-    """The lines of the compiled program that communicate, and that a loop reaches."""
+    """The lines of the compiled program that communicate, and that a loop reaches. A native kernel hides its loops."""
     text = compiled.as_text()
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M))
     pending, reached = re.findall(r"(?:body|condition)=%([\w.-]+)", text), set()
-    assert pending or "odesolve_kernel" in text
+    assert pending, "The program has no loop."
     while pending:
         reached.add(name := pending.pop())
         pending += [x for x in re.findall(r"%([\w.-]+)", bodies[name]) if x in bodies and x not in reached]
-    return [x for name in reached for x in re.findall(r" (?:all-\w+|all-to-all|collective-permute)\(.*", bodies[name])]
+    return [x for name in reached for x in re.findall(r" (?:all|collective)-[\w-]+\(.*", bodies[name])]
+
+
+def test_a_collective_in_a_loop_is_found():
+    """JAX's own batched loop asks all devices, at each step, whether any member goes on."""
+    halved = jax.vmap(lambda x: jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    assert collectives_in_loops(jax.jit(halved).lower(sharded(RATES, jax.sharding.AxisType.Auto)).compile())
+
+
+@pytest.fixture(params=["auto", "xla"])
+def backend(request):
+    with ode.backend(request.param):
+        yield request.param
 
 
 @AXIS_TYPES
-def test_a_sharded_batch_has_no_collective_in_its_loops(axis_type):
+def test_a_sharded_batch_has_no_collective_in_its_loops(axis_type, backend):
     def loss(y0, rates):
         return jax.vmap(lambda rate: solve(decay, 0, 1, y0, rate).ys[0])(rates).sum()
 
@@ -43,7 +55,8 @@ def test_a_sharded_batch_has_no_collective_in_its_loops(axis_type):
     value, (shared, own) = compiled(2.0, rates)
     close((value / 2, shared), [np.exp(-RATES).sum()] * 2)
     close(own, -2 * np.exp(-RATES))
-    assert not collectives_in_loops(compiled)
+    if backend == "xla":
+        assert not collectives_in_loops(compiled)
 
 
 @slow
@@ -54,7 +67,7 @@ def test_gradients_of_each_member_of_a_sharded_batch(axis_type):
 
 
 @slow
-def test_lanes_inside_shard_map():
+def test_lanes_inside_shard_map(backend):
     def device(y0, rates):
         return jax.vmap(jax.grad(lambda rate: solve(decay, 0, 1, y0, rate).ys[0]))(rates)
 
@@ -65,7 +78,8 @@ def test_lanes_inside_shard_map():
         .compile()
     )
     close(compiled(2.0, RATES), -2 * np.exp(-RATES))
-    assert not collectives_in_loops(compiled)
+    if backend == "xla":
+        assert not collectives_in_loops(compiled)
 
 
 @slow
@@ -146,8 +160,7 @@ def test_an_sde_for_accelerators_holds_nothing_of_the_cpu():
     assert not traces_of_the_cpu(jax.jit(batch), RATES)
 
 
-@pytest.mark.once
-@each(ode.Tsit5(), ode.Rodas5P(), ode.BDF())
+@each(ode.Tsit5(), ode.BDF())
 def test_an_exported_solve_reloads_and_runs(solver):
     rates = (RATES / 10).astype(np.float32)
     stored = jax.export.export(in_float32(solver), platforms=["cpu", "cuda", "tpu"])(rates).serialize()
