@@ -1,5 +1,7 @@
 """What many tests share. Functions live here so that their compiled solves are shared too."""
 
+import gc
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -67,6 +69,16 @@ def each(*solvers, quick=()):
     """Parametrise `solver`. Only those named in `quick` run in `make test`."""
     marked = [pytest.param(x, marks=() if name_of(x) in quick else pytest.mark.slow) for x in solvers]
     return pytest.mark.parametrize("solver", marked, ids=name_of)
+
+
+def paired(quick=1, **axes):
+    """Parametrise over each value of each axis, and not over their product: a shorter axis starts over.
+
+    The first `quick` cases run in `make test`.
+    """
+    rows = itertools.islice(zip(*map(itertools.cycle, axes.values()), strict=True), max(map(len, axes.values())))
+    cases = [pytest.param(*row, marks=() if i < quick else pytest.mark.slow) for i, row in enumerate(rows)]
+    return pytest.mark.parametrize(list(axes), cases, ids=name_of)
 
 
 def terms_for(solver, field, **options):
@@ -139,7 +151,7 @@ def mesh_of_two(name="members", axis_type=jax.sharding.AxisType.Auto):
 def run_in_child(code, timeout=120):
     """Run `code` in a fresh process, for checks that could hang, abort, or need JAX's default settings."""
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [sys.executable, "-c", f"import gc; gc.set_threshold{gc.get_threshold()}\n{textwrap.dedent(code)}"],
         capture_output=True,
         text=True,
         timeout=timeout,

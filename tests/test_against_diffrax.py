@@ -11,7 +11,6 @@ import pytest
 
 import odesolve
 
-pytestmark = pytest.mark.once
 NEW = {"DOP853", "SSPRK33", "Vern7", "Vern9", "while_loop", "Impulses", "ensemble", "Histogram"}
 NEW |= {"AutoSwitch", "BDF", "Radau5", "Rodas4", "Rodas4P", "Rodas5P", "Rosenbrock23", "TRBDF2"}
 NEW |= {

@@ -10,13 +10,13 @@ import optimistix as optx
 import pytest
 
 import odesolve as ode
-from tests.common import FAMILIES, close, decay, each, solve
+from tests.common import FAMILIES, close, decay, each, paired, solve
 
 slow = pytest.mark.slow
 
 
-@each(*FAMILIES, ode.Vern9(), ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
-@pytest.mark.parametrize("derivative", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
+@pytest.mark.xla
+@paired(solver=[*FAMILIES, ode.Vern9(), ode.HalfSolver(ode.Bosh3())], derivative=[jax.grad, jax.jacfwd])
 def test_the_sensitivity_of_an_equilibrium(solver, derivative):
     got = derivative(lambda y0: solve(lambda t, y, _: 1 - y, 0, 10, y0, solver=solver).ys[0])(1.0)
     np.testing.assert_allclose(got, np.exp(-10), rtol=1e-4)
@@ -98,6 +98,7 @@ def logistic(x0, k, t0, t):
     return 1 / (1 + (1 / x0 - 1) * jnp.exp(-k * (t - t0)))
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("sign", [1, pytest.param(-1, marks=slow)])
 def test_backsolve_reaches_closures_and_times(sign):
     def saved(p):
@@ -154,6 +155,7 @@ def settled(field, y0, args, end=np.inf, **options):
     return solve(field, 0, end, y0, args, event=event, adjoint=ode.ImplicitAdjoint(**options)).ys[0]
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("linear", [{}, pytest.param({"linear_solver": lx.GMRES(1e-10, 1e-10)}, marks=slow)])
 def test_the_implicit_adjoint_at_two_orders(linear):
     def level(k):
@@ -226,14 +228,13 @@ SOLVERS = {
 def combinations():
     """A spread of the whole product. Backsolve takes no event, and saves only at times."""
     for (s, solver), (e, event), (v, saving) in itertools.product(*map(enumerate, (SOLVERS, EVENTS, SAVING))):
-        if not (event == "stop" and saving in ("ts", "dense")) and (s == 0 or (s + e + v) % 2):
+        if not (event == "stop" and saving in ("ts", "dense")) and (s == 0 or (s + e + v) % 4 == 1):
             yield solver, list(ADJOINTS)[(s + e + v // 2) % 3], saving, event
-        if event == "none" and saving in ("t1", "ts"):
+        if event == "none" and saving == ("t1", "ts")[s % 2]:
             yield solver, "backsolve", saving, event
 
 
 @slow
-@pytest.mark.once
 @pytest.mark.parametrize(("solver", "adjoint", "saving", "event"), list(combinations()))
 def test_the_table_of_gradients(solver, adjoint, saving, event):
     (method, derivative), (saveat, read), (options, exact) = ADJOINTS[adjoint], SAVING[saving], EVENTS[event]

@@ -40,6 +40,7 @@ def test_rate_of_decay(transform, expected):
     close(transform(final)(0.7), expected)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize(
     "transform",
     [
@@ -87,6 +88,7 @@ def test_second_derivatives_through_saved_times():
     close(jit(jax.hessian(value))(x), jax.hessian(lambda x: jnp.exp(-x[0] * x[1]))(x), 1e-6)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("derivative", [grad, jacfwd])
 def test_a_nan_in_a_rejected_step_does_not_reach_the_gradient(derivative):
     close(derivative(lambda k: solve(lambda t, y, k: -k * y**1.5, 0, 4, 1.0, k, dt0=4).ys[0])(2.0), -4 / 125)
@@ -105,6 +107,7 @@ def test_time_has_no_tangent_unless_it_is_differentiated(derivative):
     close(derivative(lambda k: solve(lambda t, y, k: k * jnp.sqrt(t), 0, 1, 0.0, k).ys[0])(1.0), 2 / 3, 1e-6)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("size", [1, 9], ids=["summed at the end", "pooled"])
 @pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
 def test_a_masked_member_that_blows_up(order, size):
@@ -167,6 +170,7 @@ def _linearize(f, has_aux):
     return lambda k: (lambda _, linear, aux: (linear(1.0), aux))(*jax.linearize(f, k, has_aux=has_aux))
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("derivative", [jacrev, _linearize], ids=["reverse", "linearize"])
 def test_rows_of_steps_follow_the_log(derivative):
     adjoint = ode.RecursiveCheckpointAdjoint(2)
@@ -187,6 +191,7 @@ def test_constant_steps_give_the_derivative_of_what_is_computed():
     close(grad(euler)(1.0), grad(lambda t1: (1 - t1 / 4) ** 4)(1.0), 1e-14)
 
 
+@pytest.mark.xla
 def test_complex_state():
     def real_part(z):
         return solve(decay, 0, 1, 1 + 0j, z).ys[0].real
@@ -214,6 +219,7 @@ def test_module_as_field_shared_by_a_batch():
     close(eqx.filter_jit(eqx.filter_grad(ours))(Field(layer)).layer.weight, grad(exact)(layer.weight), 1e-6)
 
 
+@pytest.mark.xla
 def test_custom_vjp_field():
     scaled = jax.custom_vjp(jnp.multiply)
     scaled.defvjp(lambda k, y: (k * y, (k, y)), lambda saved, g: (g * saved[1], g * saved[0]))

@@ -88,6 +88,7 @@ def test_constant_steps(activation):
     agree(*(gradient(batch_loss, mlp(activation), lib, rtol=None) for lib in (ode, diffrax)), 1e-5)
 
 
+@slow
 def test_dropout_keys_in_args():
     def loss(layers, lib):
         def field(t, y, key):
@@ -104,7 +105,8 @@ def in_dtype(model, dtype):
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_array(x) else x, model)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=slow)])
+@slow
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @needs_native
 def test_half_precision_weights_run_natively(dtype, pooled):
     model = in_dtype(mlp(), dtype)
@@ -135,7 +137,6 @@ def test_arithmetic_in_bfloat16_keeps_its_rounding():
     close(found[-1], 2 * jax.jit(lambda w: (w @ w + w[::-1] * w).astype(np.float32))(w), 1e-6)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("place", ["closure", pytest.param("args", marks=slow)])
 def test_a_flax_model(place):
     nnx = pytest.importorskip("flax.nnx", reason="Flax may lag behind the newest JAX.", exc_type=ImportError)

@@ -10,7 +10,7 @@ import pytest
 from jax import grad, jacfwd, jit, vmap
 
 import odesolve as ode
-from tests.common import FAMILIES, close, decay, each, mesh_of_two, solve
+from tests.common import FAMILIES, close, decay, each, mesh_of_two, paired, solve
 
 slow = pytest.mark.slow
 MODES = pytest.mark.parametrize("derivative", [grad, jacfwd])
@@ -95,6 +95,7 @@ def test_a_state_that_is_driven_far_beyond_its_start():
         close(gradient(np.array([drive, 0])), [10, WAVE], 1e-2, atol=0)
 
 
+@pytest.mark.xla
 def test_float32_at_loose_tolerances():
     """Rounding soon changes every step of such a solve, so one alone says little."""
     with jax.enable_x64(False):
@@ -222,8 +223,7 @@ def test_a_short_table_that_the_state_reads():
     close(grad(final)(np.zeros(10)), 1, 5e-3)
 
 
-@MODES
-@each(ode.Rodas5P(), ode.Radau5(), ode.BDF(), quick=["Rodas5P"])
+@paired(solver=[ode.Rodas5P(), ode.Radau5(), ode.BDF()], derivative=[grad, jacfwd])
 def test_mass_matrices(solver, derivative):
     def regular(a):
         term = ode.ODETerm(lambda t, y, a: wave(t, y, a) * np.ones(2), mass_matrix=np.diag([2.0, 4]))
@@ -279,6 +279,7 @@ def test_a_users_controller():
     close(grad(waved)(0.0, controller=Cautious(1e-8, 1e-8)), WAVE, 1e-5, atol=0)
 
 
+@pytest.mark.xla
 def test_after_impulses_and_events():
     def final(a):
         impulses = ode.Impulses([2.0, 2.0, 7.0], lambda i, t, y, a: 2 * y)

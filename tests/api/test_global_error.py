@@ -23,6 +23,7 @@ def kepler(t, y, args=None):
     return jnp.concatenate([y[2:], -y[:2] / jnp.linalg.norm(y[:2]) ** 3])
 
 
+@pytest.mark.xla
 def test_the_estimate_leaves_the_solve_as_it_was():
     options = {"controller": LOOSE, "saveat": ode.SaveAt(ts=TS)}
     solution, plain = (solve(spiral, 0, 3, START, estimate_error=x, **options) for x in (True, False))

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import odesolve as ode
-from tests.common import close, decay, mesh_of_two, needs_sound_shard_map, run_in_child, solve
+from tests.common import close, decay, mesh_of_two, needs_sound_shard_map, paired, run_in_child, solve
 
 Pair = collections.namedtuple("Pair", "x v")
 
@@ -92,7 +92,7 @@ def test_scales_of_time(t0, span):
     close(solve(decay, t0, t0 + span, 1.0, np.float64(1 / span)).ys, [np.exp(-1)])
 
 
-@pytest.mark.parametrize(("controller", "dtype"), [("adaptive", np.complex64), ("constant", np.float32)])
+@paired(controller=["adaptive", "constant"], dtype=[np.complex64, np.float32])
 def test_strict_promotion(controller, dtype):
     real = np.finfo(dtype).dtype.type
 
@@ -111,6 +111,7 @@ def test_strict_promotion(controller, dtype):
     close(gradient[0], 1 + np.exp(-1), 1e-5)
 
 
+@pytest.mark.slow
 def test_without_jit():
     def value(k):
         return solve(decay, 0, 1, 1.0, k, controller=ode.PIDController(1e-6, 1e-6), saveat=ode.SaveAt(ts=[0.5])).ys[0]
@@ -131,7 +132,7 @@ def test_a_solve_within_a_field():
 
 
 @needs_sound_shard_map
-@pytest.mark.parametrize(("passed", "check_vma"), [("closure", True), ("args", True), ("closure", False)])
+@paired(passed=["closure", "args", "closure"], check_vma=[True, True, False])
 def test_inside_shard_map(passed, check_vma):
     """The devices take different numbers of steps, so a collective in the loop would deadlock."""
     mesh = mesh_of_two()

@@ -19,6 +19,7 @@ from tests.common import close, decay, run_in_child, solve
 # Rule 1: never hash or keep a callable that holds tracers.
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     printed = run_in_child(
         """

@@ -2,12 +2,13 @@
 "The evaluation of numerical software for delay differential equations" (1997).
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 import odesolve as ode
 from tests.common import solve
@@ -20,12 +21,12 @@ def feedback(rate, delay, level, y0, t1=3.3, **options):
 
 def after_unit_jump(t, rate, delay, terms=30):
     """y′ = −rate y(t − delay) from a history of 0 and y(0) = 1, by the method of steps."""
-    powers = (
-        jnp.where(t > k * delay, (-rate * (t - k * delay)) ** k, 0) / float(math.factorial(k)) for k in range(terms)
-    )
-    return sum(powers)
+    k = np.arange(terms)
+    elapsed = jnp.asarray(t)[..., None] - k * delay
+    return jnp.sum(jnp.where(elapsed > 0, (-rate * elapsed) ** k, 0) / scipy.special.factorial(k), axis=-1)
 
 
+@jax.jit
 def feedback_solution(rate, delay, level, y0, t=3.3):
     return level * after_unit_jump(t + delay, rate, delay) + (y0 - level) * after_unit_jump(t, rate, delay)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from tests.common import FAMILIES, METHODS, STIFF_METHODS, close, each, name_of, reached, solve
+from tests.common import FAMILIES, METHODS, STIFF_METHODS, close, each, name_of, paired, reached, solve
 from tests.delays.equations import PUBLISHED, feedback, feedback_solution
 
 slow = pytest.mark.slow
@@ -22,6 +22,7 @@ def saved_feedback(*parameters):
     return solution.ys, solution.stats
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("delay", [1.0, 0.7, 0.11, 5.0])
 @pytest.mark.parametrize("y0", [1.0, -2.0])
 def test_the_method_of_steps(delay, y0):
@@ -46,8 +47,8 @@ def test_steps_end_where_a_discontinuity_comes_back():
         assert not 0 < i + j < 5 or np.min(abs(ends - i - j * np.sqrt(2))) < 1e-13
 
 
-@each(*FAMILIES, ode.Bosh3(), ode.Dopri8(), ode.Vern9(), quick=["Tsit5"])
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.native
+@paired(quick=4, solver=[*[ode.Tsit5()] * 4, *FAMILIES[1:], ode.Bosh3(), ode.Vern9()], name=PUBLISHED)
 def test_published_problems(solver, name):
     term, t0, t1, solution = PUBLISHED[name]
     ts, controller = np.linspace(t0, t1, 23), ode.PIDController(1e-8, 1e-8)

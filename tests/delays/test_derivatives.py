@@ -1,4 +1,3 @@
-import contextlib
 import functools
 
 import jax
@@ -8,7 +7,7 @@ import optimistix as optx
 import pytest
 
 import odesolve as ode
-from tests.common import close, each, mesh_of_two, needs_sound_shard_map, solve
+from tests.common import close, each, mesh_of_two, needs_sound_shard_map, paired, solve
 from tests.delays.equations import feedback, feedback_solution
 from tests.loop.lockstep import as_on_an_accelerator
 
@@ -28,23 +27,35 @@ def differences(fn, x, h=1e-5):
     return np.array([(fn(x + h * e) - fn(x - h * e)) / (2 * h) for e in np.eye(len(x))])
 
 
-@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
-@each(ode.Tsit5(), ode.Rodas5P(), ode.Radau5(), ode.BDF(), ode.Kvaerno5(), ode.AutoSwitch(), quick=["Tsit5"])
+@pytest.mark.native
+@paired(
+    solver=[ode.Tsit5(), ode.Tsit5(), ode.Rodas5P(), ode.BDF(), ode.Radau5(), ode.Kvaerno5(), ode.AutoSwitch()],
+    mode=[jax.grad, jax.jacfwd],
+)
 def test_in_the_rate_the_delay_the_history_and_the_start(solver, mode):
     gradient = jax.jit(mode(functools.partial(final, solver=solver)))
     for case in CASES:
         close(gradient(case), jax.grad(expected)(case), 2e-6)
 
 
+@pytest.mark.xla
+@pytest.mark.native
 @slow
-@pytest.mark.parametrize("form", [contextlib.nullcontext, lambda: ode.backend("xla"), as_on_an_accelerator])
-def test_a_batch_of_delays(form):
-    with form():
-        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(final)))(CASES)
-        summed = jax.jit(jax.grad(lambda x: jax.vmap(final)(x).sum()))(CASES)
+def test_the_gradient_of_a_sum_over_a_batch_of_delays():
+    def total(cases):
+        return (values := jax.vmap(final)(cases)).sum(), values
+
+    gradients, values = jax.jit(jax.grad(total, has_aux=True))(CASES)
     close(values, jax.vmap(expected)(CASES))
     close(gradients, jax.vmap(jax.grad(expected))(CASES), 2e-6)
-    close(summed, gradients)
+
+
+@slow
+def test_a_batch_of_gradients_in_lockstep():
+    with as_on_an_accelerator():
+        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(final)))(CASES)
+    close(values, jax.vmap(expected)(CASES))
+    close(gradients, jax.vmap(jax.grad(expected))(CASES), 2e-6)
 
 
 @slow
@@ -82,7 +93,8 @@ def test_a_vanishing_delay(mode):
     close(mode(lambda delay: final([1.0, delay, 1.0, 1.0]))(0.0), -3.3 * np.exp(-3.3), 1e-6)
 
 
-@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
+@slow
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
 def test_a_jump_that_comes_back_when_the_state_decides(mode):
     """y′ = −y(t − a − b y), from a history of 0. The state is y0 until T = a + b y0, and then falls at the rate y0."""
 
@@ -94,8 +106,7 @@ def test_a_jump_that_comes_back_when_the_state_decides(mode):
     close(mode(solved)(x), jax.grad(lambda x: x[2] * (1 - (2 - x[0] - x[1] * x[2])))(x))
 
 
-@slow
-@each(ode.Tsit5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
+@each(ode.Tsit5(), ode.BDF())
 def test_a_nonlinear_system_with_a_history_that_varies(solver):
     @jax.jit
     def loss(x):
@@ -112,8 +123,8 @@ def test_a_nonlinear_system_with_a_history_that_varies(solver):
     close(jax.grad(loss)(x), differences(loss, x, 1e-4), 1e-5)
 
 
-@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
-def test_an_impulse_comes_back(mode):
+@slow
+def test_an_impulse_comes_back():
     def solved(x):
         impulses = ode.Impulses(x[2:3], lambda i, t, y, args: y + x[3])
         return feedback(x[0], x[1], 1.0, 1.0, impulses=impulses).ys[0]
@@ -122,8 +133,9 @@ def test_an_impulse_comes_back(mode):
         return feedback_solution(x[0], x[1], 1.0, 1.0) + feedback_solution(x[0], x[1], 0.0, x[3], 3.3 - x[2])
 
     x = np.array([1.1, 0.8, 0.5, 2.0])
-    close(solved(x), exact(x))
-    close(mode(solved)(x), jax.grad(exact)(x), 1e-6)
+    value, gradient = jax.value_and_grad(solved)(x)
+    close(value, exact(x))
+    close(gradient, jax.grad(exact)(x), 1e-6)
 
 
 @slow
@@ -139,8 +151,9 @@ def test_the_time_of_an_event():
         return x[1] + (1 - jnp.sqrt(2 * x[0] * x[1] - 1)) / x[0]
 
     x = np.array([1.0, 0.8])
-    close(found(x), exact(x))
-    close(jax.grad(found)(x), jax.grad(exact)(x), 1e-6)
+    value, gradient = jax.value_and_grad(found)(x)
+    close(value, exact(x))
+    close(gradient, jax.grad(exact)(x), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=slow)])

@@ -8,7 +8,17 @@ import optimistix as optx
 import pytest
 
 import odesolve as ode
-from tests.common import METHODS, STIFF_METHODS, TIGHT, close, decay, each, reached, run_in_child, solve
+from tests.common import (
+    FAMILIES,
+    TIGHT,
+    close,
+    decay,
+    each,
+    paired,
+    reached,
+    run_in_child,
+    solve,
+)
 
 NEWTON, CONSTANT = optx.Newton(1e-9, 1e-9), ode.ConstantStepSize()
 slow = pytest.mark.slow
@@ -22,6 +32,7 @@ def height(t, y, args, **_):
     return y[0]
 
 
+@pytest.mark.xla
 def test_the_earliest_event_wins():
     event = ode.Event([lambda t, y, args, **_: y - 2.4, lambda t, y, args, **_: y - 1.2], NEWTON)
     sol = solve(lambda t, y, _: 3, 0, 2, 0.0, dt0=1, event=event, saveat=ode.SaveAt(ts=[0.1, 0.5], t1=True))
@@ -31,6 +42,7 @@ def test_the_earliest_event_wins():
     assert ode.is_event(sol.result)
 
 
+@pytest.mark.xla
 def test_a_double_crossing_of_a_parabola_within_one_step():
     def stop(level, end):
         event = ode.Event(lambda t, y, level: y[0] - level, NEWTON)
@@ -78,7 +90,6 @@ def test_an_array_condition():
     assert (sol.event_mask["a"].tolist(), sol.event_mask["b"]) == ([[False, True], [False, False]], False)
 
 
-@pytest.mark.once
 @slow
 @pytest.mark.parametrize("finder", [None, NEWTON], ids=["step's end", "root"])
 @pytest.mark.parametrize(
@@ -135,17 +146,11 @@ def exact_bounces(p, t):
 BALL = np.array([5.0, 0.6])
 
 
-@each(
-    *(solver for solver, order, _ in METHODS[1:] + STIFF_METHODS if order > 1),
-    ode.BDF(),
-    ode.AutoSwitch(),
-    quick=["Tsit5"],
-)
-def test_a_bouncing_ball_with_every_solver(solver):
+@pytest.mark.native
+@each(*FAMILIES, ode.SSPRK33(), ode.DOP853(), ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
+def test_a_bouncing_ball_in_every_family(solver):
     def outputs(p):
         options = {"dt0": 0.3, "controller": CONSTANT} if isinstance(solver, ode.SSPRK33) else {}
-        if isinstance(solver, ode.Heun | ode.Midpoint | ode.Ralston):  # Exact here, but their estimates are of order 1.
-            options = {"controller": ode.PIDController(1e-4, 1e-4)}
         sol = bouncing(p, solver, saveat=ode.SaveAt(ts=[2.5], dense=True), **options)
         return jnp.stack([*sol.event_ts[:2], sol.ys[0, 0]]), sol
 
@@ -174,6 +179,7 @@ def test_bounces_backwards_in_a_batch_with_second_derivatives(controller):
     )
 
 
+@pytest.mark.xla
 @each(ode.Tsit5(), ode.Vern9(), ode.Rodas4P(), ode.Radau5())
 def test_no_ball_among_many_meets_a_root_twice(solver):
     """At a root the height is rounding noise, which is larger where the interpolant has large coefficients."""
@@ -260,6 +266,7 @@ def test_gradient_beside_a_boolean_condition_alone():
     close(jax.grad(final)(1.0), -0.5 * np.exp(-0.5))
 
 
+@pytest.mark.xla
 def test_an_impulse_across_a_threshold_fires_the_event():
     def spike(at):
         impulses, event = (
@@ -310,6 +317,7 @@ def test_an_event_on_the_surface_where_the_field_jumps(solver):
     close(jax.grad(final)(p), jax.grad(lambda p: p[0] + 2 - p[0] / p[1] + p[0] ** 2 / p[1])(p), 1e-5)
 
 
+@pytest.mark.xla
 @each(ode.Rodas5P(), ode.BDF())
 def test_an_effect_on_a_dae_is_made_consistent(solver):
     def final(k):
@@ -344,10 +352,8 @@ def exact_doses(p, times):
     return jnp.exp(-p[0] * ts[:, 0]) + jnp.where(acts, p[1:] * jnp.exp(-p[0] * (ts - times)), 0).sum(axis=1)
 
 
-@each(
-    ode.Tsit5(), ode.DOP853(), ode.Rodas5P(), ode.Radau5(), ode.BDF(), ode.KenCarp4(), ode.AutoSwitch(), quick=["Tsit5"]
-)
-@pytest.mark.parametrize("sign", [1, pytest.param(-1, marks=slow)])
+@pytest.mark.native
+@paired(solver=[*FAMILIES, ode.DOP853()], sign=[1, -1])
 def test_repeated_doses(solver, sign):
     """At t0, at a save time, twice at once, at t1, and outside the solve, in no order."""
     p, times, weights = (
@@ -413,7 +419,7 @@ def test_float32_without_leaks_and_inside_shard_map():
         import jax
         jax.config.update("jax_num_cpu_devices", 2)
         import jax.numpy as jnp, odesolve as ode
-        from tests.common import mesh_of_two
+        from tests.common import FAMILIES, mesh_of_two
 
         def landing(e):
             event = ode.Event(lambda t, y, args: y[0], effect=lambda t, y, args: y * jnp.stack([1, -e]), max_events=3)

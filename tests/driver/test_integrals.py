@@ -5,7 +5,7 @@ import optimistix as optx
 import pytest
 
 import odesolve as ode
-from tests.common import FAMILIES, close, decay, each, solve
+from tests.common import FAMILIES, close, decay, each, paired, solve
 
 slow = pytest.mark.slow
 TS = np.array([0, 0.3, 1.1, 2])
@@ -43,8 +43,7 @@ def test_each_sub_has_its_rows(t1):
         all_close(solution.integrals[name], exact_moments(0.7, ts))
 
 
-@pytest.mark.parametrize("mode", [jax.jacrev, pytest.param(jax.jacfwd, marks=slow)])
-@each(ode.Tsit5(), ode.Rodas5P(), quick=["Tsit5"])
+@paired(solver=[ode.Tsit5(), ode.Rodas5P()], mode=[jax.jacrev, jax.jacfwd])
 def test_derivatives_in_a_batch(solver, mode):
     def integrals(x):
         saveat = ode.SaveAt(ts=x[1] * TS, integrand=moments)
@@ -79,6 +78,7 @@ def test_a_short_pulse_in_the_integrand():
     close(solve(decay, 0, 5, 2.0, 0.0, saveat=saveat).integrals[0], 0.002)
 
 
+@pytest.mark.xla
 @slow
 def test_across_impulses_and_up_to_an_event():
     """The area under the curve is what has been cleared, over the rate."""

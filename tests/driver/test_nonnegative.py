@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 import odesolve as ode
-from tests.common import FAMILIES, close, each, reached, solve
+from tests.common import FAMILIES, close, each, paired, reached, solve
 
 LOOSE = ode.PIDController(1e-3, 1e-6)
 
@@ -39,8 +39,7 @@ def test_in_solve_ivp(method):
     close(result.y[0, -1], 0, 1e-6)
 
 
-@each(ode.Tsit5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
-@pytest.mark.parametrize("mode", [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)])
+@paired(solver=[ode.Tsit5(), ode.Rodas5P(), ode.BDF()], mode=[jax.jacrev, jax.jacfwd])
 def test_gradients_before_and_after_a_tank_runs_dry(solver, mode):
     def field(t, y, k):
         return k * jnp.sqrt(y[0]) * np.r_[-1, 1]
@@ -58,6 +57,7 @@ def test_the_gradient_in_a_component_that_starts_and_stays_at_zero():
     close(jax.grad(last)(np.zeros(2)), [1 - np.exp(-1), 1], 1e-6)
 
 
+@pytest.mark.xla
 @pytest.mark.slow
 def test_the_gradient_of_a_saturated_rate_under_vmap():
     def made(k):

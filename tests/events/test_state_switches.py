@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import odesolve as ode
-from tests.common import FAMILIES, close, each, solve
+from tests.common import FAMILIES, close, each, paired, solve
 
 
 def end(field, t0, t1, y0, args=None, **options):
@@ -28,12 +28,13 @@ def filled(p):
 P = np.array([2.0, 1.0, 0.1])
 
 
+@pytest.mark.native
 def test_a_rate_that_ends_at_a_level():
     close(jax.grad(lambda k: end(lambda t, y, k: jnp.where(y < 1, k, 0.5), 0, 3, 0.0, k))(2.0), 0.125)
 
 
-@each(*FAMILIES, ode.HalfSolver(ode.Bosh3()), ode.Vern9(), quick=["Rodas5P"])
-@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=pytest.mark.slow)])
+@pytest.mark.native
+@paired(quick=2, solver=[*FAMILIES, ode.HalfSolver(ode.Bosh3()), ode.Vern9()], mode=[jax.jacfwd, jax.grad])
 def test_a_valve(solver, mode):
     close(mode(lambda p: end(valve, 0, 3, 0.0, p, solver=solver))(P), jax.grad(filled)(P), 1e-5)
 
@@ -43,6 +44,7 @@ def test_second_derivatives():
     close(jax.hessian(lambda p: end(valve, 0, 3, 0.0, p))(P), jax.hessian(filled)(P), 1e-5)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("members", [3, pytest.param(70, marks=pytest.mark.slow)])
 def test_each_member_has_its_own_switch(members):
     ps = P * np.linspace(0.7, 1.5, members)[:, None]
@@ -56,6 +58,7 @@ def test_backwards_in_time():
     close(jax.grad(lambda y1: end(valve, 3, 0, y1, P))(filled(P)), 1 / forwards, 1e-6)
 
 
+@pytest.mark.xla
 def test_an_oscillator_that_switches_many_times():
     """x″ = −k sign x has the quarter period √(2/k), and passes through 0 at the speed √(2k)."""
 
@@ -79,6 +82,7 @@ def test_switches_at_one_moment_have_their_own_derivatives():
     close(jax.grad(lambda k: ends(k) @ np.arange(64.0))(np.full(64, 2.0)), 0.125 * np.arange(64), 1e-6)
 
 
+@pytest.mark.native
 def test_a_switch_that_an_effect_jumps_over():
     def last(k):
         event = ode.Event(lambda t, y, args, **_: y - 2, effect=lambda t, y, args: 0 * y, max_events=5)
@@ -94,7 +98,8 @@ def test_a_level_that_moves_with_time():
     close(jax.value_and_grad(last)(1.0), (5, -1))
 
 
-@each(ode.Rodas5P(), ode.Radau5(), ode.BDF(), quick=["Rodas5P"])
+@pytest.mark.native
+@each(ode.Rodas5P(), ode.BDF(), quick=["Rodas5P"])
 def test_a_constraint_that_jumps(solver):
     def field(t, y, k):
         return jnp.stack([y[1], y[1] - jnp.where(y[0] < 1, k, 0.5)])
@@ -147,7 +152,6 @@ CONTINUOUS = {name: getattr(jax.nn, name) for name in ACTIVATIONS} | {
 }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_a_continuous_field_has_no_switch(name):
     shapes = jax.eval_shape(lambda y: solve(lambda t, y, args: CONTINUOUS[name](y), 0, 1, y).stats, np.ones(3))

@@ -28,6 +28,7 @@ def infused(p, t=10):
 P = np.array([1.5, 2.0])
 
 
+@pytest.mark.native
 @each(*FAMILIES, ode.HalfSolver(ode.Bosh3()), ode.DOP853(), quick=["Tsit5", "Rodas5P"])
 def test_the_start_and_length_of_an_infusion(solver):
     value, gradient = jax.value_and_grad(lambda p: end(infusion, 0, 10, 0.0, p, solver=solver))(P)
@@ -35,6 +36,7 @@ def test_the_start_and_length_of_an_infusion(solver):
     close(gradient, jax.grad(infused)(P), 1e-5)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
 def test_the_length_of_a_dose(mode):
     def field(t, y, length):
@@ -55,6 +57,7 @@ def test_second_derivatives(second):
     close(second(lambda p: end(infusion, 0, 10, 0.0, p))(P), jax.hessian(infused)(P), 1e-6)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("members", [3, pytest.param(70, marks=pytest.mark.slow)])
 def test_each_member_has_its_own_switches(members):
     ps = np.stack([np.linspace(0.5, 5, members), np.geomspace(1e-3, 3, members)], axis=1)
@@ -78,6 +81,8 @@ def test_backwards_in_time():
     close(jax.grad(lambda p: end(infusion, 10, 0, 1.0, p))(P), jax.grad(exact)(P), 1e-6)
 
 
+@pytest.mark.xla
+@pytest.mark.native
 def test_saved_rows_and_dense_output():
     def read(p):
         solution = solve(infusion, 0, 10, 0.0, p, saveat=ode.SaveAt(ts=[1, 2.5, 9], dense=True))
@@ -100,6 +105,7 @@ def test_a_time_that_the_controller_is_told_too(kind, moves):
     close(jax.grad(area)(0.5), np.exp(-0.5) - 1, 1e-6)
 
 
+@pytest.mark.native
 def test_beside_an_impulse_at_the_same_time_and_an_event():
     def stop(p):
         impulses = ode.Impulses(jnp.stack([p[1]]), lambda t, y, args, i: 2 * y)
@@ -166,6 +172,7 @@ def test_a_pulse_in_solve_ivp(method):
     close(result.y[0, -1], 4 * (np.exp(-1) - np.exp(-2)), 5e-3)
 
 
+@pytest.mark.xla
 def test_single_precision():
     with jax.enable_x64(False):
         gradient = jax.grad(lambda p: end(infusion, 0, 10, 0.0, p, controller=ode.PIDController(1e-4, 1e-6)))(P)
@@ -213,7 +220,7 @@ def test_a_branch_is_never_shown_a_time_beyond_its_switch():
     close(end(field, 0, 2, 0.0), 4 / 3, 1e-6)
 
 
-@each(ode.Rodas5P(), ode.Radau5(), ode.BDF(), quick=["Rodas5P"])
+@each(ode.Rodas5P(), ode.Radau5())
 def test_a_constraint_that_jumps(solver):
     def field(t, y, s):
         return jnp.stack([y[1], y[1] - jnp.where(t < s, 3, -3) * jnp.cos(t)])

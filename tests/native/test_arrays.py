@@ -143,9 +143,7 @@ def check(operation, size, dtype):
                 np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    "size", [3, pytest.param(7, marks=pytest.mark.slow), 21, pytest.param(150, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("size", [21, *(pytest.param(x, marks=pytest.mark.slow) for x in (3, 7, 150))])
 @pytest.mark.parametrize("name", OPERATIONS | REAL_OPERATIONS)
 def test_real(name, size):
     size = min(size, 60) if name == "NaN" else size  # For more, XLA calls a library whose `max` drops NaN.

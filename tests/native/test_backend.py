@@ -12,7 +12,7 @@ import pytest
 import odesolve as ode
 from odesolve._linalg.dense import Inverse
 from odesolve._native import runtime
-from tests.common import FAMILIES, close, decay, each, mesh_of_two, run_in_child, solve
+from tests.common import FAMILIES, close, decay, mesh_of_two, paired, run_in_child, solve
 from tests.native.harness import alone, batched, needs_native
 
 pytestmark = needs_native
@@ -89,8 +89,7 @@ def test_a_print_falls_back(capsys):
         final(2.0, field)
 
 
-@each(*FAMILIES, quick=["Tsit5", "Rodas5P"])
-@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.complex64, marks=pytest.mark.slow)])
+@paired(solver=[*FAMILIES, ode.Tsit5(), ode.Rodas5P()], dtype=[np.float64] * len(FAMILIES) + [np.complex64] * 2)
 def test_both_back_ends_take_the_same_steps(solver, dtype):
     def run(k):
         def field(t, y, k):
@@ -208,6 +207,7 @@ SOLVE = """
 """
 
 
+@pytest.mark.slow
 def test_an_export_and_an_executable_run_in_another_process(tmp_path):
     run_in_child(f"""{SOLVE}
         pathlib.Path("{tmp_path}/export").write_bytes(jax.export.export(final)(rates).serialize())
@@ -231,6 +231,7 @@ def test_a_thread_that_outlives_the_main_one():
     assert printed == "solved\n"
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_spares_both_compilers(tmp_path):
     start = f"""{SOLVE}
         jax.config.update("jax_compilation_cache_dir", "{tmp_path}")

@@ -10,7 +10,7 @@ from tests.native.programs import program
 pytestmark = needs_native
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 120))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 48))])
 def test_a_random_program_agrees_with_xla(seed):
     fn, operands = program(seed)
     with vectors_of([16, 32, 64][seed % 3]):

@@ -42,8 +42,9 @@ def assert_law(samples, covariance):
     assert min(stats.kstest(x, "norm").pvalue for x in samples) > 1e-4
 
 
-@each_area
-@pytest.mark.parametrize(("t0", "span"), [(0, 1), (-3e-9, 1e-8), (1e9, 7e6)])
+@pytest.mark.parametrize(
+    ("area", "t0", "span"), [*((x, 0, 1) for x in AREAS), (AREAS[2], -3e-9, 1e-8), (AREAS[2], 1e9, 7e6)]
+)
 def test_joint_law_at_any_scale_and_below_the_tolerance(area, t0, span):
     tree = ode.VirtualBrownianTree(t0, t0 + span, 0.2 * span, (SAMPLES,), KEY, area)
     fractions = [(0, 1), (0, 0.3), (0.3, 0.77), (0.2, 0.5), (0.499, 0.502), (0.61, 0.6107), (0.6107, 0.611), (0.9, 1)]

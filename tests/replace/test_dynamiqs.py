@@ -12,7 +12,7 @@ import pytest
 from tests.common import close
 from tests.replace.qubit import DT, PULSE_END, RATE, TS
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.slow
 ADAPTIVE = 1e-5  # Ten times dynamiqs' default tolerances.
 
 

@@ -10,8 +10,6 @@ import odesolve as ode
 from odesolve._replace.names import PRIVATE, PUBLIC
 from tests.common import close, run_in_child
 
-pytestmark = pytest.mark.once
-
 
 def test_it_refuses_once_diffrax_is_imported():
     with pytest.raises(RuntimeError, match=r"Diffrax is already imported.*Call `odesolve.replace_diffrax\(\)` first"):

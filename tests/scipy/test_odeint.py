@@ -75,6 +75,7 @@ def test_a_failure_warns_and_leaves_nan():
     assert caught[0].filename == __file__ and np.isfinite(ys[:2]).all() and np.isnan(ys[2]).all()
 
 
+@pytest.mark.native
 @slow
 def test_under_transforms():
     def final(rate, t1):

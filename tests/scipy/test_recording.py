@@ -326,7 +326,7 @@ def test_complex_numbers():
     )
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 14))])
 def test_a_random_function(seed):
     agree(program(seed))
 

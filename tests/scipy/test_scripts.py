@@ -22,6 +22,7 @@ slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "SIR" else slow) for x in SCRIPTS])
 def test_a_script_compiles_and_agrees_with_scipy(name):
     def tightly(solve, method=None):
@@ -53,6 +54,7 @@ def dosed(t, y, start, rate):
     return [math.sqrt(t - start) * rate if y[0] > -1 else math.log(-y[0])]
 
 
+@pytest.mark.native
 def test_an_if_is_a_switch_whose_other_branch_spoils_no_gradient(caplog):
     def final(start, rate):
         return solve_ivp(

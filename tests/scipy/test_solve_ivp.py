@@ -93,6 +93,8 @@ def test_result_has_scipys_fields_and_shapes(span, times):
         np.testing.assert_array_equal(ours.t, theirs.t)
 
 
+@pytest.mark.xla
+@pytest.mark.native
 def test_default_method_solves_a_stiff_problem():
     options = {"t_eval": [0.4, 40, 4e5], "rtol": 1e-9, "atol": [1e-12, 1e-16, 1e-12]}
     ours = solve_ivp(robertson, (0, 4e5), [1, 0, 0], **options)
@@ -388,6 +390,8 @@ def test_without_a_cpu_platform(platform, dtype):
     assert printed.split() == [dtype] * 6
 
 
+@pytest.mark.xla
+@pytest.mark.native
 def test_under_transforms():
     ts, rates = np.array([0.5, 1]), np.array([1.0, 2.0])
 
@@ -402,6 +406,7 @@ def test_under_transforms():
         jax.jit(lambda rate: solve_ivp(decay, (0, 1), [3.0], args=(rate,)))(1.0)
 
 
+@pytest.mark.native
 @SLOW
 def test_events_and_dense_output_under_transforms():
     def solve(omega):

@@ -90,7 +90,6 @@ def test_adaptive_steps_saving_and_gradients(sign):
     close(slopes, (times + times**2 / 2)[:, None] * exact[:, ::-1] * np.array([-1, 1]), 1e-6)
 
 
-@pytest.mark.once
 def test_same_steps_values_and_gradient_as_diffrax():
     def run(lib, speed):
         controller, saveat = lib.PIDController(1e-4, 1e-4, jump_ts=[0.3]), lib.SaveAt(ts=jnp.linspace(0, 1, 4))
@@ -105,7 +104,6 @@ def test_same_steps_values_and_gradient_as_diffrax():
     jax.tree.map(close, ours, theirs)
 
 
-@pytest.mark.once
 def test_same_step_by_hand_as_diffrax():
     """With three terms, one of them controlled, nodes that differ, and a pytree for a state."""
 

@@ -8,7 +8,7 @@ import pytest
 import odesolve as ode
 from benchmarks.published import ARENSTORF, PLEIADES, correct_digits
 from odesolve._solvers import explicit
-from tests.common import METHODS, close, leading_power, name_of, solve, spiral, spiral_solution
+from tests.common import METHODS, close, each, leading_power, name_of, solve, spiral, spiral_solution
 
 every_method = pytest.mark.parametrize(("solver", "order", "dense_order"), METHODS, ids=name_of)
 CONSTANT = ode.ConstantStepSize()
@@ -35,6 +35,7 @@ def test_observed_order(solver, order, dense_order):
     assert solver.order(None) == order
 
 
+@pytest.mark.xla
 @pytest.mark.optimised
 @pytest.mark.parametrize("problem", [PLEIADES, ARENSTORF], ids=lambda problem: problem.name)
 @pytest.mark.parametrize("solver", [solver for solver, order, _ in METHODS if order >= 5], ids=name_of)
@@ -44,8 +45,17 @@ def test_published_digits(solver, problem):
     assert correct_digits(problem, sol.ys[0]) >= 6
 
 
-@every_method
-def test_derivatives_are_those_of_the_steps(solver, order, dense_order):
+@each(
+    ode.Euler(),
+    ode.Heun(),
+    ode.SSPRK33(),
+    ode.Tsit5(),
+    ode.Vern7(),
+    ode.DOP853(),
+    ode.HalfSolver(ode.Bosh3()),
+    quick=["Euler", "Heun", "Tsit5", "Vern7", "HalfBosh3"],
+)
+def test_derivatives_are_those_of_the_steps(solver):
     """Backwards in time, through every way of saving, against stepping by hand."""
     term, ends, t = ode.ODETerm(lambda t, y, k: jnp.sin(k * t * y)), (1.0, 0.5, 0.25), 0.7
 

@@ -111,7 +111,6 @@ def with_scipy_reference(problem):
 
 
 @pytest.mark.optimised
-@pytest.mark.once
 @each(ode.Rodas5P(), ode.Radau5(), ode.BDF(), ode.Kvaerno5(), ode.AutoSwitch())
 @pytest.mark.parametrize("problem", [OREGO, E5, MEDAKZO], ids=lambda problem: problem.name)
 def test_hard_problems(solver, problem):
@@ -148,6 +147,7 @@ def test_an_overflowing_trial_shrinks_the_step(solver):
     close(sol.ys, -np.log1p(np.expm1(8) * np.exp(-1000 * ts)), 1e-3 if solver.order(None) < 3 else 1e-5)
 
 
+@pytest.mark.xla
 @each(ode.Rodas4(), ode.ImplicitEuler(), ode.BDF())
 def test_a_singular_matrix_shrinks_the_step(solver):
     rate = {"Rodas4": 4.0, "ImplicitEuler": 1.0, "BDF": 1.185}[name_of(solver)]  # I − γJ = 0 for a step of 1.

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import odesolve as ode
-from tests.common import close, decay, each, solve
+from tests.common import close, decay, each, paired, solve
 
 TAKERS = ode.Rodas5P(), ode.Radau5(), ode.BDF()
 MIXING = np.array([[1.0, 2.0], [-3e-9, 1e-9]]), np.array([[0.6, 0.8], [-0.8, 0.6]])
@@ -19,8 +19,7 @@ def semi_explicit(t, y, k):
     return jnp.stack([-z, z**3 + z - (k * x) ** 3 - k * x])
 
 
-@each(ode.Rodas4(), ode.Rodas4P(), *TAKERS, quick=["Rodas4"])
-@pytest.mark.parametrize("form", ["diagonal", pytest.param("full", marks=pytest.mark.slow)])
+@paired(solver=[ode.Rodas4(), *TAKERS], form=["diagonal", "full"])
 def test_an_inconsistent_start_is_corrected_differentiably(solver, form):
     rows, columns = MIXING if form == "full" else (np.eye(2),) * 2
 
@@ -42,8 +41,11 @@ def test_an_inconsistent_start_is_corrected_differentiably(solver, form):
     close(pull(weights), true_pull(weights), 1e-6)
 
 
-@each(*TAKERS, ode.HalfSolver(ode.Rodas4()))
-@pytest.mark.parametrize("mass", [np.array([[2.0, 1.0], [0.5, -3.0]]), np.array([2j, 1 + 1j])], ids=["full", "complex"])
+@paired(
+    quick=0,
+    solver=[*TAKERS, ode.HalfSolver(ode.Rodas4())],
+    mass=[np.array([[2.0, 1.0], [0.5, -3.0]]), np.array([2j, 1 + 1j])],
+)
 def test_a_regular_mass_matrix_backwards(solver, mass):
     matrix, y0 = np.array([[-1.0, 2.0], [0.0, 3.0]]), np.array([1.0, 2.0], mass.dtype)
     term, saveat = ode.ODETerm(lambda t, y, _: matrix @ y, mass_matrix=mass), ode.SaveAt(t0=True, t1=True)

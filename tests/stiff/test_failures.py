@@ -43,7 +43,6 @@ def test_a_root_that_is_approached_as_slowly_is_found():
     assert 0 < sol.ys[0] < 1e-7
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("finder", "failure"), [("VeryChord", "nonlinear_divergence"), ("Newton", "nonlinear_max_steps_reached")]
 )

@@ -102,7 +102,6 @@ def test_stepping_by_hand(solver):
     assert 0 < np.abs(error).max() < 0.02
 
 
-@pytest.mark.once
 @each(*IN_DIFFRAX)
 def test_constant_steps_agree_with_diffrax(solver):
     def run(lib):

@@ -15,7 +15,7 @@ from benchmarks import diffusion
 from benchmarks.kinetics import network
 from odesolve._core.jaxprs import walk
 from odesolve._native.choice import may_be_native
-from tests.common import close, each, solve
+from tests.common import close, each, paired, solve
 
 slow = pytest.mark.slow
 MODEL, CONTROLLER = network(90, "local"), ode.PIDController(1e-7, 1e-10)
@@ -128,8 +128,7 @@ def shuffled_dae(side, order):
     return matrix, mass, np.r_[u, np.linalg.solve(laplacian, u)]
 
 
-@each(ode.BDF(), ode.Rodas5P(), ode.Radau5(), quick=["BDF"])
-@pytest.mark.parametrize("which", ["constraints", pytest.param("all", marks=slow)])
+@paired(solver=[ode.BDF(), ode.Radau5(), ode.Rodas5P(), ode.BDF()], which=["constraints", "all"])
 def test_the_equations_of_a_dae_may_come_in_any_order(solver, which):
     random = np.random.default_rng(0)
     order = random.permutation(128) if which == "all" else np.r_[:64, 64 + random.permutation(64)]
@@ -144,6 +143,7 @@ def heat(size):
     return matrix, mode, np.exp(-0.4 * ((size + 1) * np.sin(np.pi / 2 / (size + 1))) ** 2) * mode
 
 
+@pytest.mark.xla
 @pytest.mark.optimised
 def test_the_default_method_on_a_large_stiff_system_with_a_sparse_jac():
     matrix, mode, expected = heat(20_000)
@@ -290,8 +290,7 @@ def finite_elements(size):
     return field, mass, solution
 
 
-@each(ode.BDF(), ode.Rodas5P(), ode.Radau5(), quick=["BDF"])
-@pytest.mark.parametrize("is_sparse", [True, pytest.param(False, marks=slow)])
+@paired(solver=[ode.BDF(), ode.Rodas5P(), ode.Radau5()], is_sparse=[True, False])
 def test_a_mass_matrix_that_is_mostly_zero(solver, is_sparse):
     field, mass, solution = finite_elements(600)
     term = ode.ODETerm(field, mass_matrix=mass if is_sparse else mass.toarray())

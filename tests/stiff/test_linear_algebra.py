@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import odesolve as ode
-from tests.common import close, decay, each, solve
+from tests.common import close, decay, each, paired, solve
 
 CONTROLLER = ode.PIDController(1e-8, 1e-8)
 slow = pytest.mark.slow
@@ -44,14 +44,13 @@ SOURCES = {
 }
 
 
-@each(ode.Rodas5P(), ode.BDF(), ode.Radau5())
-@pytest.mark.parametrize("term", SOURCES.values(), ids=SOURCES)
-def test_each_source_of_derivatives(solver, term):
+@paired(quick=0, solver=[ode.Radau5(), ode.Rodas5P(), ode.BDF(), ode.Rodas5P(), ode.BDF()], source=SOURCES)
+def test_each_source_of_derivatives(solver, source):
     def final(k, term):
         sol = solve(term, 0, 1, np.ones(2), k, solver=solver, controller=CONTROLLER)
         return sol.ys[0, 1], sol.stats["num_steps"]
 
-    (value, steps), gradient = jax.value_and_grad(final, has_aux=True)(0.5, term)
+    (value, steps), gradient = jax.value_and_grad(final, has_aux=True)(0.5, SOURCES[source])
     close((value, gradient), np.exp(-1) * np.array([1, -2]), 1e-6)
     assert steps == pytest.approx(int(jax.grad(final, has_aux=True)(0.5, forced)[1]), rel=0.1)
 
@@ -133,9 +132,13 @@ ALGEBRA = {
     ("method", "algebra"),
     [
         pytest.param(method, algebra, marks=() if (method, algebra) == ("BDF", "sparse") else slow)
-        for algebra in ALGEBRA
-        for method in ("BDF", "Rodas4P", "Radau5", "Kvaerno4")
-        if method != "Kvaerno4" or algebra in ("sparse", "preconditioned")
+        for method, kinds in {
+            "BDF": ["sparse", "preconditioned", "Lineax GMRES"],
+            "Rodas4P": ["LAPACK", "sparse by differences", "unpreconditioned"],
+            "Kvaerno4": ["sparse"],
+            "Radau5": ["LAPACK", "sparse", "preconditioned", "Lineax QR"],  # Its systems alone are complex.
+        }.items()
+        for algebra in kinds
     ],
 )
 def test_each_kind_of_linear_algebra(method, algebra):

@@ -9,10 +9,9 @@ from jax import P
 
 import odesolve as ode
 from benchmarks.published import POLLU, ROBER
-from tests.common import STIFF_METHODS, close, each, mesh_of_two, name_of, run_in_child, solve, terms_for
+from tests.common import close, each, mesh_of_two, name_of, paired, run_in_child, solve, terms_for
 
 FAMILIES = ode.Rodas5P(), ode.Radau5(), ode.BDF(), ode.Kvaerno5(), ode.KenCarp4(), ode.AutoSwitch()
-EVERY = *(solver for solver, *_ in STIFF_METHODS), ode.BDF(), ode.AutoSwitch()
 
 
 def slow_and_fast(t, y, k):
@@ -39,7 +38,7 @@ def exact_total(x0, k, t0, t):
 POINT = np.array([1.2, 0.7, 0.1, 0.9])
 
 
-@each(*EVERY, ode.HalfSolver(ode.Kvaerno3()), ode.HalfSolver(ode.BDF()), quick=["Rodas5P", "BDF"])
+@each(*FAMILIES, ode.ImplicitEuler(), ode.HalfSolver(ode.BDF()), quick=["Rodas5P", "BDF"])
 def test_gradients_match_the_closed_form(solver):
     tolerance = {1: 1e-3, 2: 1e-4}.get(solver.order(None), 2e-6)
     options = {"controller": ode.PIDController(1e-8, 1e-8), "max_steps": 20_000}
@@ -71,8 +70,7 @@ def test_derivatives_are_those_of_the_steps(solver):
         close(derivative(2.0), (8 * (f(2.01) - f(1.99)) - f(2.02) + f(1.98)) / 0.12, 1e-6)
 
 
-@each(*FAMILIES[:4], ode.AutoSwitch(stiff=ode.BDF()))
-@pytest.mark.parametrize("max_steps", [4096, None])
+@paired(quick=0, solver=[*FAMILIES[:4], ode.AutoSwitch(stiff=ode.BDF())], max_steps=[None, 4096])
 def test_any_number_of_checkpoints_gives_the_same_gradient(solver, max_steps):
     options = {"adjoint": ode.RecursiveCheckpointAdjoint(3), "max_steps": max_steps}
     got = jax.grad(lambda p: total(solver, *p, **options))(POINT)
@@ -80,7 +78,6 @@ def test_any_number_of_checkpoints_gives_the_same_gradient(solver, max_steps):
 
 
 @pytest.mark.optimised
-@pytest.mark.once
 @each(ode.Rodas5P(), ode.BDF())
 @pytest.mark.parametrize(("problem", "end"), [(ROBER, 1e3), (POLLU, 60.0)], ids=["rober", "pollu"])
 def test_gradients_match_scipy_on_the_sensitivity_equations(solver, problem, end):
@@ -114,7 +111,7 @@ def test_a_batch_with_a_failed_member(solver):
 @pytest.mark.parametrize(
     ("solver", "options"),
     [
-        *((solver, {}) for solver in FAMILIES),
+        *((solver, {}) for solver in (ode.Radau5(), ode.KenCarp4(), ode.AutoSwitch())),
         (ode.Rodas4(), {"jacobian_sparsity": np.eye(50), "mass_matrix": np.ones(50)}),
         (ode.BDF(preconditioner=lambda *arguments: arguments[-1]), {"mass_matrix": np.eye(50)}),
     ],

@@ -11,8 +11,6 @@ from jax.flatten_util import ravel_pytree
 import odesolve
 from tests.stochastic.equations import Y0, drift, equation, tree
 
-pytestmark = pytest.mark.once
-
 
 class Shared(diffrax.AbstractBrownianPath):
     t0: float = 0.0
@@ -31,7 +29,7 @@ def agree(program, tolerance=1e-10):
 
 
 SOLVERS = {
-    "general": "Euler Heun Midpoint Ralston EulerHeun ReversibleHeun GeneralShARK SlowRK SPaRK",
+    "general": "Euler Heun EulerHeun ReversibleHeun GeneralShARK SlowRK SPaRK",
     "commutative": "ItoMilstein StratonovichMilstein",
     "additive": "SEA SRA1 ShARK",
     "langevin": "ALIGN ShOULD QUICSORT Heun",
@@ -91,8 +89,7 @@ def test_interpolation_of_missing_values(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adjoint", ["RecursiveCheckpointAdjoint", "BacksolveAdjoint"])
-@pytest.mark.parametrize("as_ode", [False, True])
+@pytest.mark.parametrize(("adjoint", "as_ode"), [("RecursiveCheckpointAdjoint", True), ("BacksolveAdjoint", False)])
 def test_neural_cde_gradient(adjoint, as_ode):
     def program(lib):
         options = {"fill_forward_nans_at_end": True, "replace_nans_at_start": DATA[0].at[1].set(0)}

@@ -68,6 +68,7 @@ def test_strong_order_in_both_directions(name, noise, order):
         assert order - 0.2 < observed < order + 0.75, (t0, errors)
 
 
+@pytest.mark.native
 @each(*ITO, *STRATONOVICH, quick=("Euler", "Heun", "ReversibleHeun", "EulerHeun"))
 def test_ito_against_stratonovich_on_geometric_brownian_motion(solver):
     def solve(key):
@@ -78,6 +79,7 @@ def test_ito_against_stratonovich_on_geometric_brownian_motion(solver):
     close(rates, 0.3 - 0.8**2 / 2 * isinstance(solver, ode.AbstractItoSolver), 0.04)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("solver", "noise"),
     [
@@ -116,6 +118,7 @@ def test_adaptive_steps_converge(solver, noise):
     assert tight < min(loose / 4, 0.01)
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("gamma", [0, 1e-7, 0.999, 1.001, 300])
 @each(ode.ALIGN(), ode.ShOULD(), ode.QUICSORT(), quick=("ALIGN",))
 def test_langevin_friction_is_exact(solver, gamma):

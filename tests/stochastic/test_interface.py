@@ -29,16 +29,24 @@ PARAMETERS = np.array([0.3, 0.5])
 @each(ode.ItoMilstein(), ode.SlowRK(), ode.Heun(), ode.EulerHeun(), ode.ReversibleHeun(), quick=("ItoMilstein",))
 def test_derivatives_of_geometric_brownian_motion(solver):
     is_ito = isinstance(solver, ode.AbstractItoSolver)
-    close(jax.grad(grown)(PARAMETERS, solver), jax.grad(exact_growth)(PARAMETERS, is_ito), 0.02)
-    close(jax.hessian(grown)(PARAMETERS, solver), jax.hessian(exact_growth)(PARAMETERS, is_ito), 0.05)
+
+    def derivatives(fn, *arguments):
+        return jax.jacfwd(lambda x: (jax.grad(fn)(x, *arguments),) * 2, has_aux=True)(PARAMETERS)
+
+    (hessian, gradient), (true_hessian, true_gradient) = derivatives(grown, solver), derivatives(exact_growth, is_ito)
+    close(gradient, true_gradient, 0.02)
+    close(hessian, true_hessian, 0.05)
 
 
+@pytest.mark.xla
+@pytest.mark.native
 @pytest.mark.slow
 def test_gradient_with_adaptive_steps():
     options = {"stepsize_controller": ode.PIDController(1e-4, 1e-4, pcoeff=0.1, icoeff=0.3), "max_steps": None}
     close(jax.grad(grown)(PARAMETERS, ode.SPaRK(), **options), jax.grad(exact_growth)(PARAMETERS), 0.01)
 
 
+@pytest.mark.native
 @each(ode.ALIGN(), ode.ShOULD(), ode.QUICSORT())
 def test_langevin_gradients_match_differences(solver):
     @jax.jit
@@ -51,6 +59,7 @@ def test_langevin_gradients_match_differences(solver):
     close(jax.grad(loss)(p), [(loss(p + d) - loss(p - d)) / 2e-6 for d in 1e-6 * np.eye(3)], 1e-6)
 
 
+@pytest.mark.xla
 @each(ode.Heun(), ode.ReversibleHeun(), quick=("ReversibleHeun",))
 def test_backsolve_on_a_stratonovich_sde(solver):
     close(jax.grad(grown)(PARAMETERS, solver, adjoint=ode.BacksolveAdjoint()), jax.grad(exact_growth)(PARAMETERS), 0.02)
@@ -80,6 +89,7 @@ def test_lanes_lockstep_and_devices_see_the_same_paths():
     close(in_lanes[:4], jax.jit(sharded)(KEYS[:4]), 1e-6)
 
 
+@pytest.mark.native
 @pytest.mark.slow
 def test_ensemble_mean_and_its_gradient():
     def mean(rate):
@@ -93,6 +103,8 @@ def test_ensemble_mean_and_its_gradient():
     close(jax.value_and_grad(mean)(0.3), np.exp(0.3), 0.01)
 
 
+@pytest.mark.xla
+@pytest.mark.native
 def test_first_passage_is_on_the_path():
     path, event = tree(shape=()), ode.Event(lambda t, y, args, **_: abs(y) - 0.3, optx.Newton(1e-9, 1e-9))
     solution = ode.diffeqsolve(
@@ -125,6 +137,7 @@ TS = np.linspace(0, 2, 9)
 GENERATOR = np.array([[0.0, 1.0], [-1.0, 0.2]])
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("adjoint", [ode.RecursiveCheckpointAdjoint(), ode.BacksolveAdjoint()], ids=["default", "back"])
 @pytest.mark.parametrize("as_ode", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_linear_cde_and_its_gradient(adjoint, as_ode):
@@ -144,6 +157,7 @@ def test_a_linear_cde_and_its_gradient(adjoint, as_ode):
     close(np.hstack(jax.tree.leaves(found)), np.hstack(jax.tree.leaves(expected)), 1e-5)
 
 
+@pytest.mark.xla
 def test_gradient_in_the_data():
     def solve(data, **options):
         term = ode.ControlTerm(lambda t, y, args: y, ode.LinearInterpolation(TS, data))
