@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# Each worker takes neighbouring tests, which share compiled solves, and an idle one takes half of what another has left.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-core test-xla test-lockstep test-install lint docs bench report accelerator
+.PHONY: demo test test-slow test-portable test-xla test-lockstep test-install lint docs bench report accelerator
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,21 +18,27 @@ demo: $(READY)
 	$(BIN)/python examples/lynx_hare.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
+	$(PYTEST) -m slow
 
-test-core: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow"
+# Some of every area, and most of what leans on JAX's internals: for a second version of JAX.
+test-portable: $(READY)
+	$(PYTEST) -k "not slow or released or test_devices" \
+		tests/released tests/core tests/loop tests/native tests/scipy tests/linalg/test_solvers.py \
+		tests/adjoints/test_adjoints.py tests/api/test_ensemble.py tests/api/test_failure.py tests/control \
+		tests/delays/test_derivatives.py tests/driver/test_events.py tests/driver/test_progress.py \
+		tests/events/test_state_switches.py tests/paths/test_data.py tests/replace/test_install.py \
+		tests/solvers/test_subclasses.py tests/stiff/test_dae.py tests/stiff/test_linear_algebra.py \
+		tests/stochastic/test_convergence.py tests/terms/test_terms.py
 
 test-xla: $(READY)
-	ODESOLVE_BACKEND=xla $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not once and not slow" \
-		tests/adjoints tests/control tests/delays tests/driver tests/events tests/solvers tests/stiff tests/stochastic
+	ODESOLVE_BACKEND=xla $(PYTEST) --optimised -m xla
 
 # Batches, as a GPU or a TPU runs them.
 test-lockstep: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --lockstep -m "not slow" -k "(batch or vmap or member) and not Lanes" \
+	$(PYTEST) --lockstep -m "not slow" -k "(batch or vmap or member) and not Lanes" \
 		tests/adjoints tests/api tests/driver/test_events.py tests/events tests/stiff tests/stochastic
 
 # The README's example, from a wheel and from a git URL, each in an empty environment outside the checkout.
