@@ -31,7 +31,8 @@ test-portable: $(READY)
 		tests/delays/test_derivatives.py tests/driver/test_events.py tests/driver/test_progress.py \
 		tests/events/test_state_switches.py tests/paths/test_data.py tests/replace/test_install.py \
 		tests/solvers/test_subclasses.py tests/stiff/test_dae.py tests/stiff/test_linear_algebra.py \
-		tests/stochastic/test_convergence.py tests/terms/test_terms.py
+		tests/stochastic/test_convergence.py tests/terms tests/adjoints/test_as_if_in_the_state.py \
+		tests/events/test_endings.py tests/stiff/test_strays.py
 
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(PYTEST) --optimised -m xla

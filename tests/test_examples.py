@@ -10,7 +10,6 @@ import pytest
 
 from tests.common import run_in_child
 
-pytestmark = pytest.mark.once
 ROOT = Path(__file__).parents[1]
 
 

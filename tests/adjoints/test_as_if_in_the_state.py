@@ -114,6 +114,7 @@ def blowing_up(rates, **options):
     return solve(field, 0, 2, 1.0, rates, saveat=ode.SaveAt(ts=[0.5, 2]), throw=False, **options).ys
 
 
+@pytest.mark.xla
 def test_a_row_that_a_failed_solve_did_not_reach_has_no_derivative():
     rates = np.array([1.0, 1.0])
     for jacobian in (jacfwd(blowing_up)(rates), jax.jacrev(blowing_up)(rates)):

@@ -47,6 +47,7 @@ def test_a_steady_start_of_many_states():
     close(grad(mean)(1.0), -y0.mean(), 1e-6)
 
 
+@pytest.mark.xla
 def test_a_steady_state_that_depends_on_the_way_there():
     """The final size of an epidemic."""
 

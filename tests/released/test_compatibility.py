@@ -95,7 +95,6 @@ def test_a_stored_solution_that_has_no_count_of_its_switches():
     assert loaded.stats["num_steps"] == loaded.stats["num_accepted_steps"] + loaded.stats["num_rejected_steps"] > 0
 
 
-@pytest.mark.once
 def test_pickles_load_before_odesolve_is_imported():
     printed = run_in_child(f"""
         import pathlib, pickle

@@ -101,6 +101,7 @@ def test_a_mode_that_the_solution_lacks_costs_no_steps():
     assert sol.stats["num_steps"] < 150
 
 
+@pytest.mark.xla
 def test_a_fast_oscillation_that_decays_costs_no_steps():
     def field(t, y, _):
         return jnp.stack([y[1], 1e8 * (jnp.cos(t) - y[0]) - 100 * y[1]])

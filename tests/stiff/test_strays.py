@@ -40,7 +40,7 @@ def test_robertson_as_a_dae():
         close(final(jnp.asarray(atol)), ROBERTSON_AT_1E11, 0, 10 * atol)
 
 
-@each(*STIFF[:-1], quick=["BDF"])
+@each(ode.BDF(), ode.Rodas5P(), ode.Kvaerno5(), quick=["BDF"])
 def test_regrowth_from_far_below_the_tolerance(solver):
     """A treatment kills nearly all cells. From a negative error, the logistic equation would blow up."""
 
