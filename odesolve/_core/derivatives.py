@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from .avals import vary, varying_axes
 from .raising import warn_if
-from .trees import cast, is_traced, scale
+from .trees import cast, is_traced, scale, with_tangent_of
 from .types import Leaves, PyTree
 
 
@@ -75,7 +75,11 @@ def with_no_derivative(rows: PyTree, is_void: Array, inputs: PyTree) -> PyTree:
     """
     if not (sources := _inexact(inputs)):
         return rows
-    source = sum(cast(jnp.sum(x).real, float) for x in sources)  # Only its tangent is used.
+    # Only the tangent is used. The value is cheap, and has the same axes under `vmap`.
+    whole, first = (
+        sum(cast(jnp.sum(jnp.ravel(x)[part]).real, float) for x in sources) for part in (np.s_[:], np.s_[:1])
+    )
+    source = with_tangent_of(whole, first)
 
     def marked(x: Any) -> Any:
         if not _inexact(x):

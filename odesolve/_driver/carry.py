@@ -22,7 +22,7 @@ class Counts(NamedTuple):
     attempts: Scalar
     accepted: Scalar
     empty: Scalar  # Attempts of no length. They are neither accepted nor rejected steps.
-    spare: Scalar | None  # Steps that a timed switch or the derivative cut short, which `max_steps` does not count.
+    spare: Scalar | None  # Steps that `max_steps` does not count, such as those that a timed switch ended.
     near_stability_limit: Scalar  # Of the last few attempts that `max_steps` allows.
     work: Work
 

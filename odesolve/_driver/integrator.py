@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,7 +43,7 @@ from .output import Ending, Output
 from .positivity import NEGATIVE, AnySign, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike, with_void_rows
 from .progress import NoProgressMeter
-from .saveat import interpolates
+from .saveat import interpolates, is_sub
 from .step import VOTERS, Driver
 from .strays import NoStrays, StrayGuard
 
@@ -63,6 +64,13 @@ class Pause(NamedTuple):
 def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     integrator = Integrator(problem, checkpoints)
     return integrator.finish(integrator.advance(integrator.init()))
+
+
+def _allows_relay(problem: Problem) -> bool:
+    """Not if steps fill `max_steps` rows, or if the solution shows the method: stored ones must keep their form."""
+    saveat = problem.saveat
+    has_rows = problem.max_steps is not None and any(x.steps for x in jax.tree.leaves(saveat.subs, is_leaf=is_sub))
+    return not (has_rows or saveat.dense or saveat.solver_state)
 
 
 def _stray_guard(problem: Problem, method: Method, accuracy: Accuracy) -> NoStrays:
@@ -101,12 +109,8 @@ class Integrator:
         controller = bind_controller(public, problem.solver, equation, times)
         is_searched = locates_roots(problem.event) or is_watched or delays.are_tracked
         accuracy = controller.accuracy(interpolates(problem.saveat) or is_searched)
-        accuracy = accuracy._replace(
-            t1=times.t1,
-            max_steps=problem.max_steps,
-            restarts=problem.impulses is not None or delays.are_tracked,
-            shows_method=problem.saveat.dense or problem.saveat.solver_state,
-        )
+        allows_relay = _allows_relay(problem) and not delays.are_tracked
+        accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps, allows_relay=allows_relay)
         method = delays.bound(problem.solver._bind(equation, accuracy), accuracy, bound.delays)
         integrals = NoIntegrals()
         if bound.integrand is not None:
@@ -170,7 +174,6 @@ class Integrator:
         may_jump = any(x is not None for x in (switches, tracking, resume.made_jump))
         may_jump |= driver.may_jump or driver.events.change_state
         jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
-        has_spare = driver.switches.spare_steps or driver.sensitivity.spare_steps
         carry = Carry(
             driver.breakpoints.stretched(t0, t_end),
             False if driver.events.change_state else None,
@@ -186,7 +189,7 @@ class Integrator:
             driver.strays.init(),
             driver.growth.init(),
             driver.output.init(),
-            Counts(0, 0, 0, 0 if has_spare else None, 0, total(work, {EVALUATIONS: probes})),
+            Counts(0, 0, 0, 0 if driver.spare_steps else None, 0, total(work, {EVALUATIONS: probes})),
             first_code(of_delays, driver.positivity.code(balance), code),
             driver.sensitivity.init(),
             driver.meter.init(),
@@ -198,14 +201,14 @@ class Integrator:
         driver = self.driver
         if driver.max_steps is None:
             return None
-        spare = driver.breakpoints.most_empty_steps + driver.switches.spare_steps + driver.delays.spare_steps
-        return max(driver.max_steps, 1) + spare + driver.sensitivity.spare_steps
+        spare = driver.breakpoints.most_empty_steps + driver.spare_steps + driver.delays.spare_steps
+        return max(driver.max_steps, 1) + spare
 
     def _is_running(self, point: Point, carry: Carry) -> Scalar:
         running, counts = point.t < self.times.t1, carry.counts
         if self.driver.max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
             running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self.driver.max_steps
-            running &= counts.attempts < self._most_attempts if self.driver.may_take_turns else True
+            running &= counts.attempts < self._most_attempts if self.driver.is_unbounded else True
         if self.times.may_be_empty:
             running |= self.times.empty & (counts.attempts == 0)
         return running & (carry.code == SUCCESS)

@@ -96,7 +96,7 @@ class Driver:
         balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
         nudges = signs.reflects, watch and watch.seeds
         point = select(verdict.accepted, self._next_point(segment, trial, *nudges), point)
-        is_spare = passed.is_spare | self.sensitivity.is_spare(carry.standing, judged.standing)
+        is_spare = passed.is_spare | trial.is_spare | self.sensitivity.is_spare(carry.standing, judged.standing)
         after = after._replace(
             cache=self.method.told(trial.next_cache(verdict.accepted), judged.is_stiff),
             creep=creep,
@@ -168,9 +168,14 @@ class Driver:
         return self.breakpoints.may_jump or self.controller.may_jump or self.sensitivity.has_knots
 
     @property
-    def may_take_turns(self) -> bool:
-        """Whether there is no telling how many empty steps the solve takes."""
-        return self.switches.are_located or self.delays.are_tracked
+    def spare_steps(self) -> int:
+        """The most that do not count against `max_steps`."""
+        return self.method.spare_steps + self.switches.spare_steps + self.sensitivity.spare_steps
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether there is no telling how many empty or spare steps the solve takes."""
+        return self.switches.are_located or self.delays.are_tracked or bool(self.method.spare_steps)
 
     def progress(self, t: Array) -> Array:
         t0, t1 = self.controller.times[:2]

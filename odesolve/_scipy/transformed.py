@@ -119,5 +119,5 @@ def _of_event(solution: Any, given: Arguments, index: int, at_start: Array, ends
     """One event's own times and states first, and then padding."""
     is_other = jnp.append(~at_start, (solution.event_indices != index) | ends)
     ts, ys = jnp.append(given.t0, solution.event_ts), jnp.concatenate([given.y0[None], solution.event_ys])
-    order = jnp.argsort(is_other, stable=True)[:-2]
+    order = jnp.argsort(is_other, stable=True)[: min(len(ts) - 1, given.max_events or _EVENTS)]
     return jnp.where(is_other, np.inf, ts)[order], jnp.where(is_other[:, None], np.inf, ys)[order]

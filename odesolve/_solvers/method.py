@@ -31,8 +31,7 @@ class Accuracy(NamedTuple):
     interpolates: bool = False  # Whether dense output is used.
     t1: Scalar = math.inf
     max_steps: int | None = None
-    restarts: bool = False  # Whether the state jumps or the past is read, at which a multistep method begins anew.
-    shows_method: bool = False  # Whether the solution holds the method's own interpolants or state.
+    allows_relay: bool = False  # Whether a multistep method may take the first steps of a one-step method.
 
 
 class Point(NamedTuple):
@@ -100,6 +99,7 @@ class Trial(NamedTuple):
     code: Scalar | None = None  # A `RESULTS` code, if the step can fail. It ends the solve unless the step is rejected.
     near_stability_limit: Callable[[], Scalar] | None = None  # Computed only when asked for.
     is_explicit: Scalar = False  # Whether a method that `is_stiff` took this step by an explicit formula.
+    is_spare: Scalar = False  # Whether it is one of the method's `spare_steps`.
 
     def next_cache(self, accepted: Scalar) -> PyTree:
         def part(retry: PyTree, cache: PyTree) -> PyTree:
@@ -140,6 +140,7 @@ class Method(abc.ABC):
     dynamics: Dynamics
     dense: Dense
     is_stiff = False
+    spare_steps = 0  # How many of its steps do not count against `max_steps`.
     heeds_lag = False  # Whether it steps by `Interval.length`, if its equation has a field.
     explicit: ButcherTableau | None = None  # That of its explicit steps, if it gives them up when they are unstable.
 

@@ -22,6 +22,7 @@ from .bdf import BDFMethod
 from .by_hand import stiff_step
 from .payoff import LARGEST_SMALL
 from .radau import RadauMethod
+from .relay import RelayMethod
 from .rosenbrock import RosenbrockMethod, RosenbrockTableau
 
 # Beyond this size, a factorisation in every step costs more than the further steps that `BDF` takes.
@@ -150,16 +151,21 @@ class Rodas5P(_AbstractRosenbrock):
 
 
 class BySize(Rodas5P):
-    """`Rodas5P` for a small system, and `BDF` for a large one, with GMRES if its Jacobian is too large to factorise."""
+    """`Rodas5P` for a small system, a relay of both for a middling one, and `BDF` for a large one.
+
+    That takes GMRES if the Jacobian is too large to factorise.
+    """
 
     _follows_growth: ClassVar[bool] = True
 
     def _built_in(self, equation: Equation, accuracy: Accuracy) -> Method:
-        # Stored interpolants and solver states are read into those of a new solve, so their form may not change.
-        largest = LARGEST_SMALL if accuracy.shows_method or accuracy.restarts else _LARGEST_ROSENBROCK
-        if equation.layout.size <= largest or accuracy.tolerances is None:
-            return super()._built_in(equation, accuracy)
-        return BDFMethod(BDF(), equation, accuracy, is_free=True)
+        size = equation.layout.size
+        if size > LARGEST_SMALL and accuracy.tolerances is not None:
+            return BDFMethod(BDF(), equation, accuracy, is_free=True)
+        rosenbrock = RosenbrockMethod(self, self._method, equation, accuracy)
+        if size <= _LARGEST_ROSENBROCK or accuracy.tolerances is None or not accuracy.allows_relay:
+            return rosenbrock
+        return RelayMethod(BDF(), equation, accuracy, rosenbrock)
 
 
 class Radau5(_AbstractPolynomial):

@@ -124,7 +124,7 @@ class _SwitchMethod(Method):
     def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
         self.nonstiff, self.stiff, self.order, self.payoff = nonstiff, stiff, order, payoff_of(nonstiff, stiff)
         self.dynamics, self.dense = stiff.dynamics, _EitherDense(nonstiff.dense, stiff.dense)
-        self.explicit = nonstiff.tableau
+        self.explicit, self.spare_steps = nonstiff.tableau, stiff.spare_steps
 
     def init(self, first: Interval, y0: Packed, solver_state: PyTree) -> tuple[PyTree, PyTree, Work]:
         """Steps that cannot be rejected are all taken by the stiff method, as one unstable step would be too many."""
@@ -173,6 +173,7 @@ class _SwitchMethod(Method):
             hint=_either_hint(is_stiff, stiff.hint, self.order),
             code=None if stiff.code is None else jnp.where(is_stiff, stiff.code, SUCCESS),
             is_explicit=~is_stiff,
+            is_spare=stiff.is_spare,
         )
 
     def _weighed(self, step: Interval, y0: Packed, nonstiff: Trial, stiff: Trial, cache: _Cache) -> _Cache:
