@@ -64,32 +64,22 @@ class Probes:
     def __init__(
         self, rate: Rate, params: Leaves, y0: Leaves, unit: Array, t0: Array, t1: Array, is_autonomous: bool
     ) -> None:
-        def displaced(y: Array) -> Array:
-            """A component that starts at zero may switch an influence on, or off. So half the probes leave it small."""
-            shifts = np.where(np.arange(self.count) % 4 < 2, 0.1, 1e-12).reshape(-1, *[1] * (y.ndim - 1))
-            return (
-                y
-                + 0.1 * scattered(y, 2.3) * y
-                + scale(unit, cast(shifts, y.dtype) * cast(abs(scattered(y, 4.1)), y.dtype))
-            )
-
-        self.rate, self.params, self.unit, self.span = rate, params, unit, t1 - t0
+        self.rate, self.params, self.unit, span = rate, params, unit, t1 - t0
         self.count = _AUTONOMOUS_PROBES if is_autonomous else _PROBES
-        self.points = (
-            t0 + self.span * cast(np.r_[_GOLDEN, fractions(self.count - 1)], t0.dtype),
-            [displaced(self._copies(y)) for y in y0],
+        times = t0 + span * cast(fractions(self.count), t0.dtype)
+        # The state may be driven far beyond `y0`. Two rates at one time tell how far, since they show its damping.
+        rates = jax.vmap(rate, (None, None, 0))(params, times[0], _displaced(y0, 0.1 * unit * np.ones(2, unit.dtype)))
+        drive, difference = (
+            cast(largest(x), unit.dtype) for x in ([f[0] for f in rates], [f[1] - f[0] for f in rates])
         )
+        driven = jnp.nan_to_num(drive / (1 / span + difference / (0.01 * unit)), posinf=0)
+        self.speed = jnp.maximum(_REACH * unit, driven) / span
+        # A component that starts at zero may switch an influence on, or off. So half the probes leave it small.
+        shifts = jnp.where(np.arange(self.count) % 2 == 0, jnp.maximum(0.1 * unit, driven), 1e-12 * unit)
+        self.points = times, _displaced(y0, shifts)
 
     def _copies(self, x: Array) -> Array:
         return jnp.broadcast_to(x, (self.count, *x.shape))
-
-    def _speed(self, rates: Leaves) -> Array:
-        """The state may be driven far beyond `y0`. The first two probes share a time, and so tell how it is damped."""
-        drive, difference = (
-            cast(largest(x), self.unit.dtype) for x in ([f[0] for f in rates], [f[1] - f[0] for f in rates])
-        )
-        driven = drive / (1 + self.span * difference / (0.01 * self.unit))
-        return jnp.fmax(_REACH * self.unit / self.span, driven)
 
     def _with(self, places: Sequence[int], values: Leaves, t: Array, y: Leaves) -> Leaves:
         return self.rate(put(self.params, [i in places for i in range(len(self.params))], values), t, y)
@@ -100,16 +90,26 @@ class Probes:
         rates, pull = jax.vjp(lambda rows: rates_at(rows, *self.points), list(map(self._copies, chosen)))
         weights = [jnp.where(jnp.isfinite(f), scattered(f, 5.9), 0) for f in rates]
         slopes = _above_rounding(lambda factor: pull([scale(factor, x) for x in weights])[0])
-        return list(map(functools.partial(_change, self._speed(rates)), chosen, slopes))
+        return list(map(functools.partial(_change, self.speed), chosen, slopes))
 
     def along(self, places: Sequence[int], direction: Leaves) -> Array:
         """For these parameters together, as a multiple of `direction`."""
         chosen, dtype = [self.params[i] for i in places], self.unit.dtype
         rates_at = jax.vmap(functools.partial(self._with, places), (None, 0, 0))
-        rates, push = jax.linearize(lambda values: rates_at(values, *self.points), chosen)
+        push = jax.linearize(lambda values: rates_at(values, *self.points), chosen)[1]
         changes = _above_rounding(lambda factor: push([scale(factor, x) for x in direction]))
         slopes = sum(cast(abs(x).reshape(self.count, -1).max(axis=1), dtype) for x in changes)
-        return _change(self._speed(rates), cast(any_nonzero(chosen), dtype), jnp.asarray(slopes))
+        return _change(self.speed, cast(any_nonzero(chosen), dtype), jnp.asarray(slopes))
+
+
+def _displaced(y0: Leaves, shifts: Array) -> Leaves:
+    """A state near `y0` for each of the `shifts`, which is about how far it raises every component."""
+
+    def displaced(y: Array) -> Array:
+        y, shift = jnp.broadcast_to(y, (len(shifts), *y.shape)), shifts.reshape(-1, *[1] * y.ndim)
+        return y + 0.1 * scattered(y, 2.3) * y + cast(shift, y.dtype) * cast(abs(scattered(y, 4.1)), y.dtype)
+
+    return list(map(displaced, y0))
 
 
 def _above_rounding(linear: Callable[[Array], Leaves]) -> Leaves:

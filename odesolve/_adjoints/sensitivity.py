@@ -34,6 +34,7 @@ from .tangent_norm import Limits, unit_of
 
 # Without `max_steps`, the derivative may shorten so many attempts.
 _UNBOUNDED_BUDGET = 2**17
+_MOST_SPARE_STEPS = 2**15  # The tape has to have room for them.
 
 
 def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy, room: Room) -> Sensitivity:
@@ -51,7 +52,7 @@ class _Marking(Sensitivity):
     def __init__(self, method: Method, controller: Controller, func: Callable[..., PyTree], room: Room) -> None:
         equation = method.dynamics.equation
         self.method, self.controller, self.max_steps = method, controller, room.max_steps
-        self.spare_steps = 0 if room.has_rows else room.max_steps or 0
+        self.spare_steps = 0 if room.has_rows else min(room.max_steps or 0, _MOST_SPARE_STEPS)
         self._rate = Partial(*closure_convert(functools.partial(_rate, method, func), equation.t0, equation.y0))
         constants = self._rate.args[0]
         reads = [x for x in find_reads(self._rate.func.jaxpr, len(constants)) if x.moves and not x.by_state]  # type: ignore[attr-defined]
@@ -87,7 +88,7 @@ class _Marking(Sensitivity):
         controller, method = self.controller, self.method
         t0, t1 = controller.times[:2]
         dtmin, forces_dtmin = cast(controller.dtmin, t0.dtype), jnp.asarray(controller.forces_dtmin)
-        budget = _UNBOUNDED_BUDGET if self.max_steps is None else self.spare_steps or self.max_steps // 2
+        budget = _UNBOUNDED_BUDGET if self.max_steps is None else (self.max_steps + self.spare_steps) // 2
         traits = _Traits(self.max_steps, budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
         limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
         return Heeding(functions, limits, functools.partial(_plan, traits))

@@ -62,6 +62,13 @@ class StandIn:
         moved = pick([x.aval for x in rate.invars[: len(self.moved)]], self.moved)
         return has_dense_product([rate]) and any(x.ndim > 1 for x in moved)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it sums the tangents of several inputs. A table counts as one, and so does `y0`."""
+        sizes = [x.aval.size for x in self.functions.rate.jaxpr.invars[: len(self.moved)]]  # type: ignore[attr-defined]
+        free = sum(size for i, size in enumerate(sizes) if self.moved[i] and i not in self.tables.places)
+        return len(self.tables.groups) + free + any(self.moves_y0) > 1
+
     def can_be_pushed(self) -> bool:
         """A backward rule that calls out of JAX has no transpose. Only tracing can tell."""
         step = self.functions.step
@@ -119,10 +126,9 @@ class StandIn:
     def _probes(self, inputs: Inputs, times: Times, unit: Array) -> Probes | None:
         """`None` if there is nothing to weigh, or if that would be dear or might not end."""
         rate, point = self.functions.rate, inputs.state
-        count = len(self.tables.groups) + sum(self._free(inputs.params).values()) + any(self.moves_y0)
         names = {x.primitive.name for x in walk(rate.jaxpr.eqns)}
         is_unsafe = rate.jaxpr.effects or any(part in name for name in names for part in _UNSAFE_TO_PROBE)
-        if count < 2 or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _MOST_PROBED:
+        if not self.is_mixed or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _MOST_PROBED:
             return None
 
         def at(params: Leaves, t: Array, y: Leaves) -> Leaves:

@@ -83,7 +83,9 @@ class Control(Heeder):
         sizes = Sizes(list(map(abs, self._components(tangent))), zero)
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
         log = Log(tangent, sizes, zero, jnp.int32(0), jnp.int32(0), jnp.array(False), row)
-        yardstick = Yardstick.of(operands, sizes.peaks, unit, weight, self.leeway)
+        yardstick = Yardstick.of(
+            operands, sizes.peaks, unit, weight, self.leeway, stand_in.is_mixed and self.leeway == 1
+        )
         most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
         return Settings(inputs.params, direction, follows_knots, operands, yardstick, most), log
 

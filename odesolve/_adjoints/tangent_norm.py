@@ -16,6 +16,10 @@ from .._core.types import Packed, PyTree, Scalar
 _SMOOTH_SLACK, _ROUGH_SLACK = 20, 3
 # Neither lets its relative error in a step exceed these. An unresolved step can have so small an estimate by chance.
 _SMOOTH_CEILING, _ROUGH_CEILING = 1e-2, 1e-4
+# One that sums several inputs' has less, since what is rough may be one input's small share of it.
+_MIXED_SLACK, _MIXED_CEILING = 0.03, 1e-3
+# It has this much more while all of it is so small that `atol` alone would not control it.
+_TINY_SLACK = 5
 # What lasts less than this share of the solve is a transient.
 _BRIEF = 1 / 30
 # Rounding leaves about so many ulps of the tangent's largest component in all the others.
@@ -70,22 +74,27 @@ class Yardstick(NamedTuple):
     atol: list[Array]
     share: list[Array]  # Of the tangent's reach, which its absolute tolerance does not exceed.
     smooth_slack: Array
-    rough_slack: Array
+    rough_slack: Array  # Its most, early in the solve.
+    least_slack: Array
     usable: Array  # The largest error of a step that leaves the derivative usable, relative to its reach.
 
     @classmethod
-    def of(cls, limits: Limits, tangent: Packed, unit: Array, weight: Array, leeway: float) -> "Yardstick":
+    def of(
+        cls, limits: Limits, tangent: Packed, unit: Array, weight: Array, leeway: float, is_mixed: bool
+    ) -> "Yardstick":
         """`unit` is the state's size, `weight` any input's least share in the `tangent`, and `leeway` more slack."""
         (rtols, atols), loosest = limits.for_each(tangent), jnp.maximum(*limits.tightest())
-        noise = _NOISE * max(map(eps, tangent))
+        noise, rough_slack = _NOISE * max(map(eps, tangent)), jnp.maximum(_ROUGH_CEILING / loosest, 1)
+        shares = [jnp.maximum(rtol, scale(1 / unit, atol)) for rtol, atol in zip(rtols, atols, strict=True)]
         return cls(
             limits.t0,
             jnp.where(limits.t1 < jnp.inf, _BRIEF * (limits.t1 - limits.t0), 0) + tiny(unit),
             rtols,
             [scale(weight, x) for x in atols],
-            [jnp.maximum(rtol, scale(1 / unit, atol)) for rtol, atol in zip(rtols, atols, strict=True)],
-            leeway * jnp.clip(_SMOOTH_CEILING / loosest, 1, _SMOOTH_SLACK),
-            jnp.maximum(_ROUGH_CEILING / loosest, 1),
+            [scale(jnp.minimum(rough_slack, _TINY_SLACK), x) for x in shares],
+            leeway * jnp.clip((_MIXED_CEILING if is_mixed else _SMOOTH_CEILING) / loosest, 1, _SMOOTH_SLACK),
+            rough_slack,
+            jnp.full_like(unit, _MIXED_SLACK if is_mixed else _ROUGH_SLACK),
             jnp.clip(_LENIENCE * loosest, noise, jnp.maximum(loosest, _SMOOTH_CEILING)),
         )
 
@@ -115,8 +124,8 @@ class Yardstick(NamedTuple):
         Slack saves steps, but is safe only if the solution's error vouches that the step resolves the tangent too. So
         it fades as the tangent gets the rougher. It lasts through the first transients, which add little to the whole.
         """
-        early = _SMOOTH_SLACK * self.brief / (self.brief + (t - self.t0))
-        least, most = jnp.minimum(self.rough_slack, _ROUGH_SLACK + early), self.smooth_slack
+        early = _SMOOTH_SLACK * (self.brief / (self.brief + (t - self.t0))) ** 2
+        least, most = jnp.minimum(self.rough_slack, self.least_slack + early), self.smooth_slack
         return jnp.clip(most * jnp.sqrt(most * own / (norm + tiny(norm))), least, most)
 
 

@@ -109,6 +109,10 @@ with warnings.catch_warnings():
             "steps would be far from the derivative of the mean. Differentiate a smooth function of the path, such as "
             "a discount for the time beyond the boundary, or take finite differences of the mean."
         )
+        kept_straying = (
+            "Errors kept taking a component below zero, where its equation runs away. Lower `atol` below the smallest "
+            "value that this component takes, or pass `nonnegative=True`."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

@@ -78,5 +78,5 @@ class Record(NamedTuple):
     switched: Switched | None
     crossing: Crossing | None
     is_completed: Scalar | None  # Whether the output needed the further stages of the dense output.
-    reflects: Scalar | None  # Whether components that had strayed below zero were put back.
+    reflects: Scalar | None  # The depth below zero from which strays were put back, or 0.
     seeds: Scalar | None  # Whether an oscillation that had begun to grow was given a new start.

@@ -11,7 +11,7 @@ from .._control.base import AbstractStepSizeController
 from .._core.avals import vary, varying_axes
 from .._core.closure import closure_convert
 from .._core.derivatives import with_no_derivative
-from .._core.results import is_okay, result_of
+from .._core.results import RESULTS, code_of, is_okay, result_of
 from .._core.types import PyTree, Scalar
 from .._events.event import Event, Impulses, accepted_keywords, entries
 from .._paths.dense import DenseInterpolation
@@ -84,7 +84,9 @@ def with_void_rows(outcome: Outcome, are_all_void: Scalar, inputs: PyTree) -> Ou
     has_failed, are_all_void = ~is_okay(result_of(outcome.code)), jnp.asarray(are_all_void)
 
     def void(ts: Array, rows: PyTree) -> PyTree:
-        return with_no_derivative(rows, are_all_void | (has_failed & (ts == jnp.inf)), inputs)
+        """If only the derivative failed, the last state must not pass for that at `t1` either."""
+        is_last = (outcome.code == code_of(RESULTS.sensitivity_unresolved)) & (ts == outcome.t_reached)
+        return with_no_derivative(rows, are_all_void | is_last | (has_failed & (ts == jnp.inf)), inputs)
 
     ys, integrals = (x if x is None else jax.tree.map(void, outcome.ts, x) for x in (outcome.ys, outcome.integrals))
     times = outcome.ts, outcome.t_reached, outcome.events

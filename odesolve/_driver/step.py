@@ -105,7 +105,7 @@ class Driver:
             watch=self.growth.after(watch, verdict.accepted),
             rows=tuple(span.stop for span in rows),
             counts=self._counted(carry.counts, reached, trial, is_completed, is_spare),
-            code=first_code(self.positivity.code(balance), after.code),
+            code=first_code(self.positivity.code(balance), after.code, self.strays.code(carry.strays)),
             standing=judged.standing,
             meter=self._metered(carry.meter, point.t),
         )

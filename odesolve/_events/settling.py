@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import fold
+from .._core.flow import count, fold
 from .._core.norms import largest
 from .._core.random import scattered
 from .._core.trees import cast, stop_gradient
@@ -56,13 +56,24 @@ def _stepped(system: System, t: Array, y: Array, h: Array) -> tuple[Array, Array
     return fold(step, (y, jnp.zeros(_STEPS, y.dtype) * h), np.arange(_STEPS, dtype=np.int32))
 
 
+def _forgets(system: System, t: Array, y: Array, h: Array) -> Scalar:
+    """Whether such steps damp every mode, so that nothing is conserved."""
+    factors, probe = system.factor(system.jacobian(t, y), h), scattered(y, 0.6)
+    return largest(count(_STEPS, lambda _, v: system.solve(factors, system.mass_times(v)), probe)) < _CONVERGED
+
+
 def _length(system: System, t: Array, y: Array, is_steady: Scalar) -> tuple[Array, Scalar]:
-    """Of the steps, and whether they lead to a steady state. Longer ones would round the conserved totals away."""
+    """Of the steps, and whether they lead to a steady state.
+
+    They are as long as the precision allows, unless something is conserved: rounding would then make it drift.
+    """
     fastest = cast(largest(system.directional((t, y), scattered(y, 0.6))), y.dtype)
     shortest, noise = 1 / jnp.where(fastest > 0, fastest, 1), system.traits.eps**0.5
-    moves = _stepped(system, t, y, shortest / noise)[1]
+    longest = 0.25 * shortest / system.traits.eps
+    h = jnp.where(_forgets(system, t, y, longest), longest, shortest / noise)
+    moves = _stepped(system, t, y, h)[1]
     settles = is_steady & (fastest > 0) & (moves[-1] <= _CONVERGED * moves[0] + 10 * noise * cast(largest(y), y.dtype))
-    return shortest * jnp.where(settles, 1 / noise, noise), settles
+    return jnp.where(settles, h, shortest * noise), settles
 
 
 @jax.custom_jvp

@@ -45,6 +45,22 @@ def test_a_small_component_beside_a_large_one(derivative):
     close([slope(a, large) for a in (0.0, 1e-9) for large in (1.0, 1e4, 1e8)], WAVE, 1e-3)
 
 
+def test_an_oscillation_beside_another_parameter_s_drift():
+    @jit
+    def gradient(p):
+        def final(p):
+            controller = ode.PIDController(1e-3, 1e-6)
+            return solve(lambda t, y, p: 1 - p[0] * y + p[1] * jnp.sin(5 * t), 0, 33, 0.0, p, controller=controller).ys[
+                0
+            ]
+
+        return grad(final)(p)[1]
+
+    for k, a in [(0.01, 0), (0.01, 1e-3), (0.1, 0), (0.1, 1e-3), (1, 1e-3)]:
+        exact = (k * np.sin(165) - 5 * np.cos(165) + 5 * np.exp(-33 * k)) / (k**2 + 25)
+        close(gradient(np.array([k, a], float)), exact, 0, 2e-3)
+
+
 def test_a_brief_pulse_in_the_derivative_while_the_solution_sets_the_steps():
     def final(a, centre):
         def field(t, y, a):

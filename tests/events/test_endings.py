@@ -60,6 +60,17 @@ def test_a_steady_state_that_depends_on_the_way_there():
 
 
 @slow
+def test_a_steady_start_of_a_very_stiff_system():
+    def level(p):
+        def field(t, y, p):
+            return jnp.stack([1e9 * (p - y[0]), 0.01 * (y[0] - y[1])])
+
+        return solve(field, 0, np.inf, np.ones(2), p, solver=ode.Rodas5P(), event=STEADY).ys[0, 1]
+
+    close(grad(level)(1.0), 1)
+
+
+@slow
 def test_a_steady_state_that_only_the_time_brings_about():
     def level(a):
         return solve(lambda t, y, a: jnp.stack([a * jnp.exp(-t), -y[1]]), 0, 99, np.ones(2), a, event=STEADY).ys[0, 0]

@@ -40,6 +40,18 @@ def test_robertson_as_a_dae():
         close(final(jnp.asarray(atol)), ROBERTSON_AT_1E11, 0, 10 * atol)
 
 
+@pytest.mark.parametrize("method", ["BDF", pytest.param("Radau", marks=pytest.mark.slow)])
+def test_a_dimerisation_far_below_the_tolerance_gains_no_mass(method):
+    def dimerising(t, y):
+        return [-2e9 * y[0] ** 2, 1e9 * y[0] ** 2]
+
+    for end in (1, 100, 1e4):
+        result = ode.solve_ivp(dimerising, (0, end), [1e-3, 0], method)
+        assert result.success
+        assert len(result.t) < 2000
+        close(result.y[:, -1], [0, 5e-4], 0, 5e-6)
+
+
 @each(ode.BDF(), ode.Rodas5P(), ode.Kvaerno5(), quick=["BDF"])
 def test_regrowth_from_far_below_the_tolerance(solver):
     """A treatment kills nearly all cells. From a negative error, the logistic equation would blow up."""

@@ -26,7 +26,7 @@ from .relay import RelayMethod
 from .rosenbrock import RosenbrockMethod, RosenbrockTableau
 
 # Beyond this size, a factorisation in every step costs more than the further steps that `BDF` takes.
-_LARGEST_ROSENBROCK = 18
+_LARGEST_ROSENBROCK = 20
 
 
 class WithLinearAlgebra(eqx.Module):
