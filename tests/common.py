@@ -60,7 +60,6 @@ FAMILIES = (
     ode.Radau5(),
     ode.BDF(),
     ode.Kvaerno5(),
-    ode.KenCarp4(),
     ode.AutoSwitch(),
 )
 

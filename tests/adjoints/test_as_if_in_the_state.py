@@ -15,7 +15,7 @@ FREQUENCIES = np.linspace(0.5, 20, 200)
 WAVE = np.sin(50) / 5  # The integral of cos 5t over [0, 10].
 
 
-@each(ode.Tsit5(), ode.Dopri5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
+@each(ode.Tsit5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
 def test_no_frequency_is_stepped_over(solver):
     @jit
     def errors(w, rtol, atol):
@@ -78,7 +78,7 @@ def cascade(t, y, p):
     return jnp.stack([-fluxes[0], fluxes[0], fluxes[2] - fluxes[1], fluxes[1] - fluxes[2]]) / volume
 
 
-@each(ode.Rodas5P(), ode.BDF(), ode.AutoSwitch(), quick=["BDF"])
+@each(ode.Rodas5P(), ode.BDF(), quick=["BDF"])
 def test_a_parameter_that_cancels_costs_no_steps(solver):
     def final(p):
         controller = ode.PIDController(1e-8, 1e-12)

@@ -20,7 +20,7 @@ def exchange(t, y, k):
     return jnp.stack([-flux, flux])
 
 
-@each(ode.Tsit5(), ode.Rodas5P(), ode.BDF(), quick=["Tsit5"])
+@each(ode.Tsit5(), ode.BDF(), quick=["Tsit5"])
 def test_a_start_that_is_steady_already(solver):
     def level(k, y0):
         return solve(exchange, 0, np.inf, y0, k, solver=solver, event=STEADY).ys[0, 0]

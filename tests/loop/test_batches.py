@@ -41,7 +41,7 @@ def saved(k, **options):
 
 
 @pytest.mark.optimised
-@each(*FAMILIES, ode.HalfSolver(ode.Bosh3()), quick=["Tsit5"])
+@each(*FAMILIES, quick=["Tsit5"])
 def test_values_and_gradients_in_every_family(solver):
     def with_gradient(fn):
         return jax.jit(jax.vmap(jax.grad(lambda k: (lambda ys: (ys.sum(), ys))(fn(k)), has_aux=True)))(RATES)

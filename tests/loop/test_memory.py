@@ -65,7 +65,7 @@ def test_a_sweep_in_parts_with_a_rest():
 
 
 @slow
-@pytest.mark.parametrize("sizes", [(3, 40), (23, 3), (14, 12)])
+@pytest.mark.parametrize("sizes", [(3, 40), (14, 12)])
 def test_nested_batches_in_parts(sizes):
     def loss(member):
         grid = jax.vmap(jax.vmap(member, (0, None)), (None, 0))

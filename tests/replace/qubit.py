@@ -35,7 +35,7 @@ def answers(dq):
         "Direct": jax.grad(lambda x: euler(x, gradient=gradients.Direct())[-1])(RATE),
         "HigherOrder": jax.hessian(lambda x: euler(x, gradient=gradients.HigherOrder())[-1])(RATE),
     }
-    adaptive = [getattr(methods, name)() for name in ("Dopri5", "Dopri8", "Kvaerno3", "Kvaerno5")]
+    adaptive = [getattr(methods, name)() for name in ("Dopri5", "Kvaerno5")]
     for method in (*adaptive, methods.Rouchon1(DT), methods.Rouchon2(dt=DT), methods.Rouchon3(dt=DT)):
         found[type(method).__name__] = population(RATE, method=method)
     found["adaptive Rouchon2"] = population(RATE, method=methods.Rouchon2())

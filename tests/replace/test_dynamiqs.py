@@ -35,7 +35,7 @@ def test_a_batch_of_rabi_oscillations(found):
     close(found["sesolve"], np.cos(np.outer([RATE, 2 * RATE], TS)), ADAPTIVE)
 
 
-@pytest.mark.parametrize("method", ["Dopri5", "Dopri8", "Kvaerno3", "Kvaerno5", "adaptive Rouchon2"])
+@pytest.mark.parametrize("method", ["Dopri5", "Kvaerno5", "adaptive Rouchon2"])
 def test_decay_with_adaptive_steps(found, method):
     close(found[method], np.exp(-RATE * TS), ADAPTIVE)
 

@@ -80,7 +80,7 @@ def test_bdf_drops_a_history_that_leads_elsewhere():
     close(resumed, fresh, 1e-13)
 
 
-@each(*FAMILIES, ode.ImplicitEuler(), quick=["ImplicitEuler"])
+@each(ode.Rodas5P(), ode.BDF(), ode.KenCarp4(), ode.ImplicitEuler(), quick=["ImplicitEuler"])
 def test_stepping_by_hand(solver):
     terms, ts = terms_for(solver, lambda t, y, k: k * spiral(t, y, None)), [0.0, 0.1, 0.2, 0.3]
 

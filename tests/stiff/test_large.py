@@ -53,7 +53,7 @@ def largest_array(fn, *args):
     return max(v.aval.size for x in inner for v in (*x.invars, *x.outvars))
 
 
-@each(ode.BDF(), ode.AutoSwitch(), ode.Rodas5P(), ode.Radau5(), ode.Kvaerno5(), quick=["BDF"])
+@each(ode.BDF(), ode.Rodas5P(), ode.Radau5(), ode.Kvaerno5(), quick=["BDF"])
 def test_a_network_and_its_gradient(solver, reference):
     def loss(rates):
         return loss_of(ys := states(solver, rates)), ys

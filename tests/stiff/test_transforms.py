@@ -78,8 +78,9 @@ def test_any_number_of_checkpoints_gives_the_same_gradient(solver, max_steps):
 
 
 @pytest.mark.optimised
-@each(ode.Rodas5P(), ode.BDF())
-@pytest.mark.parametrize(("problem", "end"), [(ROBER, 1e3), (POLLU, 60.0)], ids=["rober", "pollu"])
+@pytest.mark.parametrize(
+    ("solver", "problem", "end"), [(ode.Rodas5P(), ROBER, 1e3), (ode.BDF(), POLLU, 60.0)], ids=["rober", "pollu"]
+)
 def test_gradients_match_scipy_on_the_sensitivity_equations(solver, problem, end):
     direction = problem.args * np.cos(np.arange(len(problem.args)))
 

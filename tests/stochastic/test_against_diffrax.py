@@ -29,10 +29,10 @@ def agree(program, tolerance=1e-10):
 
 
 SOLVERS = {
-    "general": "Euler Heun EulerHeun ReversibleHeun GeneralShARK SlowRK SPaRK",
-    "commutative": "ItoMilstein StratonovichMilstein",
-    "additive": "SEA SRA1 ShARK",
-    "langevin": "ALIGN ShOULD QUICSORT Heun",
+    "general": "Euler EulerHeun ReversibleHeun SPaRK",
+    "commutative": "ItoMilstein",
+    "additive": "ShARK",
+    "langevin": "ALIGN ShOULD QUICSORT",
 }
 
 

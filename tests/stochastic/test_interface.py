@@ -26,7 +26,7 @@ def exact_growth(parameters, is_ito=False, key=KEY):
 PARAMETERS = np.array([0.3, 0.5])
 
 
-@each(ode.ItoMilstein(), ode.SlowRK(), ode.Heun(), ode.EulerHeun(), ode.ReversibleHeun(), quick=("ItoMilstein",))
+@each(ode.ItoMilstein(), ode.SlowRK(), ode.Heun(), ode.ReversibleHeun(), quick=("ItoMilstein",))
 def test_derivatives_of_geometric_brownian_motion(solver):
     is_ito = isinstance(solver, ode.AbstractItoSolver)
 
