@@ -14,6 +14,7 @@ _MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 _HEADLINES = {
     "Twelve SciPy scripts, called again: the median against SciPy": "Median of the scripts",
     "Small stiff systems, against compiled libraries": "Geometric mean against the fastest compiled peer",
+    "Eight published models: the median against libroadrunner": "Median against libroadrunner",
     "Small stiff systems, against Diffrax": "Geometric mean against Diffrax",
     "The Lorenz system, against Diffrax": "Lorenz to t = 100",
     "4,096 of them under `vmap`, on one core": "4,096 Lorenz to t = 10",

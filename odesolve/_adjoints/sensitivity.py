@@ -89,7 +89,8 @@ class _Marking(Sensitivity):
         t0, t1 = controller.times[:2]
         dtmin, forces_dtmin = cast(controller.dtmin, t0.dtype), jnp.asarray(controller.forces_dtmin)
         budget = _UNBOUNDED_BUDGET if self.max_steps is None else (self.max_steps + self.spare_steps) // 2
-        traits = _Traits(self.max_steps, budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
+        is_ode, has_relay = method.dynamics.equation.has_field, bool(method.spare_steps)
+        traits = _Traits(self.max_steps, budget, method.is_stiff, has_relay, is_ode, method.explicit)
         limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
         return Heeding(functions, limits, functools.partial(_plan, traits))
 
@@ -111,13 +112,14 @@ class _Traits(NamedTuple):
     max_steps: int | None
     budget: int
     is_stiff: bool
+    has_relay: bool  # Whether a one-step method takes over from a multistep one that needs many steps.
     is_ode: bool
     explicit: ButcherTableau | None
 
 
 def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Heeder | None:
     # A multistep method starts again from order 1 at each knot.
-    is_multistep = traits.is_stiff and any(jax.tree.leaves(active.state.memory))
+    is_multistep = traits.is_stiff and not traits.has_relay and any(jax.tree.leaves(active.state.memory))
     knots = (traits.max_steps or np.inf) / (32 if is_multistep else 2)
     stand_in = StandIn(functions, given, active, knots, traits.is_ode)
     if stand_in.is_zero or not functions.step.out_avals.error:

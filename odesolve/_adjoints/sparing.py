@@ -38,7 +38,8 @@ class _Turn(NamedTuple):
 
 
 class SparingControl(Control):
-    leeway = 4.0  # A gradient in many weights averages the errors of many components.
+    # A gradient in many weights averages many errors, and no one entry of it matters.
+    leeway, heeds_shares = 4.0, False
 
     def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
         settings, log = super().start(inputs, operands)

@@ -69,6 +69,7 @@ class Control(Heeder):
     """`budget` is how many attempts the tangent may shorten. `explicit` is that of a method that can turn stiff."""
 
     leeway = 1.0  # It multiplies the slack.
+    heeds_shares = True  # Whether one input's small share of the tangent matters.
 
     def __init__(self, stand_in: StandIn, budget: int, explicit: ButcherTableau | None) -> None:
         self.stand_in, self.budget, self.explicit = stand_in, budget, explicit
@@ -84,7 +85,7 @@ class Control(Heeder):
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
         log = Log(tangent, sizes, zero, jnp.int32(0), jnp.int32(0), jnp.array(False), row)
         yardstick = Yardstick.of(
-            operands, sizes.peaks, unit, weight, self.leeway, stand_in.is_mixed and self.leeway == 1
+            operands, sizes.peaks, unit, weight, self.leeway, self.heeds_shares and stand_in.is_mixed
         )
         most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
         return Settings(inputs.params, direction, follows_knots, operands, yardstick, most), log

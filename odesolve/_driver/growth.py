@@ -108,7 +108,7 @@ class GrowthWatch(NoWatch):
         """
         values = self._flat.ravel(y)
         fixed = stop_gradient(values)
-        seed = jnp.sign(fixed) * abs(scattered(fixed, 0.8)) * jnp.maximum(self._seed, 100 * self._flat.eps * abs(fixed))
+        seed = jnp.sign(fixed) * abs(scattered(fixed, 0.8)) * jnp.maximum(self._seed, 8 * self._flat.eps * abs(fixed))
         return list(self._flat.unravel(jnp.where(seeds & self._is_excited(fixed), values + seed, values)))
 
     def _is_excited(self, y: Array) -> Array:

@@ -91,7 +91,7 @@ class Driver:
         is_completed = self.output.needs_completed_stages(rows)
         feeds = self.output.feeds(segment, is_completed)
 
-        # Move on, if it was accepted.
+        # Move on, if it was accepted. A stray may be put back, and a growing mode seeded.
         after, passed = self._after(carry, verdict, segment, trial, found, cut, crossing)
         balance = self.positivity.after(carry.balance, point.y, start.y, *segment.end, verdict.accepted)
         nudges = signs.reflects, watch and watch.seeds
@@ -130,9 +130,8 @@ class Driver:
         )
         end = self.delays.arrival(step, start.y, trial, record.crossing, end)
         segment = self._segment(step, start, trial, quadrature, attempt, record.hit, end, True)
-        return self._next_point(segment, trial, record.reflects, record.seeds), self.output.feeds(
-            segment, record.is_completed
-        )
+        feeds = self.output.feeds(segment, record.is_completed)
+        return self._next_point(segment, trial, record.reflects, record.seeds), feeds
 
     def replay_attempt(self, method: Method, point: Point, recalled: Recalled) -> Replayed:
         """The same between fixed times, with no event, for the sensitivity's error."""

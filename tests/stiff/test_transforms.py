@@ -78,6 +78,7 @@ def test_any_number_of_checkpoints_gives_the_same_gradient(solver, max_steps):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "problem", "end"), [(ode.Rodas5P(), ROBER, 1e3), (ode.BDF(), POLLU, 60.0)], ids=["rober", "pollu"]
 )
