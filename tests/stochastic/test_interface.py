@@ -42,7 +42,7 @@ def test_derivatives_of_geometric_brownian_motion(solver):
 @pytest.mark.native
 @pytest.mark.slow
 def test_gradient_with_adaptive_steps():
-    options = {"stepsize_controller": ode.PIDController(1e-4, 1e-4, pcoeff=0.1, icoeff=0.3), "max_steps": None}
+    options = {"stepsize_controller": ode.PIDController(1e-5, 1e-5, pcoeff=0.1, icoeff=0.3), "max_steps": None}
     close(jax.grad(grown)(PARAMETERS, ode.SPaRK(), **options), jax.grad(exact_growth)(PARAMETERS), 0.01)
 
 
