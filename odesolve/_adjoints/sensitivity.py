@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._control.controller import Controller, Error
+from .._core.avals import avals_of, on_set_mesh
 from .._core.closure import closure_convert
 from .._core.random import scattered
 from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
@@ -53,7 +54,8 @@ class _Marking(Sensitivity):
         equation = method.dynamics.equation
         self.method, self.controller, self.max_steps = method, controller, room.max_steps
         self.spare_steps = 0 if room.has_rows else min(room.max_steps or 0, _MOST_SPARE_STEPS)
-        self._rate = Partial(*closure_convert(functools.partial(_rate, method, func), equation.t0, equation.y0))
+        t, y = on_set_mesh(avals_of((equation.t0, equation.y0)))
+        self._rate = Partial(*closure_convert(functools.partial(_rate, method, func), t, y))
         constants = self._rate.args[0]
         reads = [x for x in find_reads(self._rate.func.jaxpr, len(constants)) if x.moves and not x.by_state]  # type: ignore[attr-defined]
         tables = [constants[x.table] for x in reads if x.table is not None]

@@ -39,6 +39,14 @@ def mesh_of(tree: PyTree) -> Any:
     return next((x.sharding.mesh for x in jax.tree.leaves(avals_of(tree)) if not x.sharding.mesh.empty), None)
 
 
+def on_set_mesh(avals: PyTree) -> PyTree:
+    """On the explicit mesh that is set, if any. A `jit` traced for a value with no mesh takes no sharded batch."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or not mesh.are_all_axes_explicit:
+        return avals
+    return jax.tree.map(lambda x: x.update(sharding=x.sharding.update(mesh=mesh)), avals)
+
+
 def flat_mesh(devices: int, tree: PyTree) -> Any:
     """The mesh of `tree`, or else one axis of all devices."""
     return mesh_of(tree) or jax.sharding.AbstractMesh((devices,), ("odesolve_devices",), (jax.sharding.AxisType.Auto,))

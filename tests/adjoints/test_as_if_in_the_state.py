@@ -95,7 +95,7 @@ def test_a_parameter_that_cancels_costs_no_steps(solver):
 def test_steps_for_the_derivative_do_not_count_against_max_steps():
     def final(w, max_steps):
         def field(t, y, w):
-            return jnp.stack([y[1], -y[0], (w - 1) * jnp.cos(4 * t)])
+            return jnp.stack([y[1], -y[0], (w - 1) * jnp.cos(6 * t)])
 
         sol = solve(field, 0, 30, np.array([1.0, 0, 0]), w, max_steps=max_steps)
         return sol.ys[0, 2], sol.stats["num_steps"]
@@ -103,7 +103,7 @@ def test_steps_for_the_derivative_do_not_count_against_max_steps():
     enough = int(final(1.0, 4096)[1])
     gradient, steps = grad(final, has_aux=True)(1.0, enough)
     assert steps > enough
-    close(gradient, np.sin(120) / 4, 1e-5)
+    close(gradient, np.sin(180) / 6, 1e-5)
 
 
 def at_rest_but_stiff(t, y, d):
