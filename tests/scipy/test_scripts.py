@@ -14,7 +14,7 @@ from scipy.interpolate import interp1d
 from benchmarks.scripts import SCRIPTS
 from odesolve import solve_ivp
 from odesolve._scipy import stretches
-from odesolve._scipy.recording import rules
+from odesolve._scipy.recording import operations, rules
 from tests.common import close, run_in_child
 from tests.scipy.test_solve_ivp import TIGHT, opaque, untraceable
 
@@ -115,12 +115,10 @@ def test_a_trace_that_differs_within_one_pulse_is_replaced(monkeypatch):
     def field(t, y):
         return np.cbrt(y) * 0 + (np.arcsinh(8 + 0 * y) if 7 < t < 7.01 else 0 * y)
 
-    monkeypatch.setitem(rules._UFUNCS, "arcsinh", jnp.sqrt)
-    for cached in (rules.ufunc_rule, rules.keeps_doubles):
-        cached.cache_clear()
+    # Rules are known by their identity, so clearing their cache would break the tests that follow.
+    monkeypatch.setattr(operations, "ufunc_rule", lambda x: rules.ufunc_rule(np.sqrt if x is np.arcsinh else x))
     with pytest.warns(UserWarning, match=r"at t = 7\.0.* another value"):
         result = solve_ivp(field, (0, 10), [1], "RK45", [10], max_step=0.004, **TIGHT)
-    rules.ufunc_rule.cache_clear()
     close(result.y[0, 0], 1 + 0.01 * np.arcsinh(8))
 
 
