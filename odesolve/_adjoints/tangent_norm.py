@@ -82,7 +82,11 @@ class Yardstick(NamedTuple):
     def of(
         cls, limits: Limits, tangent: Packed, unit: Array, weight: Array, leeway: float, is_mixed: bool
     ) -> "Yardstick":
-        """`unit` is the state's size, `weight` any input's least share in the `tangent`, and `leeway` more slack."""
+        """`unit` is the state's size, and `weight` any input's least share in the `tangent`.
+
+        `leeway` is for a control that checks only some steps. It widens a smooth tangent's slack, and takes away a
+        rough one's, which would put off the next check.
+        """
         (rtols, atols), loosest = limits.for_each(tangent), jnp.maximum(*limits.tightest())
         noise, rough_slack = _NOISE * max(map(eps, tangent)), jnp.maximum(_ROUGH_CEILING / loosest, 1)
         shares = [jnp.maximum(rtol, scale(1 / unit, atol)) for rtol, atol in zip(rtols, atols, strict=True)]
@@ -94,7 +98,7 @@ class Yardstick(NamedTuple):
             [scale(jnp.minimum(rough_slack, _TINY_SLACK), x) for x in shares],
             leeway * jnp.clip((_MIXED_CEILING if is_mixed else _SMOOTH_CEILING) / loosest, 1, _SMOOTH_SLACK),
             rough_slack,
-            jnp.full_like(unit, _MIXED_SLACK if is_mixed else _ROUGH_SLACK),
+            jnp.full_like(unit, _MIXED_SLACK if is_mixed else max(_ROUGH_SLACK / leeway, 1)),
             jnp.clip(_LENIENCE * loosest, noise, jnp.maximum(loosest, _SMOOTH_CEILING)),
         )
 

@@ -85,9 +85,12 @@ class StrayGuard(NoStrays):
         def examined(_: Checked) -> Checked:
             mask, depth = self._unexplained(step, after, suspects), -after / self._atol
             deepest, crossing = (jnp.max(jnp.where(x, depth, 0)) for x in (mask, mask & crosses))
-            is_overshoot = (crossing > _OVERSHOOT) & (strays.credit >= _PRICE)
+            # An explicit step's wobble far below `atol` is left to grow, since it is the sign of stiffness.
+            is_implicit = jnp.logical_not(trial.is_explicit)
+            is_overshoot = is_implicit & (crossing > _OVERSHOOT) & (strays.credit >= _PRICE)
             rejects = is_overshoot | (crossing > 1) | (deepest >= _DEEPEST)
-            size = jnp.where(rejects, _REJECTED, cast(self._of_runaways(strays, before, after), error.size.dtype))
+            of_falls = jnp.where(is_implicit, self._of_runaways(strays, before, after), 0)
+            size = jnp.where(rejects, _REJECTED, cast(of_falls, error.size.dtype))
             level = jnp.where(deepest > 1, deepest, 0)
             runaways = strays.runaways | (mask & (depth > 1))
             following = jnp.where(level > 0, _FOLLOWED, jnp.maximum(strays.following - 1, 0))
