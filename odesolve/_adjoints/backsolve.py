@@ -17,8 +17,6 @@ from .._control.fixed import StepTo
 from .._core.avals import avals_of, zeros_of
 from .._core.checks import optional_count, require_instance
 from .._core.errors import InputError
-from .._core.flow import frozen
-from .._core.jit import split_arrays
 from .._core.norms import largest, rms_norm
 from .._core.overrides import replace_fields
 from .._core.raising import raise_if
@@ -32,6 +30,8 @@ from .._paths.brownian import UnsafeBrownianPath
 from .._solvers.base import AbstractItoSolver, AbstractSolver
 from .._terms.base import AbstractTerm, ODETerm, brownian_paths
 from .._terms.equation import Equation
+from .._tracing.flow import frozen
+from .._tracing.jit import split_arrays
 from .base import AbstractAdjoint, AbstractBuiltInAdjoint
 from .field import refuse, refuse_memory
 from .system import Closed, adjoint_term, closed_equation

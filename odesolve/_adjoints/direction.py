@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, Literal
 
-from .._core.jaxprs import CALLS, callee, opened, walk
 from .._core.norms import largest
 from .._core.random import scattered
 from .._core.times import eps
 from .._core.trees import any_nonzero, cast, pick, put, scale
 from .._core.types import Leaves
+from .._tracing.jaxprs import callee, opened, walk
+from .._tracing.primitives import CALLS
 
 Rate = Callable[[Leaves, Array, Leaves], Leaves]
 

@@ -5,7 +5,6 @@ from typing import Any
 from jax import Array
 from jax.tree_util import Partial
 
-from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.errors import InputError
 from .._core.types import PyTree
@@ -13,6 +12,7 @@ from .._driver.problem import Problem
 from .._terms.base import ode_terms
 from .._terms.delay import delay_terms
 from .._terms.equation import Equation
+from .._tracing.closure import closure_convert
 
 
 class UnsupportedError(InputError, NotImplementedError):

@@ -13,20 +13,20 @@ from jax.tree_util import Partial
 
 from .._control.controller import Controller, Error
 from .._core.avals import avals_of, on_set_mesh
-from .._core.closure import closure_convert
 from .._core.random import scattered
 from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._driver.problem import Problem
 from .._driver.sensitivity import Judged, Replay, Replayed, Sensitivity, Standing
 from .._events.switches.switches import Limit as Room
+from .._field.tables import find_reads
 from .._loop.build import Heeding
 from .._loop.heeding import Heeder, heed
 from .._loop.program import Inputs, Recalled
 from .._solvers.method import Accuracy, Method, Point, Trial
 from .._solvers.tableau import ButcherTableau
 from .._terms.base import is_term
-from .._terms.tables import find_reads
+from .._tracing.closure import closure_convert
 from .sparing import SparingControl
 from .stand_in import Functions, StandIn
 from .tables import uncontrolled

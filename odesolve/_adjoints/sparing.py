@@ -8,11 +8,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.flow import repeat
 from .._core.power import single_power
 from .._core.trees import cast, select
 from .._core.types import Scalar
 from .._loop.program import Inputs
+from .._tracing.flow import repeat
 from .tangent_error import Check, Control, Log, Settings
 from .tangent_norm import Limits
 

@@ -9,23 +9,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.avals import zeros_of
-from .._core.closure import Converted, closure_convert
-from .._core.jaxprs import walk
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, pick, put, scale, zeros_like
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._driver.sensitivity import Replayed
+from .._field.tables import rows_read
 from .._loop.program import Inputs, Recalled
 from .._loop.survey import has_dense_product
 from .._solvers.method import Point
-from .._terms.tables import rows_read
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import walk
+from .._tracing.primitives import UNSAFE_TO_PROBE
 from .direction import Probes, magnitude, makes_kernels
 from .tables import Tables
 
 # Each probe holds a copy of the state and of the parameters that it weighs, so neither may have more entries.
 _MOST_PROBED = 2**16
-_UNSAFE_TO_PROBE = ("callback", "while", "ffi", "odesolve_loop", "odesolve_raise")
 
 
 class Functions(NamedTuple):
@@ -127,7 +127,7 @@ class StandIn:
         """`None` if there is nothing to weigh, or if that would be dear or might not end."""
         rate, point = self.functions.rate, inputs.state
         names = {x.primitive.name for x in walk(rate.jaxpr.eqns)}
-        is_unsafe = rate.jaxpr.effects or any(part in name for name in names for part in _UNSAFE_TO_PROBE)
+        is_unsafe = rate.jaxpr.effects or names & UNSAFE_TO_PROBE
         if not self.is_mixed or is_unsafe or not self.is_ode or sum(y.size for y in point.y) > _MOST_PROBED:
             return None
 

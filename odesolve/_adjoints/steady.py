@@ -13,8 +13,6 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._core.checks import require_instance
-from .._core.flow import frozen
-from .._core.jit import split_arrays
 from .._core.layout import Layout
 from .._core.memory import require_memory
 from .._core.norms import largest
@@ -27,6 +25,8 @@ from .._linalg.dense import product
 from .._linalg.implicit import linear_solve, root_of
 from .._linalg.lineax import LineaxDirect, is_iterative, solve_iteratively
 from .._terms.flat import Flat
+from .._tracing.flow import frozen
+from .._tracing.jit import split_arrays
 from .base import AbstractBuiltInAdjoint
 from .field import closed_field, refuse
 

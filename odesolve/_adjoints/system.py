@@ -9,11 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
 from .._core.trees import as_inexact, cast, pick, put
 from .._core.types import Mask, PyTree, Scalar
-from .._core.widening import with_constants_widened
 from .._driver.problem import Problem
 from .._paths.brownian import AbstractBrownianPath
 from .._paths.levy import BrownianIncrement
@@ -22,6 +20,8 @@ from .._terms.conform import conform
 from .._terms.control import FunctionPath
 from .._terms.directed import is_ode
 from .._terms.flat import Flat
+from .._tracing.closure import closure_convert
+from .._tracing.widening import with_constants_widened
 from .field import closed_field, refuse
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr
 
-from .._core.jaxprs import walk
 from .._core.raising import warn_if
 from .._core.times import Times
 from .._core.trees import cast, select
 from .._core.types import Leaves, Scalar
-from .._terms.tables import Read, find_reads
+from .._field.tables import Read, find_reads
+from .._tracing.jaxprs import walk
 from .direction import alternating, fractions, smooth
 
 # Each entry of so short a table moves by itself, even though the state decides which is read.

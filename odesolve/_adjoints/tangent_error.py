@@ -12,18 +12,18 @@ from jax.tree_util import Partial
 
 from .._control.controller import Error
 from .._core.avals import zeros_of
-from .._core.flow import when
 from .._core.norms import largest, rms_norm
 from .._core.times import Times, eps
 from .._core.trees import cast, put, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._driver.sensitivity import Judged, Replayed, Standing
+from .._field.tables import first_knot
 from .._loop.heeding import Heeder
 from .._loop.program import Inputs, Recalled
 from .._solvers.method import Interval, Point
 from .._solvers.stages import exceeds_stability_fraction
 from .._solvers.tableau import ButcherTableau
-from .._terms.tables import first_knot
+from .._tracing.flow import when
 from .stand_in import StandIn
 from .tangent_norm import Limits, Sizes, Yardstick, tiny, unit_of
 

@@ -13,7 +13,6 @@ from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_flag, require_instance
 from .._core.errors import InputError
-from .._core.jit import cached_jit, is_staged
 from .._core.raising import raise_if, warn_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
@@ -27,6 +26,7 @@ from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, O
 from .._events.switches.switches import TOO_MANY
 from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
+from .._tracing.jit import cached_jit, is_staged
 from .global_error import check_estimate, estimated
 from .inputs import normalise
 from .solution import Describer, Solution

@@ -9,10 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from .._core.closure import closure_convert
 from .._core.dtypes import promote_state
-from .._core.jaxprs import READS, apply_equation, inlining
-from .._core.jit import cached_jit
 from .._core.overrides import replace_fields
 from .._core.platform import default_platform
 from .._core.trees import is_array, is_traced, pick, put
@@ -24,11 +21,15 @@ from .._linalg.products import is_mostly_zero
 from .._solvers.stiff.methods import is_stiff
 from .._terms.base import ODETerm
 from .._terms.sparsity import WithMass, given_sparsity, pattern_of_mass
+from .._tracing.closure import closure_convert
+from .._tracing.jaxprs import apply_equation, inlining
+from .._tracing.jit import cached_jit
+from .._tracing.primitives import CALLS, READS, WRITES
 
 # Up to so many states a dense solve is quicker than compiling, so only so many structures are compiled for.
 _LARGEST_QUICK, _MOST_STRUCTURES = 400, 2
 # Operations whose later operands may give places.
-_PLACING = (*READS, "dynamic_update_slice", "scatter", "bcoo", "custom", "cond", "remat", "closed_call")
+_PLACING = READS | WRITES | CALLS | {"bcoo_dot_general", "bcoo_extract", "bcoo_todense", "cond", "custom_linear_solve"}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _uses(parts: PyTree, candidates: tuple[bool, ...], t0: Any, y0: PyTree) -> _
     def indices(chosen: Leaves) -> Leaves:
         def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
             name = equation.primitive.name
-            found.extend(operands[name in READS :] if name.startswith(_PLACING) else ())
+            found.extend(operands[name in READS :] if name in _PLACING else ())
             return apply_equation(equation, operands)
 
         found: Leaves = []

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from .._core.errors import InputError
-from .._core.jit import split_arrays
 from .._core.norms import rms_norm
 from .._core.overrides import keeps
 from .._core.results import code_of
@@ -19,6 +18,7 @@ from .._core.trees import all_finite, cast, is_numeric, read_row, stop_gradient,
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Interval, Trial
 from .._terms.equation import Equation
+from .._tracing.jit import split_arrays
 from .clip import ClipStepSizeController
 from .controller import PID, Controller, Error, Rate
 from .fixed import ConstantStepSize, StepTo

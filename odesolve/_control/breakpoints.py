@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import repeat
 from .._core.times import Times, beside, eps
 from .._core.trees import cast, read_row, stop_gradient, with_tangent_of
 from .._core.types import Scalar
 from .._native.hints import rarely
 from .._solvers.method import Interval
+from .._tracing.flow import repeat
 from .clip import ClipStepSizeController
 
 Cursors = dict[str, Array]

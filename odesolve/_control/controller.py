@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from .._core.errors import InputError
-from .._core.flow import when
 from .._core.norms import rms_norm
 from .._core.overrides import replace_fields
 from .._core.power import single_power
@@ -21,6 +20,7 @@ from .._core.trees import all_finite, cast, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Accuracy, Hint, Interval, Trial
 from .._terms.equation import Equation
+from .._tracing.flow import when
 from .base import AbstractAdaptiveStepSizeController
 from .clip import ClipStepSizeController, _ClipState
 from .tolerance import error_size, packed

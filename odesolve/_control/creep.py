@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.flow import when
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.times import Times, beside, eps
 from .._core.trees import select, stop_gradient
 from .._native.hints import rarely
 from .._solvers.method import Interval
+from .._tracing.flow import when
 from .controller import Verdict
 
 # They are allowed within so many floats of a start, if one float is at most this share of the solve. A solve that

@@ -1,15 +1,10 @@
 """Keeping XLA:CPU from fusing a value into its consumers."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-
-from .jaxprs import apply_equation
-from .types import Leaves
 
 
 def materialise(x: Array) -> Array:
@@ -19,17 +14,6 @@ def materialise(x: Array) -> Array:
     different copy of the field for each stage.
     """
     return _materialise_p.bind(x)
-
-
-def materialise_products(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    """An interpreter rule that materialises each matrix-vector product, and with it its cotangent.
-
-    XLA would recompute that cotangent for every element of the matrix's gradient.
-    """
-    outputs = apply_equation(equation, operands)
-    if equation.primitive.name == "dot_general" and sorted(map(np.ndim, operands)) == [1, 2]:
-        return list(map(materialise, outputs))
-    return outputs
 
 
 def _transpose(cotangent: Any, _: Any) -> list[Any]:

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 
 from .._control.controller import Error
-from .._core.flow import branch, repeat, when
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.times import eps
 from .._core.trees import cast, read_row, select, stop_gradient
@@ -22,6 +21,7 @@ from .._events.conditions import End
 from .._events.crossings import first_index, narrowed, search, signs_at
 from .._events.switches.field import moving_root
 from .._solvers.method import Accuracy, Interval, Method, Point, Trial
+from .._tracing.flow import branch, repeat, when
 from .lookup import HISTORY, OPEN, SMOOTH, Lookup, Pieces, Row, View, constant_row, reached
 from .overlap import DelayMethod, row_of
 

@@ -14,9 +14,6 @@ import numpy as np
 from jax import Array
 
 from .._core.avals import avals_of, vary, varying_axes
-from .._core.closure import closure_convert, rebound
-from .._core.flow import branch, repeat
-from .._core.jaxprs import CONTINUOUS
 from .._core.materialise import materialise
 from .._core.times import beside
 from .._core.trees import cast, horner, stop_gradient, with_tangent_of
@@ -24,6 +21,9 @@ from .._core.types import PyTree, Scalar
 from .._native.hints import unset
 from .._terms.delay import DelayTerm, delays_at, history_at
 from .._terms.flat import Flat
+from .._tracing.closure import closure_convert, rebound
+from .._tracing.flow import branch, repeat
+from .._tracing.jaxprs import CONTINUOUS
 
 SMOOTH = OPEN = np.int32(np.iinfo(np.int32).max)
 HISTORY = np.int32(-1)

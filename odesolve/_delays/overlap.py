@@ -14,8 +14,6 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from .._core.avals import vary, varying_axes, zeros_of
-from .._core.closure import closure_convert
-from .._core.flow import branch, repeat
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import cast, select
 from .._core.types import Packed, PyTree, Scalar
@@ -23,6 +21,8 @@ from .._linalg.implicit import linear_solve, oriented, root_of
 from .._loop.build import strong
 from .._paths.sampled import fitted, samples_of, value_at
 from .._solvers.method import EVALUATIONS, Accuracy, Dense, Interval, Method, Trial, Work, total
+from .._tracing.closure import closure_convert
+from .._tracing.flow import branch, repeat
 from .lookup import OPEN, Lookup, Row, constant_row, reached
 
 # The most repeats, if a step can be rejected and if it cannot; and those of a derivative's linear system.

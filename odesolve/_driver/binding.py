@@ -9,19 +9,19 @@ import numpy as np
 
 from .._control.base import AbstractAdaptiveStepSizeController
 from .._core.derivatives import is_differentiated
-from .._core.flow import when
 from .._core.times import Times
 from .._core.types import PyTree, Scalar
 from .._events.switches.field import SwitchedField
-from .._events.switches.sites import MOST_TIMED, MOST_WATCHED
 from .._events.switches.survey import Hold, Survey, held_field, held_terms, released, survey
+from .._field.roots import call_with_flat_roots, has_floored_roots, traced_call
+from .._field.sites import MOST_TIMED, MOST_WATCHED
 from .._terms.base import ODETerm, brownian_paths, is_term, ode_terms
 from .._terms.control import ControlTerm
 from .._terms.directed import is_ode
 from .._terms.equation import Equation
 from .._terms.nonnegative import Clipping, clipped_terms, probed_floors
 from .._terms.replacing import with_fields
-from .._terms.roots import call_with_flat_roots, has_floored_roots, traced_call
+from .._tracing.flow import when
 from .integrals import Integrand, as_integrand
 from .problem import Problem
 

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from .._control.controller import Error
-from .._core.flow import when
 from .._core.power import single_power
 from .._core.random import scattered
 from .._core.times import Times
@@ -25,6 +24,7 @@ from .._linalg.spectrum import rules_out_growth
 from .._solvers.method import Interval, Trial
 from .._terms.dynamics import StiffDynamics
 from .._terms.system import absolute_tolerance
+from .._tracing.flow import when
 
 # A search is due after this share of the solve, which no step may exceed by much.
 _SHARE, _LONGEST_SHARE = 1 / 9, 1 / 7

@@ -11,7 +11,6 @@ from jax import Array, lax
 from .._control.controller import Controller, Error
 from .._core.avals import vary, varying_axes, zeros_of
 from .._core.checks import show
-from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError
 from .._core.layout import Layout
@@ -22,6 +21,7 @@ from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import fraction
 from .._paths.sampled import combined, fitted, samples_of, value_at
 from .._solvers.method import Dense, Interval, Method
+from .._tracing.closure import closure_convert
 from .recorders import Segment
 
 Integrand = Callable[[Scalar, PyTree], PyTree]

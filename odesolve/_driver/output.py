@@ -12,7 +12,6 @@ from jax import Array
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError
-from .._core.flow import zeros_unless
 from .._core.memory import require_memory
 from .._core.times import Times
 from .._core.trees import any_of, cast, is_numeric, nbytes
@@ -26,6 +25,7 @@ from .._loop.program import Span
 from .._paths.dense import DenseInterpolation, dense_output
 from .._solvers.method import Dense, Interval, Method, Point
 from .._terms.equation import Equation
+from .._tracing.flow import zeros_unless
 from .integrals import Integrals, NoIntegrals, QuadratureDense
 from .recorders import (
     AtEvents,

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._control.controller import Controller, Error
-from .._core.flow import when
 from .._core.norms import largest
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import any_of, cast, scale
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Interval, Method, Trial
+from .._tracing.flow import when
 
 # In absolute tolerances: how far a step's error may take a component below zero, and how far the field itself may.
 _SLIP, _DEBT = 0.1, 10

@@ -9,7 +9,6 @@ from jax import Array
 
 from .._control.base import AbstractStepSizeController
 from .._core.avals import vary, varying_axes
-from .._core.closure import closure_convert
 from .._core.derivatives import with_no_derivative
 from .._core.results import RESULTS, code_of, is_okay, result_of
 from .._core.types import PyTree, Scalar
@@ -17,6 +16,7 @@ from .._events.event import Event, Impulses, accepted_keywords, entries
 from .._paths.dense import DenseInterpolation
 from .._solvers.base import AbstractSolver
 from .._terms.delay import with_past
+from .._tracing.closure import closure_convert
 from .carry import Counts
 from .saveat import SaveAt, is_sub
 from .sensitivity import Sensitivity

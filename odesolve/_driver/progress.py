@@ -16,11 +16,11 @@ from .._core.checks import optional_count, show
 from .._core.conditions import require_real_scalar
 from .._core.display import Display, close_screen, open_screen, screen_of
 from .._core.errors import InputError
-from .._core.flow import when
 from .._core.overrides import keeps
 from .._core.screens import Bar, Lines, Tqdm
 from .._core.trees import is_traced, stop_gradient
 from .._core.types import Scalar
+from .._tracing.flow import when
 
 MeterState = TypeVar("MeterState")
 _TICKET = jax.ShapeDtypeStruct((), np.int32)

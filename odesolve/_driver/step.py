@@ -11,7 +11,6 @@ from jax import Array
 from .._control.breakpoints import Breakpoints
 from .._control.controller import Controller, Verdict
 from .._control.creep import WholeFloats
-from .._core.flow import branch
 from .._core.results import SUCCESS, first_code
 from .._core.trees import any_of, cast, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
@@ -21,6 +20,7 @@ from .._events.events import Events, Pending
 from .._events.switches.switches import Cut, NoSwitches, Passed
 from .._loop.program import Decision, Recalled, Step
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
+from .._tracing.flow import branch
 from .carry import Attempt, Carry, Counts, Record
 from .growth import NoWatch
 from .integrals import NoIntegrals, Quadrature

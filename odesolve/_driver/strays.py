@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from .._control.controller import Error
-from .._core.flow import repeat, when
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import cast, stop_gradient
 from .._core.types import Packed, Scalar
@@ -22,6 +21,7 @@ from .._solvers.stiff.base import flat_tolerances
 from .._terms.dynamics import Dynamics
 from .._terms.flat import Flat
 from .._terms.system import absolute_tolerance
+from .._tracing.flow import repeat, when
 
 # Depths below zero, in absolute tolerances: that of an overshoot worth a rejection, and the most that is reflected.
 _OVERSHOOT, _DEEPEST = 1e-3, 3

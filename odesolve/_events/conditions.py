@@ -13,16 +13,16 @@ from jax.tree_util import Partial
 
 from .._core.avals import vary, varying_axes
 from .._core.checks import show
-from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError
-from .._core.flow import branch, switch, when
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import cast, is_numeric, read_row, select, stop_gradient, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._linalg.implicit import root_of
 from .._solvers.method import Interval, Method, Trial
 from .._terms.conform import conform
+from .._tracing.closure import closure_convert
+from .._tracing.flow import branch, switch, when
 from .crossings import Signs, crossed, fires, first_index, moved, search, signs_at
 from .event import Event, accepted_keywords, entries, locates_roots, mirror, tests_steadiness
 from .kinks import with_slope_before_jump

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.flow import repeat
 from .._core.trees import cast, select
 from .._core.types import Scalar
+from .._tracing.flow import repeat
 
 # The fractions of a step that a window spans: at most, and at least while it only looks for a dip.
 _WIDEST, _NARROWEST_FOR_DIPS = 0.5, 2.0**-14

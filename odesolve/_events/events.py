@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from .._core.direction import directed
-from .._core.flow import branch
 from .._core.materialise import materialise
 from .._core.results import RESULTS, SUCCESS, first_code, first_failure
 from .._core.trees import all_finite, any_of, cast, read_row, stop_gradient
@@ -20,6 +19,7 @@ from .._core.types import Packed, Scalar
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, Trial, total
 from .._terms.conform import conform
 from .._terms.equation import Equation
+from .._tracing.flow import branch
 from .conditions import NoConditions
 from .event import Impulses
 

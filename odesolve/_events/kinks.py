@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.flow import frozen
 from .._core.times import eps
 from .._core.trees import cast, scale, stop_gradient
 from .._core.types import Packed
 from .._solvers.method import Interval
+from .._tracing.flow import frozen
 
 Path = Callable[[Array], Packed]
 

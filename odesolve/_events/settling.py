@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import count, fold
 from .._core.norms import largest
 from .._core.random import scattered
 from .._core.trees import cast, stop_gradient
@@ -23,6 +22,7 @@ from .._terms.dynamics import Dynamics, StiffDynamics
 from .._terms.flat import Flat
 from .._terms.linearise import build_system
 from .._terms.system import System
+from .._tracing.flow import count, fold
 
 _STEPS = 4
 # They count only if the last moves the state by less than this share of the first's move.

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import count
 from .._core.materialise import materialise
 from .._core.trees import read_row, write_row
 from .._core.types import PyTree, Scalar
+from .._tracing.flow import count
 from .dense import DirectSolver, invert, product
 from .pattern import Pattern
 

@@ -16,24 +16,16 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.errors import InputError
-from .._core.jaxprs import CALLS, callee, interpret, opened
 from .._core.trees import is_traced
+from .._tracing.jaxprs import callee, interpret, opened
+from .._tracing.primitives import ARITHMETIC, CALLS, IDENTITIES, MOVING, READS, REDUCTIONS, SCATTERS
 from .evaluate import evaluate
 from .pattern import Pattern, sparse
 
 _MOST_ENTRIES = 10**8
-_ELEMENTWISE = frozenset(
-    """
-    abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor imag integer_pow lgamma log
-    log1p logistic max min name neg odesolve_materialise one_minus_square pvary real reduce_precision rem reshard
-    round rsqrt select_n sharding_constraint sign sin sinh sqrt square stop_gradient sub tan tanh
-    """.split()  # noqa: SIM905
-)
-# These only move elements. The number is how many leading operands are data rather than indices.
-_MOVING = {"dynamic_slice": 1, "dynamic_update_slice": 2, "gather": 1} | dict.fromkeys(
-    "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack".split()  # noqa: SIM905
-)
+_ELEMENTWISE = ARITHMETIC | (IDENTITIES - {"optimization_barrier"}) | {"bessel_i0e", "bessel_i1e", "reduce_precision"}
+# Of an operation that only moves elements, how many leading operands are data rather than indices.
+_MOVING = dict.fromkeys(MOVING - SCATTERS) | dict.fromkeys(READS, 1) | {"dynamic_update_slice": 2}
 
 
 class TooDenseError(InputError):
@@ -215,8 +207,8 @@ def _moved(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> li
 
 _RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"), _reduced),
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scattered),
+    **dict.fromkeys(REDUCTIONS, _reduced),
+    **dict.fromkeys(SCATTERS, _scattered),
     "mul": _multiplied,
     "pow": _raised,
     "dot_general": _contracted,

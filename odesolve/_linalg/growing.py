@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.flow import repeat
 from .._core.trees import select
 from .._core.types import Scalar
+from .._tracing.flow import repeat
 from .krylov import Linear
 from .spectrum import KRYLOV_SIZE, Mode, least_stable_mode
 

@@ -10,9 +10,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from .._core.avals import avals_of, in_shard_map, zeros_of
-from .._core.closure import closure_convert
 from .._core.trees import pick, put
 from .._core.types import PyTree
+from .._tracing.closure import closure_convert
 from .krylov import Linear
 
 Residual = Callable[[Array, PyTree], Array]

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import repeat, when
 from .._core.trees import cast, read_row, write_row
 from .._core.types import Scalar
+from .._tracing.flow import repeat, when
 from .dense import product
 
 Linear = Callable[[Array], Array]

@@ -8,8 +8,8 @@ import lineax as lx
 import numpy as np
 from jax import Array
 
-from .._core.jit import Skeleton, split_arrays
 from .._core.types import PyTree
+from .._tracing.jit import Skeleton, split_arrays
 from .dense import DirectSolver, product
 from .krylov import Linear
 

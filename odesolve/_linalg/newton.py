@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import repeat, when
 from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.trees import cast, select
 from .._core.types import PyTree, Scalar
+from .._tracing.flow import repeat, when
 
 _MOST_PERSISTENT_ITERATIONS = 60
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import repeat, when
 from .._core.types import Scalar
+from .._tracing.flow import repeat, when
 from .krylov import Linear
 
 # It gives up after so many iterations, or if one leaves more than this much of the residual.

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import repeat, when
 from .._core.random import scattered
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
 from .._native.subroutines import subroutine
+from .._tracing.flow import repeat, when
 from .banded import Banded
 from .dense import magnitude
 from .krylov import gmres

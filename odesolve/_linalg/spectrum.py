@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import count, repeat
 from .._core.times import eps
 from .._core.trees import read_row, select, write_row
 from .._core.types import Scalar
+from .._tracing.flow import count, repeat
 from .dense import product
 from .krylov import Linear
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.flow import count, repeat
 from .._core.trees import cast, read_row, write_row
 from .._core.types import Scalar
 from .._native.hints import unset
+from .._tracing.flow import count, repeat
 from .dense import magnitude
 from .products import taken
 from .tiling import SIDE, Tiling

@@ -17,18 +17,15 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .._core.avals import vary, varying_axes
-from .._core.closure import closure_convert
-from .._core.flow import switch
-from .._core.jaxprs import CALLS, Environment, apply_equation, callee, opened, scan_counts
 from .._core.types import Leaves, Scalar
 from .._native.workers import sum_lanes
+from .._tracing.closure import closure_convert
+from .._tracing.flow import switch
+from .._tracing.jaxprs import Environment, apply_equation, callee, opened, scan_counts
+from .._tracing.primitives import CALLS, PRODUCTS, REARRANGING
 
 Sinks = Mapping[int, int]
 """For the places of some outputs, the total that each is added to."""
-
-
-_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
-_REARRANGING = frozenset({"reshape", "rev", "squeeze", "transpose"})
 
 
 class Total(enum.Enum):
@@ -127,9 +124,9 @@ class _Adder:
         def share(atom: Any, kind: Total) -> Array:
             """The factors of a product are masked, so that it can be added as it is computed."""
             source = None if isinstance(atom, Literal) else sources.get(atom)
-            if source is not None and source.primitive.name in _REARRANGING:
+            if source is not None and source.primitive.name in REARRANGING:
                 return apply_equation(source, [share(source.invars[0], kind)])[0]
-            if source is not None and source.primitive.name in _PRODUCTS:
+            if source is not None and source.primitive.name in PRODUCTS:
                 value = apply_equation(source, list(map(self._masked, values.read(source.invars))))[0]
             else:
                 value = self._masked(values.read([atom])[0])

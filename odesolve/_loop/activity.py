@@ -10,10 +10,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import partial_eval
 
 from .._core.avals import varying_axes, zeros_of
-from .._core.closure import closure_convert
 from .._core.errors import InputError
 from .._core.trees import pick, put, read_row
 from .._core.types import Leaves, Mask, PyTree
+from .._tracing.closure import closure_convert
 from .program import Inputs, Program, Recalled
 
 

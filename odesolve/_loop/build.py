@@ -10,11 +10,11 @@ import numpy as np
 from jax.extend.core import mapped_aval
 
 from .._core.avals import Axes, avals_of, vary, varying_axes
-from .._core.closure import closure_convert
 from .._core.trees import cast
 from .._core.types import PyTree, Scalar
-from .._core.widening import with_constants_widened
 from .._native.choice import chosen_backend
+from .._tracing.closure import closure_convert
+from .._tracing.widening import with_constants_widened
 from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
 from .program import (

@@ -15,11 +15,11 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import partial_eval
 
 from .._core.avals import avals_of, vary, varying_axes
-from .._core.closure import Converted, closure_convert
-from .._core.jaxprs import apply_equation
 from .._core.trees import cast, stop_gradient
 from .._core.types import Leaves, Mask, PyTree
 from .._native.translate import INLINED
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import apply_equation
 from .activity import analyse
 from .program import Constants, Inputs, Operands, Program, Step
 

@@ -21,19 +21,11 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from .._core.avals import avals_of, zeros_of
 from .._core.display import report_p
 from .._core.experimental import as_one_kernel, never_inlined
-from .._core.jaxprs import CALLS, apply_equation, callee, interpret, opened, walk
 from .._core.trees import is_traced, nbytes, pick, put
 from .._core.types import Leaves
+from .._tracing.jaxprs import apply_equation, callee, interpret, opened, walk
+from .._tracing.primitives import CALLS, ELEMENTWISE
 
-ELEMENTWISE = frozenset(
-    """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
-    cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le le_to lgamma log
-    log1p logistic lt lt_to max min mul ne neg nextafter not odesolve_quantile odesolve_threefry one_minus_square or pow
-    real rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub
-    tan tanh xor
-    """.split()  # noqa: SIM905
-)
 _COMPUTING = ELEMENTWISE | frozenset(
     """
     argmax argmin bitcast_convert_type broadcast_in_dim concatenate empty2 iota odesolve_inverse odesolve_power

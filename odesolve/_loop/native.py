@@ -12,8 +12,6 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, mapped_aval
 
 from .._core.avals import avals_of, mesh_of
-from .._core.jaxprs import walk
-from .._core.jit import split_arrays
 from .._core.trees import is_traced, pick
 from .._core.types import Leaves, Mask, PyTree
 from .._native.batches import Members, call_members
@@ -23,6 +21,8 @@ from .._native.fusing import fused
 from .._native.graph import Unsupported
 from .._native.translate import INLINED
 from .._native.workers import Rows
+from .._tracing.jaxprs import walk
+from .._tracing.jit import split_arrays
 from .batch import Batch, Level, Out, steps_apart
 from .lockstep import in_lockstep
 from .op import Op, loop_p

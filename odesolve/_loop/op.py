@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, Primitive
 
-from .._core.jaxprs import walk
 from .._core.trees import nbytes
 from .._core.types import Leaves, Mask
+from .._tracing.jaxprs import walk
 from .batch import Batch, Level, Out
 from .program import Program
 

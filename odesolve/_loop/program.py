@@ -20,11 +20,12 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from .._core.avals import Axes, stacked, vary, zeros_of
-from .._core.closure import Converted
 from .._core.display import Display
-from .._core.jaxprs import READS, walk
 from .._core.types import PyTree, Scalar
 from .._native.choice import Backend
+from .._tracing.closure import Converted
+from .._tracing.jaxprs import walk
+from .._tracing.primitives import READS
 
 # To go through a whole array of so many entries costs no more than to pick a few of them.
 _SHORT = 256

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from .._core.flow import when
 from .._core.trees import read_row, select, write_row
 from .._core.types import PyTree, Scalar
+from .._tracing.flow import when
 from .batch import Batch
 from .forward import advance
 from .program import Decision, Operands, Program

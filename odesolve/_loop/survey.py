@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._core.jaxprs import walk
 from .._core.trees import nbytes, pick
 from .._core.types import Mask
 from .._native.call import native_target
 from .._native.graph import Unsupported, all_nodes
 from .._native.kernel import checked_graph
 from .._native.translate import SUBROUTINE, computes
+from .._tracing.jaxprs import walk
 from .batch import Batch, Level, Out, steps_apart
 from .op import Op
 from .program import Program

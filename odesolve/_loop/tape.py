@@ -15,8 +15,6 @@ import numpy as np
 from jax import lax
 
 from .._core.avals import stacked, zeros_of
-from .._core.closure import closure_convert
-from .._core.flow import when
 from .._core.layout import Layout
 from .._core.memory import available_memory
 from .._core.platform import default_platform
@@ -24,6 +22,8 @@ from .._core.trees import cast, nbytes, read_row, write_row
 from .._core.types import Packed, PyTree, Scalar
 from .._native.choice import may_be_native
 from .._native.hints import first_rows, unset
+from .._tracing.closure import closure_convert
+from .._tracing.flow import when
 from .program import Decision, Program
 
 # XLA clears the tape on every call, which for a larger one costs more than recomputing each step once.

@@ -9,11 +9,11 @@ import numpy as np
 
 from .._core.avals import avals_of, in_shard_map
 from .._core.checks import optional_count, require_function, show
-from .._core.closure import closure_convert
 from .._core.errors import InputError
-from .._core.jit import Skeleton, cached_jit, split_arrays
 from .._core.trees import cast, is_numeric, widest_dtype
 from .._core.types import Leaves, PyTree, Scalar
+from .._tracing.closure import closure_convert
+from .._tracing.jit import Skeleton, cached_jit, split_arrays
 from .build import Loop, run_loop, strong
 from .program import Decision, Limits, Step
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from .._core.jaxprs import opened
 from .._core.trees import read_row
 from .._core.types import Leaves
+from .._tracing.jaxprs import opened
 from .call import call_workers
 from .graph import require_no_effects
 from .translate import INLINED, Piece, instructions

@@ -14,9 +14,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, set_current_tra
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from .._core.avals import mesh_of
-from .._core.closure import closure_convert
 from .._core.trees import is_traced, pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
+from .._tracing.closure import closure_convert
 from .call import call, is_local
 from .graph import Unsupported
 from .translate import INLINED, Piece

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.extend import source_info_util
 
-from .._core.jaxprs import walk
+from .._tracing.jaxprs import walk
 from .code import Code
 from .tiles import Shape
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.jaxprs import opened
+from .._tracing.jaxprs import opened
 from . import analysis, arrays
 from .code import Code
 from .contracting import absorb

@@ -10,23 +10,20 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from .._core.jaxprs import CALLS, callee, opened, scan_counts, walk
+from .._tracing.jaxprs import callee, opened, scan_counts, walk
+from .._tracing.primitives import CALLS, CONTROL_FLOW, IDENTITIES, MOVING
 from .expansions import expansion_of
 from .graph import IMPURE, Block, Builder, Var, bounds_of
-from .operations import OPERATIONS, PARTWISE, Operation
+from .operations import OPERATIONS, Operation
 from .values import BOOL, I64
 
 Parts = Sequence[Var]
 INLINED: dict[str, Callable[[JaxprEqn], Any]] = dict.fromkeys((*CALLS, "eval_jaxpr"), callee)
 """Primitives that stand for a jaxpr. Other layers add their own."""
 SUBROUTINE = "odesolve_subroutine"
-_SAME = frozenset(
-    """
-    copy mesh_cast name odesolve_materialise optimization_barrier pvary reshard sharding_constraint stop_gradient
-    """.split()  # noqa: SIM905
-)
-_CONTROL = frozenset({"cond", "custom_linear_solve", "scan", "while"})
-_MOVING = _SAME | PARTWISE - {"add", "add_any", "neg", "reduce_sum", "select_n", "sub"} | {"call_hi_primitive"}
+# These compute nothing themselves.
+_FREE = IDENTITIES | MOVING | CONTROL_FLOW | {"call_hi_primitive", "scatter-add", "scatter-sub"}
+_FREE |= {"empty2", "odesolve_unset", "odesolve_windows"}
 # A larger constant is passed to the kernel, and is not part of its code.
 _LARGEST_CONSTANT = 256
 # In instructions. A longer `scan` stays a loop.
@@ -61,7 +58,7 @@ class Callee:
 def computes(equation: JaxprEqn) -> bool:
     """Whether it does more than move elements about or call others."""
     name = equation.primitive.name
-    return bool(equation.outvars) and name not in _MOVING and name not in INLINED and name not in _CONTROL
+    return bool(equation.outvars) and name not in _FREE and name not in INLINED
 
 
 def instructions(closed: Any, width: int) -> int:
@@ -125,13 +122,13 @@ class Translator:
 
     def _apply(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
         name, params = equation.primitive.name, equation.params
-        if name in _SAME or (name == "device_put" and not any(params["devices"])):
+        if name in IDENTITIES or (name == "device_put" and not any(params["devices"])):
             return operands
         if name in INLINED:
             return self._run(INLINED[name](equation), operands)
         if name == SUBROUTINE:
             return self._subroutine(equation, operands)
-        if name in _CONTROL:
+        if name in CONTROL_FLOW:
             return getattr(self, f"_{name}")(equation, operands)
         if (expansion := expansion_of(equation)) is not None:
             return self._run(expansion, operands)

@@ -16,12 +16,12 @@ from .._core.checks import show
 from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
-from .._core.jaxprs import CONTINUOUS
-from .._core.jit import cached_jit
 from .._core.random import Words, derive, normal
 from .._core.results import RESULTS
 from .._core.trees import cast, is_array, is_traced, real_dtype, scale, stop_gradient, widest_dtype
 from .._core.types import PyTree, Scalar
+from .._tracing.jaxprs import CONTINUOUS
+from .._tracing.jit import cached_jit
 from .levy import LEVY_AREAS, BrownianIncrement, traversed
 from .path import AbstractPath
 from .wavelets import BLOCK, MOST_BLOCKS, moments

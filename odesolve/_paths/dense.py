@@ -10,10 +10,10 @@ from jax import Array
 
 from .._core.conditions import ROUNDING_SLACK
 from .._core.direction import directed
-from .._core.jaxprs import CONTINUOUS
-from .._core.jit import cached_jit
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
+from .._tracing.jaxprs import CONTINUOUS
+from .._tracing.jit import cached_jit
 from .local import AbstractLocalInterpolation
 from .path import as_time, increment
 from .splines import AbstractGlobalInterpolation

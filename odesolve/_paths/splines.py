@@ -11,10 +11,10 @@ from jax import Array
 from .._core.checks import show
 from .._core.conditions import as_times
 from .._core.errors import InputError
-from .._core.jaxprs import CONTINUOUS
-from .._core.jit import cached_jit
 from .._core.trees import cast, horner, is_array, is_numeric, is_traced, read_row, widest_dtype
 from .._core.types import PyTree, Scalar
+from .._tracing.jaxprs import CONTINUOUS
+from .._tracing.jit import cached_jit
 from .path import AbstractPath, as_time, increment
 
 # Up to so many knots, comparing with all of them is quicker than bisection.

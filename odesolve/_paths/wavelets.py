@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.flow import count
 from .._core.materialise import materialise
 from .._core.random import Words, normal
 from .._core.trees import cast, horner, read_row
 from .._core.types import Scalar
+from .._tracing.flow import count
 
 # The tree is summed in blocks of so many levels, and has up to so many blocks.
 BLOCK, MOST_BLOCKS = 8, 7

@@ -19,9 +19,9 @@ from jax import Array, lax
 
 from .._core.callback import callback
 from .._core.errors import InputError
-from .._core.jit import split_arrays
 from .._core.trees import cast, is_traced, real_dtype
 from .._core.types import Leaves
+from .._tracing.jit import split_arrays
 from .recording import Caller, Function
 
 _AS_IT_IS = contextlib.nullcontext()

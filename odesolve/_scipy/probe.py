@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.fingerprint import codes
+from .._tracing.fingerprint import codes
 from .arguments import Arguments
 
 _MOST_OBJECTS, _LARGEST = 2000, 2**16

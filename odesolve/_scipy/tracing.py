@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from .._core.closure import closure_convert
-from .._core.jaxprs import apply_equation, interpret, opened
-from .._core.jit import split_arrays
 from .._core.trees import cast, is_array, is_traced, pick, put
 from .._core.types import Leaves, PyTree
+from .._tracing.closure import closure_convert
+from .._tracing.jaxprs import apply_equation, interpret, opened
+from .._tracing.jit import split_arrays
 from .arguments import Arguments
 from .keys import Same, remembered
 from .probe import has_state

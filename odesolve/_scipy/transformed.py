@@ -10,13 +10,13 @@ from jax import Array
 from .._api.diffeqsolve import diffeqsolve
 from .._api.precision import check_range, check_rtol
 from .._core.errors import InputError
-from .._core.jit import cached_jit, is_staged
 from .._core.raising import warn_if
 from .._core.results import RESULTS, SUCCESS, code_of, is_event, is_okay, result_of
 from .._core.trees import cast, is_traced, stop_gradient
 from .._driver.positivity import NEGATIVE
 from .._driver.progress import BarMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
+from .._tracing.jit import cached_jit, is_staged
 from .arguments import DEFAULT_SOLVER, UNTIL_STIFF, Arguments
 from .functions import Functions
 from .result import OdeResult, TracedSolution

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.errors import InputError
-from .._core.jit import Skeleton, split_arrays
 from .._core.results import code_of
 from .._core.trees import cast, is_numeric, stop_gradient, widest_dtype
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._terms.conform import conform
 from .._terms.dynamics import Dynamics
 from .._terms.equation import Equation
+from .._tracing.jit import Skeleton, split_arrays
 from .method import EVALUATIONS, Dense, Interval, Method, Trial, Work
 
 

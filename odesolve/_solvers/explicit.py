@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from .._core.direction import directed
-from .._core.flow import branch
 from .._core.results import RESULTS
 from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
@@ -19,6 +18,7 @@ from .._native.translate import instructions
 from .._paths.local import AbstractFractionInterpolation, fraction
 from .._terms.dynamics import Dynamics
 from .._terms.equation import Equation
+from .._tracing.flow import branch
 from .adapter import PublicDense
 from .method import EVALUATIONS, Dense, ErrorNorm, Interval, Method, Trial, Work
 from .stages import (
@@ -63,10 +63,12 @@ class RungeKuttaInterpolation(AbstractFractionInterpolation):
 
 def _field_cost(equation: Equation, stages: int) -> int:
     """In a kernel, that of an operation grows with its arrays. A loop's own sums must be cheap beside the field."""
-    if equation.jaxpr is None or not may_be_native() or equation.layout.size > _MAX_STATE_WEIGHED:
-        return equation.field_size
-    cost = instructions(equation.jaxpr, 4)
-    return max(equation.field_size, cost * (cost > stages * equation.layout.size))
+    if (field := equation.traced) is None:
+        return 0
+    if not may_be_native() or equation.layout.size > _MAX_STATE_WEIGHED:
+        return len(field.operations)
+    cost = instructions(field.jaxpr, 4)
+    return max(len(field.operations), cost * (cost > stages * equation.layout.size))
 
 
 def _stage_loop(equation: Equation, tableau: ButcherTableau) -> Callable[..., tuple[list[Packed], Packed]]:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.errors import InputError
-from .._core.flow import branch, fold
 from .._core.overrides import keeps
 from .._core.results import RESULTS
 from .._core.trees import as_inexact, cast, scale
@@ -18,6 +17,7 @@ from .._paths.local import ThirdOrderHermitePolynomialInterpolation
 from .._paths.path import as_time
 from .._terms.base import AbstractTerm
 from .._terms.equation import Equation
+from .._tracing.flow import branch, fold
 from .adapter import PublicDense, SolverAdapter
 from .method import EVALUATIONS, Accuracy, Interval, Method, Trial
 from .simple import AbstractSimpleSolver, Stepped, combined, moved, stepped

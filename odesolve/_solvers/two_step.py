@@ -5,10 +5,10 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._core.flow import branch
 from .._core.trees import cast, is_numeric, select
 from .._core.types import PyTree, Scalar
 from .._terms.base import AbstractTerm
+from .._tracing.flow import branch
 from .base import AbstractAdaptiveSolver, AbstractStratonovichSolver
 from .simple import AbstractSimpleSolver, Stepped, combined, moved, stepped
 

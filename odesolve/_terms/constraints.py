@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.flow import repeat
 from .._core.trees import all_finite, select, stop_gradient, with_tangent_of
 from .._core.types import PyTree, Scalar
 from .._linalg.dense import dense_solver, product
 from .._linalg.implicit import root_of
 from .._linalg.mass import SparseMass, mass_times, row_sizes
 from .._linalg.pencil import DensePencil
+from .._tracing.flow import repeat
 from .system import System
 
 _MOST_ITERATIONS = 100

@@ -2,28 +2,17 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
-import jax
 from jax import Array
-from jax.extend.core import Jaxpr
 
-from .._core.avals import vary, varying_axes
-from .._core.closure import closure_convert
 from .._core.direction import directed
-from .._core.jaxprs import interpret, walk
 from .._core.layout import Layout
-from .._core.materialise import materialise, materialise_products
 from .._core.trees import stop_gradient
-from .._core.types import Packed, PyTree, Scalar
-from .._core.widening import with_constants_widened
+from .._core.types import Leaves, Packed, PyTree, Scalar
+from .._field.field import Field
 from .base import is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
-from .matrices import with_sparse_products
-from .powers import with_sound_powers
-from .roots import with_flat_roots
-from .tables import with_tables_hoisted
 
 Slope = Callable[[Scalar, Packed], Packed]
 
@@ -44,11 +33,7 @@ class Equation:
         self.is_ode = is_ode(terms, in_any_time=False)
         self.has_field = self.is_ode and is_term(terms)
         self.nudges_mass, self.clipping = False, clipping
-        self.jaxpr: Jaxpr | None = None  # Of the field, once it is traced.
-        self.as_written: Any = None  # The same before its calls are inlined, so that JAX's functions can be known.
-        self.constants: list[Any] = []  # What the field closes over.
-        self.field_size = 0  # The number of operations in the field.
-        self._function: Callable[..., Packed] = lambda _, t, y: self._field(t, y)
+        self.traced: Field | None = None  # Until `trace_field`, and unless it `has_field`.
 
     def state(self, y: Packed) -> PyTree:
         """As the user sees it."""
@@ -80,29 +65,25 @@ class Equation:
         return nudged
 
     def trace_field(self) -> None:
-        """Trace the field once for all stages. As a jitted function, it is also differentiated and lowered once."""
-        if not self.has_field:
-            return
-        traced = closure_convert(self._field, self.t0, self.y0)
-        for rewritten in (with_flat_roots, with_sound_powers, with_sparse_products, with_constants_widened):
-            traced = rewritten(*traced)
-        converted, self.constants = with_tables_hoisted(*traced)
-        self.as_written = traced[0].jaxpr
-        self.jaxpr, self.field_size = converted.jaxpr, sum(1 for _ in walk(converted.jaxpr.eqns))
+        """Trace the field once for all stages."""
+        if self.has_field:
+            self.traced = Field.of(self._field, self.t0, self.y0)
 
-        def vector_field(constants: list[Any], t: Scalar, y: Packed) -> Packed:
-            slope = interpret(converted.jaxpr, [*constants, t, *map(materialise, y)], materialise_products)
-            return vary(list(map(materialise, slope)), varying_axes(t))
+    @property
+    def constants(self) -> Leaves:
+        """What the traced field closes over."""
+        return [] if self.traced is None else self.traced.constants
 
-        self._function = jax.jit(vector_field)
+    def _evaluated(self, constants: Leaves, t: Scalar, y: Packed) -> Packed:
+        return self._field(t, y) if self.traced is None else self.traced.function(constants, t, y)
 
     def field(self, t: Scalar, y: Packed) -> Packed:
         """dy/dt with respect to true time, if the equation `has_field`."""
-        return self._function(self.constants, t, list(y))
+        return self._evaluated(self.constants, t, list(y))
 
     def frozen_field(self, t: Scalar, y: Packed) -> Packed:
         """`field` for step control, where differentiating it would be wasted or give NaN."""
-        return self._function(*stop_gradient((self.constants, t, list(y))))
+        return self._evaluated(*stop_gradient((self.constants, t, list(y))))
 
     def over(self, t0: Scalar, t1: Scalar, length: Scalar) -> tuple[Slope, Scalar]:
         """A function and a number whose product is the increment that the terms give from `t0` to `t1`."""

@@ -11,11 +11,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._core.checks import show
-from .._core.closure import closure_convert
 from .._core.direction import directed
 from .._core.errors import InputError, warn
-from .._core.jaxprs import walk
-from .._core.jit import split_arrays
 from .._core.random import scattered
 from .._core.trees import cast, is_array, marker, stop_gradient
 from .._core.types import PyTree
@@ -25,6 +22,10 @@ from .._linalg.mass import Mass, SparseMass, dense_mass, mass_times
 from .._linalg.pattern import Pattern
 from .._linalg.pencil import MatrixFreePencil
 from .._linalg.products import located
+from .._tracing.closure import closure_convert
+from .._tracing.jaxprs import walk
+from .._tracing.jit import split_arrays
+from .._tracing.primitives import HAVE_FORWARD_MODE
 from .base import ODETerm, ode_terms
 from .conform import conform
 from .equation import Equation
@@ -33,9 +34,6 @@ from .options import require_room_for_mass
 from .sparsity import Sparsity, given_sparsity, require_size
 from .system import System, Traits
 
-# A field with none of these in the name of any operation has a derivative in forward mode.
-_DOUBTFUL = ("call", "custom", "hi_", "ffi", "odesolve_loop")
-_HARMLESS = ("custom_linear_solve", "closed_call")
 _UNPRECONDITIONED = (
     "The field's `{operation}` couples too many of its {size:,} states for a sparse Jacobian, so stiff steps use GMRES "
     "with no preconditioner, which can be very slow. If that is a sum over all states, make it a state of its own, "
@@ -121,7 +119,7 @@ def _reads_time(function: Partial) -> bool:
 def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> Mode:
     """Forward mode fails on a `custom_vjp`, and both modes on a callback. Only tracing them can tell."""
     names = {equation.primitive.name for equation in walk(function.func.jaxpr.eqns)}  # type: ignore[attr-defined]
-    if not any(part in name for name in names.difference(_HARMLESS) for part in _DOUBTFUL):
+    if names <= HAVE_FORWARD_MODE:
         return "forward"
     function, control, t, y = stop_gradient((function, control, t, y))
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.flow import count
-from .._core.jaxprs import CONTINUOUS
 from .._core.norms import largest
 from .._core.times import Times
 from .._core.trees import cast, stop_gradient
 from .._core.types import Packed, PyTree
+from .._tracing.flow import count
+from .._tracing.jaxprs import CONTINUOUS
 from .directed import undirect
 from .equation import Equation
 from .replacing import Function, with_fields

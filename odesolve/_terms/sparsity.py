@@ -9,7 +9,6 @@ import numpy as np
 from jax.tree_util import Partial
 
 from .._core.errors import InputError
-from .._core.jaxprs import walk
 from .._core.trees import is_traced
 from .._core.types import PyTree
 from .._linalg.choice import GREATEST_FILL, LARGEST_ALWAYS_DENSE, LARGEST_FACTORED_WHOLE, LinearAlgebra
@@ -18,6 +17,8 @@ from .._linalg.jacobian import sparse_jacobian
 from .._linalg.mass import SparseMass
 from .._linalg.ordering import matched_rows
 from .._linalg.pattern import Pattern, sparse
+from .._tracing.jaxprs import walk
+from .._tracing.primitives import CUSTOM_DERIVATIVES, UNSAFE_TO_PROBE
 from .flat import Flat
 
 # Unless it was asked for, the search for a pattern gives up at so many entries for each state.
@@ -63,7 +64,7 @@ class Sparsity:
     @property
     def is_certain(self) -> bool:
         """Whether the pattern needs no test. A custom derivative may have entries that its function does not show."""
-        return not any(self._given) and self.operations.isdisjoint({"custom_jvp_call", "custom_vjp_call"})
+        return not any(self._given) and self.operations.isdisjoint(CUSTOM_DERIVATIVES)
 
     @functools.cached_property
     def _mass(self) -> Pattern | None:
@@ -112,7 +113,7 @@ class Sparsity:
 
     def _typical_jacobian(self, pattern: Pattern) -> np.ndarray:
         """The sizes of its entries if all that is traced were near 1, or ones where that could call out or not end."""
-        if any(part in name for name in self.operations for part in ("callback", "custom_vjp", "loop", "while")):
+        if self.operations & (UNSAFE_TO_PROBE | {"custom_vjp_call"}):
             return np.ones(len(pattern.rows))
         function, control, t = jax.tree.map(
             lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x, (self._function, self._control, self._t)

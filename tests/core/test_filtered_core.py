@@ -12,8 +12,8 @@ import pytest
 from jax.interpreters import partial_eval
 
 import odesolve as ode
-from odesolve._core.closure import closure_convert
-from odesolve._core.jaxprs import walk
+from odesolve._tracing.closure import closure_convert
+from odesolve._tracing.jaxprs import walk
 from tests.common import close, decay, run_in_child, solve
 
 # Rule 1: never hash or keep a callable that holds tracers.

@@ -7,9 +7,9 @@ import pytest
 from jax import grad, vmap
 
 import odesolve as ode
-from odesolve._core.jaxprs import walk
 from odesolve._loop import kernel
 from odesolve._native import blocks
+from odesolve._tracing.jaxprs import walk
 from tests.common import close, decay, solve
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The loops are seen as they become kernels.")

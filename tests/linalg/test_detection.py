@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 from jax.experimental.sparse import BCOO
 
-from odesolve._core.closure import closure_convert
 from odesolve._linalg.detect import detect_pattern
+from odesolve._tracing.closure import closure_convert
 
 ORDER = np.array([3, 3, 0, 7, 11, 5, 2, 2, 9, 1, 0, 4])
 BAND = np.eye(12, k=2) + np.eye(12, k=-1)

@@ -13,8 +13,8 @@ from jax.experimental.sparse import BCOO
 import odesolve as ode
 from benchmarks import diffusion
 from benchmarks.kinetics import network
-from odesolve._core.jaxprs import walk
 from odesolve._native.choice import may_be_native
+from odesolve._tracing.jaxprs import walk
 from tests.common import close, each, paired, solve
 
 slow = pytest.mark.slow

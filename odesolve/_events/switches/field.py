@@ -10,15 +10,15 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from ..._core.closure import Converted, closure_convert
-from ..._core.jaxprs import Environment, Rule, apply_equation
 from ..._core.trees import cast, pick, stop_gradient, widest_dtype, with_tangent_of
 from ..._core.types import Leaves, PyTree, Scalar
+from ..._field.flatten import is_gate
+from ..._field.sites import Motion, Site
+from ..._field.stairs import Stairs, held_value
 from ..._linalg.implicit import root_of
+from ..._tracing.closure import Converted, closure_convert
+from ..._tracing.jaxprs import Environment, Rule, apply_equation
 from ..conditions import residual_of, solved_by_slope
-from .flatten import is_gate
-from .sites import Motion, Site
-from .stairs import Stairs, held_value
 
 
 class Levels(NamedTuple):

@@ -9,21 +9,21 @@ from jax import Array
 from jax.extend import source_info_util
 
 from ..._core.avals import vary, varying_axes
-from ..._core.closure import Converted, closure_convert
 from ..._core.derivatives import with_caveat
 from ..._core.direction import directed
-from ..._core.jit import split_arrays
 from ..._core.overrides import keeps
 from ..._core.trees import cast, is_numeric, pick, stop_gradient
 from ..._core.types import Leaves, PyTree
+from ..._field.flatten import any_jumps, flattened
+from ..._field.sites import Site, Sites, find_sites
 from ..._terms.base import is_term
 from ..._terms.control import ControlTerm
 from ..._terms.directed import is_ode, summands, undirect
 from ..._terms.equation import Equation
 from ..._terms.replacing import with_fields
+from ..._tracing.closure import Converted, closure_convert
+from ..._tracing.jit import split_arrays
 from .field import Levels, SwitchedField, size_of
-from .flatten import any_jumps, flattened
-from .sites import Site, Sites, find_sites
 
 
 class Hold(NamedTuple):
@@ -67,7 +67,7 @@ def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any
     The `others`, each a function of `(t, y)` or `None`, count as the last fields.
     """
     terms = undirect(equation.terms)[0]
-    is_smooth = equation.as_written is not None and not any_jumps(equation.as_written.eqns)
+    is_smooth = equation.traced is not None and not equation.traced.may_jump
     if (is_smooth and all(fn is None for fn in others)) or not (is_term(terms) or is_ode(terms)):
         return None
 

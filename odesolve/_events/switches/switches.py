@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.closure import rebound
 from ..._core.derivatives import is_differentiated, with_caveat
-from ..._core.flow import branch, frozen, when
 from ..._core.times import Times, eps
 from ..._core.trees import all_finite, any_of, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._solvers.method import ErrorNorm, Interval, Method, Trial
+from ..._tracing.closure import rebound
+from ..._tracing.flow import branch, frozen, when
 from ..conditions import End
 from .field import Levels, SwitchedField
 from .survey import Hold, caveat

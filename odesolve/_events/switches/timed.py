@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.closure import closure_convert
-from ..._core.flow import repeat, when
-from ..._core.jaxprs import interpret
 from ..._core.times import Times, beside, eps
 from ..._core.trees import cast
 from ..._core.types import Scalar
+from ..._field.intervals import Bounds, as_bounds, bounded
+from ..._field.sites import Motion
+from ..._tracing.closure import closure_convert
+from ..._tracing.flow import repeat, when
+from ..._tracing.jaxprs import interpret
 from ..crossings import first_index
 from .field import Group, Levels, SwitchedField, moving_root, size_of
-from .intervals import Bounds, as_bounds, bounded
-from .sites import Motion
 
 # A search that bounds are too loose to finish gives up its place after so many intervals, and goes on from there.
 _MOST_INTERVALS = 4096

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.flow import when
 from ..._core.power import single_power
 from ..._core.times import eps
 from ..._core.trees import cast
 from ..._core.types import Packed, PyTree, Scalar
 from ..._solvers.method import Dense, Interval
+from ..._tracing.flow import when
 from ..crossings import first_index, narrowed, search, signs_at
 from .field import Levels, SwitchedField, moving_root, size_of
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.avals import avals_of
-from ..._core.closure import Converted, closure_convert
 from ..._core.trees import cast, real_dtype
 from ..._core.types import Leaves
+from ..._tracing.closure import Converted, closure_convert
 from .graph import BRANCH, DOUBLE, LITERAL, NUMBER, STATE, TIME, TRACER, Node, in_order, kind
 from .rules import FLOORS, OF_FLOORED
 

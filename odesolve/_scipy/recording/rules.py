@@ -11,8 +11,8 @@ import jax.scipy.special as special
 import numpy as np
 from jax import Array, lax
 
-from ..._core.jaxprs import CONTINUOUS
-from ..._terms.roots import flat_root
+from ..._field.roots import flat_root
+from ..._tracing.jaxprs import CONTINUOUS
 
 # Those whose results' shapes follow from their arguments' shapes and options, and that mean the same in JAX.
 _FUNCTIONS = """

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.jaxprs import CONTINUOUS
+from ..._tracing.jaxprs import CONTINUOUS
 from . import constructors, operations
 from .graph import TIME
 from .paths import Recording

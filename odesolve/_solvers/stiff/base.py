@@ -10,10 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..._core.avals import zeros_of
-from ..._core.closure import closure_convert
 from ..._core.errors import InputError
-from ..._core.flow import fold, when
-from ..._core.jaxprs import walk
 from ..._core.trees import cast, horner, stop_gradient, with_tangent_of
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.choice import LinearAlgebra
@@ -25,6 +22,8 @@ from ..._terms.equation import Equation
 from ..._terms.flat import Flat
 from ..._terms.linearise import build_system
 from ..._terms.system import System
+from ..._tracing.closure import closure_convert
+from ..._tracing.flow import fold, when
 from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..root_finder import tight_tolerance
 
@@ -197,8 +196,8 @@ class StiffMethod(Method):
 
         So it is checked where a component has changed sign, if the field has a root, a power or a logarithm.
         """
-        jaxpr = self.equation.jaxpr
-        if not (self.is_adaptive and jaxpr and any(x.primitive.name in _PARTIAL for x in walk(jaxpr.eqns))):
+        field = self.equation.traced
+        if not (self.is_adaptive and field and _PARTIAL.intersection(field.operations)):
             return trial
         start, end = self.flat.ravel(y0), self.flat.ravel(trial.y1)
         crosses = jnp.any((start < 0) != (end < 0))

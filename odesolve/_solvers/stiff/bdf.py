@@ -9,12 +9,12 @@ from jax import Array
 from numpy.polynomial import Polynomial
 
 from ..._core.errors import InputError
-from ..._core.flow import branch, when
 from ..._core.trees import cast, horner, read_row, select, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.choice import LinearAlgebra
 from ..._linalg.newton import Tally, newton
 from ..._terms.equation import Equation
+from ..._tracing.flow import branch, when
 from ..method import Accuracy, Hint, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix

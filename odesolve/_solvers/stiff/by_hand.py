@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._core.flow import frozen
-from ..._core.jit import cached_jit
 from ..._core.results import first_code, result_of
 from ..._core.trees import is_traced
 from ..._core.types import PyTree, Scalar
+from ..._tracing.flow import frozen
+from ..._tracing.jit import cached_jit
 from ..by_hand import bind_by_hand
 from ..method import Accuracy
 

@@ -11,7 +11,6 @@ import optimistix as optx
 from jax import Array
 
 from ..._core.errors import InputError
-from ..._core.flow import fold, when
 from ..._core.results import RESULTS, SUCCESS, code_of, first_code
 from ..._core.trees import cast, read_row, scale, select, stop_gradient, with_tangent_of, write_row
 from ..._core.types import Packed, PyTree, Scalar
@@ -21,6 +20,7 @@ from ..._terms.base import MultiTerm
 from ..._terms.equation import Equation
 from ..._terms.flat import Flat
 from ..._terms.linearise import flat_field
+from ..._tracing.flow import fold, when
 from ..adapter import PublicDense
 from ..method import Accuracy, Interval, Trial, Work
 from ..root_finder import FromController, VeryChord, with_tolerances

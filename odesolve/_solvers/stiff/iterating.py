@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.flow import when
 from ..._core.results import SUCCESS
 from ..._core.times import eps
 from ..._core.trees import cast
@@ -21,6 +20,7 @@ from ..._linalg.newton import Equations, Policy
 from ..._linalg.pencil import Effort
 from ..._linalg.refine import Refinement, refined
 from ..._terms.system import System
+from ..._tracing.flow import when
 from ..method import Interval, Trial
 from .base import Cache, StiffMethod
 

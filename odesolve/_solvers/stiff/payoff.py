@@ -7,7 +7,6 @@ import numpy as np
 
 from ..._core.trees import cast, select
 from ..._core.types import Packed, Scalar
-from ..._terms.cost import cost_of
 from ..explicit import ExplicitMethod
 from ..method import Accuracy, Interval
 from .base import StiffMethod
@@ -71,7 +70,7 @@ def payoff_at(ratio: float, accuracy: Accuracy) -> Always:
 
 def payoff_of(nonstiff: ExplicitMethod, stiff: StiffMethod) -> Always:
     size, stages = stiff.flat.size, nonstiff.tableau.num_stages - 1
-    if size <= LARGEST_SMALL or stiff.equation.jaxpr is None:
+    if size <= LARGEST_SMALL or stiff.equation.traced is None:
         return Always()
-    field = cost_of(stiff.equation.jaxpr)
+    field = stiff.equation.traced.cost
     return payoff_at(stiff.step_cost(field) / (stages * (field + 0.5 * size)), stiff.accuracy)

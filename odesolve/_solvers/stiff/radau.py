@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._core.flow import when
 from ..._core.trees import cast, horner, stop_gradient
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.choice import LinearAlgebra
@@ -19,6 +18,7 @@ from ..._linalg.pencil import EXACT, Effort
 from ..._linalg.refine import Refinement, refined
 from ..._terms.equation import Equation
 from ..._terms.system import System
+from ..._tracing.flow import when
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix, node_times

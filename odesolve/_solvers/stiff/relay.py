@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core.avals import zeros_of
-from ..._core.closure import closure_convert
-from ..._core.flow import branch, when
 from ..._core.trees import cast
 from ..._core.types import Packed, PyTree
 from ..._terms.equation import Equation
+from ..._tracing.closure import closure_convert
+from ..._tracing.flow import branch, when
 from ..method import Accuracy, Interval, Trial, Work
 from .base import Cache, mix
 from .bdf import BDFMethod, History

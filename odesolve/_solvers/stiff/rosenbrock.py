@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._core.flow import fold, when
 from ..._core.trees import cast, stop_gradient, write_row
 from ..._core.types import Packed, PyTree, Scalar
 from ..._linalg.choice import LinearAlgebra
@@ -17,6 +16,7 @@ from ..._linalg.newton import Tally
 from ..._linalg.pencil import Effort
 from ..._terms.equation import Equation
 from ..._terms.system import System
+from ..._tracing.flow import fold, when
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, StiffMethod, mix, node_times

@@ -11,15 +11,15 @@ from jax import Array
 
 from ..._core.avals import zeros_of
 from ..._core.checks import require_instance
-from ..._core.closure import closure_convert
 from ..._core.errors import InputError
-from ..._core.flow import when, zeros_unless
 from ..._core.results import RESULTS, SUCCESS, first_failure
 from ..._core.trees import all_finite, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
 from ..._paths.path import increment
 from ..._terms.equation import Equation
+from ..._tracing.closure import closure_convert
+from ..._tracing.flow import when, zeros_unless
 from ..base import AbstractSolver
 from ..explicit import ExplicitMethod
 from ..explicit_methods import Tsit5

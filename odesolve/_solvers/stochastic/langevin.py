@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._core.flow import branch
 from ..._core.results import RESULTS
 from ..._core.trees import any_of, as_inexact, cast, horner
 from ..._core.types import PyTree, Scalar
@@ -28,6 +27,7 @@ from ..._terms.langevin import (
     per_leaf,
     position_and_velocity,
 )
+from ..._tracing.flow import branch
 from ..base import AbstractAdaptiveSolver, AbstractStratonovichSolver
 from ..simple import Stepped, stepped
 from .parts import AbstractSplitSolver

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from ..._core.closure import closure_convert
 from ..._core.errors import InputError
 from ..._core.trees import is_numeric
 from ..._core.types import PyTree, Scalar
 from ..._paths.levy import LEVY_AREAS, AbstractBrownianIncrement
 from ..._terms.base import AbstractTerm, MultiTerm, brownian_paths
 from ..._terms.directed import undirect
+from ..._tracing.closure import closure_convert
 from ..simple import AbstractSimpleSolver
 
 DRIFT_AND_DIFFUSION = MultiTerm[tuple[AbstractTerm, AbstractTerm]]

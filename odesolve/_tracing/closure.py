@@ -10,10 +10,10 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
-from .avals import avals_of, in_shard_map, varying_axes
+from .._core.avals import avals_of, in_shard_map, varying_axes
+from .._core.trees import pick, put
+from .._core.types import Leaves, PyTree
 from .jaxprs import Environment, Rule, apply_equation, inlining, interpret, walk
-from .trees import pick, put
-from .types import Leaves, PyTree
 
 Wanted = Callable[[JaxprEqn], Sequence[Any]]
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from ..._core.jaxprs import apply_equation, opened
-from ..._core.trees import cast
-from ..._core.types import Leaves
+from .._core.trees import cast
+from .._core.types import Leaves
+from .._tracing.jaxprs import apply_equation, opened
 
 _JAX = jax.__path__[0]
 

@@ -12,12 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from .._core.types import Leaves, PyTree
 from .closure import Converted, closure_convert
-from .jaxprs import READS, apply_equation, inlining, interpret
-from .types import Leaves, PyTree
-
-_MOVING = READS | {"broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose"}
-_PRODUCTS = frozenset({"conv_general_dilated", "dot_general"})
+from .jaxprs import apply_equation, inlining, interpret
+from .primitives import PRODUCTS, SELECTING
 
 
 class _Widened(NamedTuple):
@@ -36,9 +34,9 @@ def _narrowed(x: Any) -> Any:
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     """An operand is narrowed only for an operation that would otherwise give another result."""
     name, wide = equation.primitive.name, [x.value if isinstance(x, _Widened) else x for x in operands]
-    if name in _MOVING and isinstance(operands[0], _Widened):
+    if name in SELECTING and isinstance(operands[0], _Widened):
         return [operands[0]._replace(value=apply_equation(equation, wide)[0])]
-    widens = name in (*_PRODUCTS, "convert_element_type") and not _is_narrow(equation.outvars[0].aval)
+    widens = name in (*PRODUCTS, "convert_element_type") and not _is_narrow(equation.outvars[0].aval)
     is_exact = widens and not any(_is_narrow(jax.typeof(x)) for x in wide)
     return apply_equation(equation, wide if is_exact else list(map(_narrowed, operands)))
 

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from .._tracing.primitives import MOVING, SUMS
 from .continuity import Continuity
 from .flatten import is_gate, jumps
-from .intervals import MOVING, can_be_bounded
+from .intervals import can_be_bounded
 from .stairs import Division, is_real, stairs_of
 
 # The most elements of switches that are located ahead of the steps, and that are watched in each step.
 MOST_TIMED, MOST_WATCHED = 4096, 128
-_LINEAR = MOVING | {"add", "add_any", "convert_element_type", "cumsum", "neg", "reduce_sum", "select_n", "sub"}
+_LINEAR = MOVING | SUMS | {"convert_element_type", "copy", "neg", "pvary", "select_n", "sub"}
 
 
 class Motion(enum.IntEnum):

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .._core.closure import Converted, closure_convert
-from .._core.jaxprs import CONTINUOUS, apply_equation, inlining, walk
-from .._core.jit import split_arrays
 from .._core.trees import is_traced, stop_gradient
 from .._core.types import Leaves, PyTree
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import CONTINUOUS, apply_equation, inlining, walk
+from .._tracing.jit import split_arrays
 
 _ROOTS = frozenset({"cbrt", "pow", "sqrt"})
 _FLOORS = frozenset({"clamp", "cond", "max", "min", "select_n"})

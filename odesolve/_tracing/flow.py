@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .avals import in_shard_map, vary, varying_axes, zeros_of
+from .._core.avals import in_shard_map, vary, varying_axes, zeros_of
+from .._core.trees import is_traced, stop_gradient
+from .._core.types import PyTree, Scalar
 from .closure import closure_convert, with_invariants_hoisted
-from .trees import is_traced, stop_gradient
-from .types import PyTree, Scalar
 
 Carry = TypeVar("Carry")
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from ..._loop.kernel import ELEMENTWISE
+from .._tracing.primitives import ELEMENTWISE
 from .flatten import is_gate
 from .stairs import is_real
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from ..._core.closure import Converted, closure_convert
-from ..._core.jaxprs import CONTINUOUS, apply_equation, callee, interpret, opened, scan_counts
-from ..._core.trees import is_traced
-from ..._core.types import Leaves
+from .._core.trees import is_traced
+from .._core.types import Leaves
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import CONTINUOUS, apply_equation, callee, interpret, opened, scan_counts
+from .._tracing.primitives import PLAIN_CALLS
 from .stairs import is_real, library_function, stairs_of
 
 LONGEST_UNROLLED = 256
-_CALLS = frozenset({"closed_call", "jit", "remat2"})
 # JAX's other functions, such as `interp` and the activations, use their comparisons to piece together a continuous one.
 _JUMPING = frozenset(
     """
@@ -33,7 +33,7 @@ def _is_transparent(equation: JaxprEqn) -> bool:
     function, name = library_function(equation), equation.primitive.name
     if function == "_interp":  # It jumps to the values that it is given for beyond its ends.
         return not {"left", "right"}.isdisjoint(opened(callee(equation))[0].debug_info.arg_names or ())
-    return function in _JUMPING if function else name in _CALLS or name in ("cond", "scan", "while")
+    return function in _JUMPING if function else name in PLAIN_CALLS or name in ("cond", "scan", "while")
 
 
 def jumps(equation: JaxprEqn) -> bool:
@@ -84,7 +84,7 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     if library_function(equation) == "copysign":
         return _call(jax.make_jaxpr(_copysign)(*operands), operands)
     if library_function(equation) == "_where" or (jumps(equation) and not stairs_of(equation)):
-        if name in _CALLS:
+        if name in PLAIN_CALLS:
             return _call(callee(equation), operands)
         if name == "cond" and not equation.effects:
             return _every_branch(equation.params["branches"], operands[0], operands[1:])

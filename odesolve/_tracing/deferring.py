@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .avals import vary, varying_axes
+from .._core.avals import vary, varying_axes
+from .._core.raising import Describe, raise_p
+from .._core.types import Leaves
 from .jaxprs import apply_equation, inlining, interpret
-from .raising import Describe, raise_p
-from .types import Leaves
 
 
 def _raises(equation: JaxprEqn) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .._core.closure import Converted, closure_convert
-from .._core.jaxprs import apply_equation, inlining, walk
 from .._core.types import Leaves, PyTree
 from .._linalg.products import taken
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import apply_equation, inlining, walk
 from .matrices import KEEPING_ZEROS, is_sparse
 
 # Whole orders that add up to no more than this are taken as repeated factors.

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from ..._core.jaxprs import CALLS, apply_equation, callee, interpret, opened
-from ..._core.types import Leaves
+from .._core.types import Leaves
+from .._tracing.jaxprs import apply_equation, callee, interpret, opened
+from .._tracing.primitives import CALLS, RISING
 from .stairs import library_function
 
 
@@ -22,20 +23,6 @@ class Bounds(NamedTuple):
 
 
 Apply = Callable[..., Array]  # The operation itself.
-
-MOVING = frozenset(
-    """
-    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad pvary reshape rev scatter
-    scatter-add slice split squeeze stack tile transpose unstack
-    """.split()  # noqa: SIM905
-)
-"""These only move or add up the entries of their real operands."""
-_RISING = MOVING | frozenset(
-    """
-    add add_any and asinh atan cbrt clamp convert_element_type cumsum erf exp exp2 expm1 logistic max min or reduce_and
-    reduce_max reduce_min reduce_or reduce_sum sinh stop_gradient tanh
-    """.split()  # noqa: SIM905
-)
 
 
 def _hull(*values: Array) -> Bounds:
@@ -154,7 +141,7 @@ def can_be_bounded(equation: JaxprEqn, moving: Sequence[bool]) -> bool:
     if library_function(equation) == "_interp":  # A periodic one sorts its knots, and has no rule.
         return not any(moving[1:]) and " sort[" not in str(equation.params["jaxpr"])
     if name not in CALLS:
-        return name in _RISING or name in _RULES
+        return name in RISING or name in _RULES
     jaxpr, _ = opened(callee(equation))
     known = {x for x, flag in zip(jaxpr.invars, moving, strict=True) if flag}
     for inner in jaxpr.eqns:

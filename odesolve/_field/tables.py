@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._core.closure import Converted, hoisted
-from .._core.flow import repeat
-from .._core.jaxprs import READS, apply_equation, inlining, interpret, opened
 from .._core.times import beside
 from .._core.trees import cast, is_traced
 from .._core.types import Leaves, Scalar
+from .._tracing.closure import Converted, hoisted
+from .._tracing.flow import repeat
+from .._tracing.jaxprs import apply_equation, inlining, interpret, opened
+from .._tracing.primitives import READS
 
 _DENSE_OUTPUT = "dense_output"  # The name of the jitted function that evaluates one.
 

@@ -6,13 +6,9 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from .types import Leaves
+from .._core.types import Leaves
 
 Rule = Callable[[JaxprEqn, Leaves], Sequence[Any]]
-# The primitives that call one jaxpr once.
-CALLS = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
-# Those that read a part of their first operand, at a place that the others give.
-READS = frozenset({"dynamic_slice", "gather"})
 # The named scope of our own code whose comparisons only piece together a continuous function.
 CONTINUOUS = "odesolve_continuous"
 

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from .avals import mesh_of
+from .._core.avals import mesh_of
+from .._core.materialise import materialise
+from .._core.trees import is_array, is_traced
+from .._core.types import Leaves, PyTree
 from .fingerprint import fingerprint
-from .materialise import materialise
-from .trees import is_array, is_traced
-from .types import Leaves, PyTree
 
 _CACHE_SIZE = 512
 with jax.core.eval_context():

@@ -1,0 +1,1 @@
+"""Tracing functions, interpreting their jaxprs, and telling whether two functions are the same."""
