@@ -16,6 +16,7 @@ from .._control.clip import ClipStepSizeController
 from .._control.fixed import StepTo
 from .._core.avals import avals_of, zeros_of
 from .._core.checks import optional_count, require_instance
+from .._core.derivatives import is_differentiated
 from .._core.errors import InputError
 from .._core.norms import largest, rms_norm
 from .._core.overrides import replace_fields
@@ -93,7 +94,8 @@ class BacksolveAdjoint(AbstractBuiltInAdjoint):
         if is_sde := bool(brownian_paths(problem.terms)):
             _check_noise(problem, solver)
         equation, y0 = closed_equation("BacksolveAdjoint", problem)
-        outcome, sub = frozen(lambda: integrate(problem, None)), problem.saveat.subs
+        forward = problem._replace(is_retraced=is_differentiated((problem.y0, problem.t0, equation)))
+        outcome, sub = frozen(lambda: integrate(forward, None)), problem.saveat.subs
         if sub is None:
             return outcome
         parts = [problem.t0[None]] * sub.t0 + [sub.ts] * (sub.ts is not None) + [problem.t1[None]] * sub.t1
@@ -107,16 +109,16 @@ class BacksolveAdjoint(AbstractBuiltInAdjoint):
         saved = _Saved(equation, y0, problem.t0, ts, jumps, arrays, outcome.code == SUCCESS)
         ys, solver_state = _with_adjoint(backwards, (outcome.ys, outcome.resume.solver_state), saved)
         resume = outcome.resume._replace(solver_state=solver_state)
-        return outcome._replace(ts=with_tangent_of(ts, outcome.ts), ys=_with_caveat(ys, problem, y0), resume=resume)
+        ys = _refusing_switches(ys, problem, y0)
+        return outcome._replace(ts=with_tangent_of(ts, outcome.ts), ys=ys, resume=resume)
 
 
-def _with_caveat(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
+def _refusing_switches(ys: PyTree, problem: Problem, y0: PyTree) -> PyTree:
     """The adjoint equation has no term for a switch that moves."""
-    equation = Equation(problem.terms, problem.args, 1, problem.t0, y0)
-    if not problem.locates_switches or (found := survey(equation, problem.solver.func)) is None:
+    if not (problem.locates_switches and isinstance(problem.controller, AbstractAdaptiveStepSizeController)):
         return ys
-    sites = [*found.sites.located, *found.sites.others]
-    return found.with_caveat(ys, sites, "by `BacksolveAdjoint`", "Use the default adjoint")
+    found = survey(Equation(problem.terms, problem.args, 1, problem.t0, y0), problem.solver.func)
+    return ys if found is None else found.refusing_derivative(ys, "by `BacksolveAdjoint`", "Use the default adjoint")
 
 
 def _check(problem: Problem, solver: AbstractSolver, controller: AbstractStepSizeController) -> None:

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +12,40 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._control.controller import Controller, Error
+from .._control.norm import Measured, Taken
 from .._core.avals import avals_of, on_set_mesh
 from .._core.random import scattered
-from .._core.trees import cast, is_traced, marker, scale, stop_gradient, with_tangent_of
+from .._core.results import RESULTS, code_of
+from .._core.trees import cast, marker, scale, stop_gradient, with_tangent_of, zeros_like
 from .._core.types import Packed, PyTree, Scalar
-from .._driver.problem import Problem
-from .._driver.sensitivity import Judged, Replay, Replayed, Sensitivity, Standing
-from .._events.switches.switches import Limit as Room
-from .._field.tables import find_reads
+from .._driver.problem import Problem, Sensitivity
+from .._driver.replay import Replayed
+from .._events.source import Room
 from .._loop.build import Heeding
 from .._loop.heeding import Heeder, heed
 from .._loop.program import Inputs, Recalled
-from .._solvers.method import Accuracy, Method, Point, Trial
+from .._solvers.method import Accuracy, Method, Point
 from .._solvers.tableau import ButcherTableau
 from .._terms.base import is_term
 from .._tracing.closure import closure_convert
 from .sparing import SparingControl
 from .stand_in import Functions, StandIn
 from .tables import uncontrolled
-from .tangent_error import Control
+from .tangent_error import Control, Judged, Standing
 from .tangent_norm import Limits, unit_of
 
 # Without `max_steps`, the derivative may shorten so many attempts.
 _UNBOUNDED_BUDGET = 2**17
-_MOST_SPARE_STEPS = 2**15  # The tape has to have room for them.
+# With it, that is half of all attempts, and so many for each knot of a differentiated table. Then control is loosened.
+_BUDGET_FOR_A_KNOT = 32
+# The derivative may take `max_steps` further steps, up to so many. The tape has to have room for them.
+_MOST_SPARE_STEPS = 2**15
 
 
-def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy, room: Room) -> Sensitivity:
+def controlled(problem: Problem, method: Method, controller: Controller, accuracy: Accuracy, room: Room) -> Any:
     equation = method.dynamics.equation
     if not (controller.is_adaptive and equation.layout.size):
-        return Sensitivity()
+        return None
     if method.dynamics.is_constrained:
         method = problem.solver._bind(equation.with_mass_nudged(), accuracy)
     return _Marking(method, controller, problem.solver.func, room)
@@ -56,22 +60,24 @@ class _Marking(Sensitivity):
         self.spare_steps = 0 if room.has_rows else min(room.max_steps or 0, _MOST_SPARE_STEPS)
         t, y = on_set_mesh(avals_of((equation.t0, equation.y0)))
         self._rate = Partial(*closure_convert(functools.partial(_rate, method, func), t, y))
-        constants = self._rate.args[0]
-        reads = [x for x in find_reads(self._rate.func.jaxpr, len(constants)) if x.moves and not x.by_state]  # type: ignore[attr-defined]
-        tables = [constants[x.table] for x in reads if x.table is not None]
-        self.has_knots = any(is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) for x in tables)
         self._of_y0 = marker(equation.y0, equation.t0.dtype) if method.dynamics.is_constrained else None
 
-    def init(self) -> Standing:
+    def init(self, y0: Packed) -> Standing:
         return Standing(np.int32(0), np.False_)
 
-    def next_knot(self, point: Point, t_end: Array) -> Array | None:
-        return heed(Control.next_knot, jnp.full_like(t_end, np.inf), point, t_end) if self.has_knots else None
-
-    def widen(self, error: Error, point: Point, recalled: Recalled, trial: Trial, attempts: Scalar) -> Judged:
+    def measure(self, state: Standing, taken: Taken, error: Error) -> Measured:
+        trial, recalled = taken.trial, taken.recalled
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
-        plain = super().widen(error, point, recalled, trial, attempts)
-        return heed(Control.widen, plain, point, recalled, filtered, attempts)
+        plain = Judged(error, self.init([]), False, recalled.past and zeros_like(trial.stages.coefficients))
+        judged = heed(Control.widen, plain, taken.before, recalled, filtered, taken.attempts)
+        is_held_down = judged.standing.held_down > state.held_down
+        is_spare = bool(self.spare_steps) and is_held_down & (state.held_down < self.spare_steps)
+        trial = trial._replace(cache=self.method.told(trial.cache, judged.is_stiff))
+        return Measured(judged.error, judged.standing, None, is_spare, taken._replace(trial=trial, tangent=judged.row))
+
+    def blame(self, state: Standing, code: Scalar, attempts: Scalar) -> tuple[Scalar, Scalar]:
+        ran_out = (code == code_of(RESULTS.max_steps_reached)) & (state.held_down >= cast(attempts // 2, np.int32))
+        return ran_out & (state.held_down > 0), state.is_singular
 
     def _first(self, point: Point) -> Point:
         """A DAE's first state depends on the parameters, so only a marker tells whether `y0` is differentiated."""
@@ -82,7 +88,7 @@ class _Marking(Sensitivity):
             y = self.method.dynamics.consistent(t, y)[0]
         return Point(t, list(y), self.method.restart(t, y, point.memory), point.integrals)
 
-    def heeding(self, replay: Replay) -> Heeding:
+    def heeding(self, replay: Callable[[Method, Point, Recalled], Replayed]) -> Heeding:
         def functions(point: Point, recalled: Recalled) -> Functions:
             step = replay(self.method, point, recalled._replace(choice=recalled.choice.attempt))
             return Functions(Replayed(self._first(point), [], [], None), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
@@ -91,8 +97,7 @@ class _Marking(Sensitivity):
         t0, t1 = controller.times[:2]
         dtmin, forces_dtmin = cast(controller.dtmin, t0.dtype), jnp.asarray(controller.forces_dtmin)
         budget = _UNBOUNDED_BUDGET if self.max_steps is None else (self.max_steps + self.spare_steps) // 2
-        is_ode, has_relay = method.dynamics.equation.has_field, bool(method.spare_steps)
-        traits = _Traits(self.max_steps, budget, method.is_stiff, has_relay, is_ode, method.explicit)
+        traits = _Traits(budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
         limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
         return Heeding(functions, limits, functools.partial(_plan, traits))
 
@@ -111,19 +116,14 @@ def _rate(method: Method, func: Callable[..., PyTree], t: Array, y: Packed) -> P
 class _Traits(NamedTuple):
     """What a `Control` needs to know of the solve. It holds no tracers."""
 
-    max_steps: int | None
     budget: int
     is_stiff: bool
-    has_relay: bool  # Whether a one-step method takes over from a multistep one that needs many steps.
     is_ode: bool
     explicit: ButcherTableau | None
 
 
 def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Heeder | None:
-    # A multistep method starts again from order 1 at each knot.
-    is_multistep = traits.is_stiff and not traits.has_relay and any(jax.tree.leaves(active.state.memory))
-    knots = (traits.max_steps or np.inf) / (32 if is_multistep else 2)
-    stand_in = StandIn(functions, given, active, knots, traits.is_ode)
+    stand_in = StandIn(functions, given, active, traits.is_ode)
     if stand_in.is_zero or not functions.step.out_avals.error:
         return None
     if talks or not stand_in.can_be_pushed():
@@ -135,4 +135,5 @@ def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, 
     stand_in.tables.warn_if_long()
     needs_every_step = traits.is_stiff or functions.step.out_avals.coefficients is not None
     kind = SparingControl if stand_in.moves_a_network and not needs_every_step else Control
-    return kind(stand_in, traits.budget, traits.explicit)
+    knots = sum(read.rows for read in stand_in.tables.groups if not read.by_state)
+    return kind(stand_in, traits.budget + _BUDGET_FOR_A_KNOT * knots, traits.explicit)

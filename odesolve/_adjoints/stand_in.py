@@ -12,9 +12,8 @@ from .._core.avals import zeros_of
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, pick, put, scale, zeros_like
-from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.sensitivity import Replayed
-from .._field.tables import rows_read
+from .._core.types import Leaves, Packed, PyTree
+from .._driver.replay import Replayed
 from .._loop.program import Inputs, Recalled
 from .._loop.survey import has_dense_product
 from .._solvers.method import Point
@@ -22,7 +21,7 @@ from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import walk
 from .._tracing.primitives import UNSAFE_TO_PROBE
 from .direction import Probes, magnitude, makes_kernels
-from .tables import Tables
+from .tables import Tables, change_of
 
 # Each probe holds a copy of the state and of the parameters that it weighs, so neither may have more entries.
 _MOST_PROBED = 2**16
@@ -37,19 +36,16 @@ class Functions(NamedTuple):
 
 
 class StandIn:
-    """A tangent in a fixed random direction, which estimates the derivative's error.
+    """A tangent in a fixed random direction, which estimates the derivative's error."""
 
-    `knots` is the most table knots to step to.
-    """
-
-    def __init__(self, functions: Functions, given: Inputs, active: Inputs, knots: float, is_ode: bool) -> None:
+    def __init__(self, functions: Functions, given: Inputs, active: Inputs, is_ode: bool) -> None:
         self.functions, self.is_ode = functions, is_ode
         used = zip(functions.first.reads_constants(), functions.step.reads_constants(), given.params, strict=True)
         self.moved = [flag and (by_first or by_step) for by_first, by_step, flag in used]
         self.moves_y0, self.active = given.state.y, active.state._replace(t=False)
         equations = walk([*functions.step.jaxpr.eqns, *functions.rate.jaxpr.eqns])  # An implicit step hides its field.
         self.is_reverse_only = any(x.primitive.name == "custom_vjp_call" for x in equations)
-        self.tables = Tables(functions.rate.jaxpr, self.moved, knots)
+        self.tables = Tables(functions.rate.jaxpr, self.moved)
 
     @property
     def is_zero(self) -> bool:
@@ -85,12 +81,7 @@ class StandIn:
     def _arguments(self, point: Point) -> tuple[Point, PyTree]:
         return point, zeros_of(self.functions.rate.in_avals[1])
 
-    def rows_at(self, params: Leaves, point: Point, t: Array) -> Array:
-        """The rows that the field reads of the tables that depend on time alone."""
-        operands = [*params, *jax.tree.leaves(self._arguments(point._replace(t=t)))]
-        return rows_read(self.functions.rate.jaxpr, operands, self.tables.reads, self.tables.followed)
-
-    def direction(self, inputs: Inputs, times: Times, unit: Array, follows_knots: Scalar) -> tuple[Leaves, Array]:
+    def direction(self, inputs: Inputs, times: Times, unit: Array) -> tuple[Leaves, Array]:
         """Of the constants that move, and the smallest share of any, up to 1. The times of a table's rows stay."""
         params, probes = inputs.params, self._probes(inputs, times, unit)
         sizes = {i: magnitude(x) * int(i not in self.tables.axes) for i, x in enumerate(params) if self.moved[i]}
@@ -107,7 +98,7 @@ class StandIn:
         for read, group in self.tables.groups.items():
             places = sorted(group)
             tables, changes = ([x[i] for i in places] for x in (params, found))
-            weigh(places, self.tables.changes(read, tables, changes, follows_knots))
+            weigh(places, change_of(read, tables, changes))
         weights = [_weight(x) for i, x in sizes.items() if x.size and i not in self.tables.places]
         return list(found.values()), functools.reduce(jnp.minimum, [cast(x, unit.dtype) for x in weights], unit**0)
 
@@ -159,7 +150,7 @@ class StandIn:
 
         past = recalled.past
         primals = pick(params, self.moved), pick(point, self.active), past and past.coefficients
-        arguments = of_active, primals, (direction, tangent, past and past.shadow)
+        arguments = of_active, primals, (direction, tangent, past and past.tangent)
         return _transposed_jvp(*arguments) if self.is_reverse_only else jax.jvp(*arguments)[1]
 
 

@@ -16,8 +16,7 @@ from .._core.norms import largest, rms_norm
 from .._core.times import Times, eps
 from .._core.trees import cast, put, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
-from .._driver.sensitivity import Judged, Replayed, Standing
-from .._field.tables import first_knot
+from .._driver.replay import Replayed
 from .._loop.heeding import Heeder
 from .._loop.program import Inputs, Recalled
 from .._solvers.method import Interval, Point
@@ -31,10 +30,23 @@ from .tangent_norm import Limits, Sizes, Yardstick, tiny, unit_of
 _TRIES = 4
 
 
+class Standing(NamedTuple):
+    """What the derivative has cost the solve so far."""
+
+    held_down: Scalar  # Attempts that were shorter than the solution needed.
+    is_singular: Scalar  # Whether it had a large error that no shorter step could mend.
+
+
+class Judged(NamedTuple):
+    error: Error  # The larger of the solution's and the derivative's.
+    standing: Standing
+    is_stiff: Scalar  # Whether the derivative's stability limits the step.
+    row: Array | None  # The tangent's row for the past of a delay equation.
+
+
 class Settings(NamedTuple):
     params: Leaves
     direction: Leaves
-    follows_knots: Scalar
     limits: Limits
     yardstick: Yardstick
     most: Array  # The size at which the tangent is scaled down.
@@ -77,9 +89,7 @@ class Control(Heeder):
     def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
         stand_in, point, zero = self.stand_in, inputs.state, jnp.zeros_like(inputs.state.t)
         times, unit = Times(operands.t0, operands.t1, None, False), cast(unit_of(point.y), zero.dtype)
-        rows_at = functools.partial(stand_in.rows_at, inputs.params, point)
-        follows_knots = stand_in.tables.can_follow_knots(rows_at, times)
-        direction, weight = stand_in.direction(inputs, times, unit, follows_knots)
+        direction, weight = stand_in.direction(inputs, times, unit)
         tangent = stand_in.first(inputs, direction, operands.scales(point.y))
         sizes = Sizes(list(map(abs, self._components(tangent))), zero)
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
@@ -88,14 +98,7 @@ class Control(Heeder):
             operands, sizes.peaks, unit, weight, self.leeway, self.heeds_shares and stand_in.is_mixed
         )
         most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
-        return Settings(inputs.params, direction, follows_knots, operands, yardstick, most), log
-
-    def next_knot(self, settings: Settings, log: Log, none: Array, point: Point, t_end: Array) -> tuple[Array, Log]:
-        if not any(self.stand_in.tables.followed):
-            return none, log
-        rows_at = functools.partial(self.stand_in.rows_at, settings.params, point)
-        knot = first_knot(rows_at, point.t, jnp.minimum(t_end, settings.limits.t1), settings.follows_knots)
-        return knot, log._replace(held_down=log.held_down + cast(knot < t_end, np.int32))
+        return Settings(inputs.params, direction, operands, yardstick, most), log
 
     def widen(
         self, settings: Settings, log: Log, plain: Judged, point: Point, recalled: Recalled, filtered: Partial,
@@ -112,7 +115,7 @@ class Control(Heeder):
         check = Check(push, step, own, attempts, limits.forces_dtmin & (step.t1 <= step.t0 + limits.dtmin))
         norm, log = self._checked(settings, check, log._replace(is_stiff=jnp.zeros_like(log.is_stiff)))
         log = log._replace(held_down=log.held_down + cast(norm > own, np.int32))
-        error = Error(jnp.maximum(own, norm), (norm > own) | plain.error.is_foreign)
+        error = plain.error.raised_to(norm)
         standing = Standing(log.held_down, log.excused > 2 * settings.yardstick.usable * log.sizes.reach)
         return Judged(error, standing, log.is_stiff, log.row), log
 

@@ -13,7 +13,7 @@ from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_flag, require_instance
 from .._core.errors import InputError
-from .._core.raising import raise_if, warn_if
+from .._core.raising import raise_if
 from .._core.results import code_of, is_okay, result_of
 from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
@@ -23,7 +23,6 @@ from .._driver.problem import Problem, Resume
 from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
 from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, OnState
-from .._events.switches.switches import TOO_MANY
 from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
 from .._tracing.jit import cached_jit, is_staged
@@ -86,8 +85,8 @@ def diffeqsolve(
         made_jump: See `solver_state`.
         discrete_terminating_event: Deprecated, for `event`.
         impulses: Changes of the state at known times.
-        locate_switches: Whether adaptive steps end where the field jumps, as at a `jnp.where`. No pulse is then missed,
-            and derivatives include the moving switch.
+        locate_switches: Whether adaptive steps end where the field jumps, as at a `jnp.where`, and at a spike in a
+            table. No pulse is then missed, and derivatives include the moving switch.
         nonnegative: `True`, or a boolean mask like `y0`, for components that are never to be seen below zero.
         estimate_error: Whether to solve again with shorter steps, for `ys_error`: an estimate of `ys` minus the true
             solution. Tolerances bound only each step's error.
@@ -131,19 +130,17 @@ def diffeqsolve(
         check_estimate(problem)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
     checks = bool(throw) and is_staged()
-    solution, failed, gave_up = _diffeqsolve(
+    solution, failed = _diffeqsolve(
         problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
         adjoint is not _DEFAULT_ADJOINT and bool(throw),
         checks,
         estimate_error,
     )
-    return solution if checks else _checked(solution, failed, gave_up, throw)
+    return solution if checks else _checked(solution, failed, throw)
 
 
-def _checked(solution: Solution, failed: Any, gave_up: Any, throw: bool) -> Solution:
-    if gave_up is not None and (throw or not is_traced(gave_up)):
-        failed = failed | (gave_up & ~warn_if(gave_up, TOO_MANY))  # The compiler would drop a warning that is not used.
+def _checked(solution: Solution, failed: Any, throw: bool) -> Solution:
     if not throw or not (is_traced(failed) or np.asarray(failed)):
         return solution
     flags, structure = jax.tree.flatten(solution.stats.get(NEGATIVE))
@@ -165,7 +162,7 @@ def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None)
 @with_its_loops
 def _diffeqsolve(
     problem: Problem, adjoint: AbstractAdjoint | None, throw: bool, checks: bool, estimates_error: bool
-) -> tuple[Solution, Any, Any]:
+) -> tuple[Solution, Any]:
     """Within another `jit` it `checks` the result itself, so that the check is part of its kernel."""
     problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE, is_checked=checks)
     solve = functools.partial(solve_with, adjoint or _DEFAULT_ADJOINT, integrate)
@@ -202,5 +199,5 @@ def _diffeqsolve(
         integrals=outcome.integrals,
         ys_error=errors,
     )
-    failure = ~is_okay(result), outcome.gave_up
-    return (_checked(solution, *failure, True), None, None) if checks else (solution, *failure)
+    failed = ~is_okay(result)
+    return (_checked(solution, failed, True), None) if checks else (solution, failed)

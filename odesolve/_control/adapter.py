@@ -106,7 +106,7 @@ class Grid(ControllerAdapter):
     def place(self, state: PyTree) -> Scalar:
         return state[0][0][0]
 
-    def end_source(self, t: Array, place: Scalar | None) -> Array:
+    def moving_end(self, t: Array, place: Scalar | None) -> Array:
         if isinstance(self.public, StepTo):
             return cast(read_row(self.public.ts, place), t.dtype)
         return self.times.t0 + cast(place, t.dtype) * self.times.dt0  # type: ignore[operator]

@@ -16,7 +16,7 @@ from .._core.overrides import replace_fields
 from .._core.power import single_power
 from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
 from .._core.times import Times, beside, eps
-from .._core.trees import all_finite, cast, select, stop_gradient
+from .._core.trees import all_finite, cast, either, select, stop_gradient
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Accuracy, Hint, Interval, Trial
 from .._terms.equation import Equation
@@ -30,7 +30,11 @@ Rate = Callable[[Scalar, Packed], Packed]
 
 class Error(NamedTuple):
     size: Scalar  # 1 is the tolerance.
-    is_foreign: Scalar = False  # Whether the derivative or a negative state has raised it above the method's own.
+    is_foreign: Scalar = False  # Whether another norm has raised it above the method's own.
+
+    def raised_to(self, size: Scalar) -> "Error":
+        size = cast(size, self.size.dtype)
+        return Error(jnp.maximum(self.size, size), either(size > self.size, self.is_foreign))
 
 
 class Verdict(NamedTuple):
@@ -121,10 +125,10 @@ class Controller(abc.ABC):
         return Verdict(accepted, t_next, t_end, jumped, (own, stacks), code, length)
 
     def place(self, state: PyTree) -> Scalar | None:
-        """What `end_source` needs to know of the coming step."""
+        """What `moving_end` needs to know of the coming step."""
         return None
 
-    def end_source(self, t: Array, place: Scalar | None) -> Array:
+    def moving_end(self, t: Array, place: Scalar | None) -> Array:
         """An expression with the derivative that the end of a step from `t` has. An adaptive step keeps its size."""
         return t
 

@@ -1,7 +1,6 @@
 """What is to happen only if a computation is differentiated, which is not yet known when it is traced."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -11,8 +10,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from .avals import vary, varying_axes
-from .raising import warn_if
-from .trees import cast, is_traced, scale, with_tangent_of
+from .errors import InputError
+from .trees import cast, is_traced, with_tangent_of
 from .types import Leaves, PyTree
 
 
@@ -39,33 +38,24 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Any]:
     return jnp.array(True) if _any_tangent(tangents) else _flag(*primals), np.zeros((), jax.dtypes.float0)
 
 
-def with_caveat(tree: PyTree, inputs: PyTree, message: str, applies: Array | None = None) -> PyTree:
-    """`tree`, with a warning if it is differentiated in any of `inputs`.
-
-    That comes once, while tracing, unless it `applies` only if a flag is set as the program runs.
-    """
-    leaves, structure = jax.tree.flatten(tree)
-    unsaid = [message]
+def refusing_derivative(tree: PyTree, inputs: PyTree, message: str) -> PyTree:
+    """`tree`. To differentiate it in any of the `inputs` raises an `InputError`."""
 
     @jax.custom_jvp
-    def marked(values: Leaves, sources: Leaves, applies: Array | None) -> Leaves:
+    def marked(values: Leaves, sources: Leaves) -> Leaves:
         return values
 
     @functools.partial(marked.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[Leaves, Leaves]:
-        (values, _, applies), changes = primals, tangents[0]
-        if not _any_tangent(tangents[1]):
-            return marked(*primals), changes
-        if applies is None:
-            while unsaid:
-                warnings.warn(unsaid.pop(), stacklevel=1)
-            return values, changes
-        one = ~applies | warn_if(applies, message)  # The compiler would drop a warning whose result is not used.
-        return values, [x if isinstance(x, SymbolicZero) else scale(vary(one, varying_axes(x)), x) for x in changes]
+        if _any_tangent(tangents[1]):
+            raise InputError(message)
+        return marked(*primals), tangents[0]
 
-    chosen = {id(x): x for x in _inexact(leaves)}
-    new = dict(zip(chosen, marked(list(chosen.values()), _inexact(inputs), applies), strict=True))
-    return structure.unflatten([new.get(id(x), x) for x in leaves])
+    if not (sources := _inexact(inputs)):
+        return tree
+    chosen = {id(x): x for x in _inexact(tree)}
+    new = dict(zip(chosen, marked(list(chosen.values()), sources), strict=True))
+    return jax.tree.map(lambda x: new.get(id(x), x), tree)
 
 
 def with_no_derivative(rows: PyTree, is_void: Array, inputs: PyTree) -> PyTree:

@@ -113,6 +113,13 @@ with warnings.catch_warnings():
             "Errors kept taking a component below zero, where its equation runs away. Lower `atol` below the smallest "
             "value that this component takes, or pass `nonnegative=True`."
         )
+        switch_not_located = (
+            "The derivative would leave out that a switch in the vector field moves, as the solve stepped across its "
+            "jump. That happens if the solution slides along the switch, if a branch is NaN beyond it, if it is an "
+            "`argmax` or lies in a `while_loop`, in an SDE, and with `BacksolveAdjoint`. Smooth the switch, as with "
+            "`jax.nn.sigmoid`, or remove that cause. To take the derivative without that part, pass "
+            "`locate_switches=False`."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

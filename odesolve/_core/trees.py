@@ -68,6 +68,12 @@ def any_of(flags: Iterable[Scalar]) -> Scalar:
     return functools.reduce(jnp.logical_or, flags) if flags else np.False_
 
 
+def either(*flags: Scalar) -> Scalar:
+    """Whether any is set. That is a Python `False` if each one is."""
+    open_flags = [x for x in flags if x is not False]
+    return any_of(open_flags) if open_flags else False
+
+
 def all_finite(tree: PyTree) -> Scalar:
     return ~any_of(~jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(tree))
 

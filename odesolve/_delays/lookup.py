@@ -21,7 +21,7 @@ from .._core.types import PyTree, Scalar
 from .._native.hints import unset
 from .._terms.delay import DelayTerm, delays_at, history_at
 from .._terms.flat import Flat
-from .._tracing.closure import closure_convert, rebound
+from .._tracing.closure import closure_convert, with_replaced
 from .._tracing.flow import branch, repeat
 from .._tracing.jaxprs import CONTINUOUS
 
@@ -39,7 +39,7 @@ class Row(NamedTuple):
     times: Array
     order: Array  # Of the lowest derivative that jumps at its start, or `SMOOTH`.
     coefficients: Array
-    shadow: Array  # The same for the tangent that stands in for the true one, in a solve that is differentiated.
+    tangent: Array  # The same for the tangent that stands in for the true one, in a solve that is differentiated.
 
 
 class Pieces(NamedTuple):
@@ -98,7 +98,7 @@ def constant_row(t: Array, y: Array, degree: int, order: Scalar) -> Row:
 
 
 class Lookup:
-    """The field closes over a `View` of no past at all, for which `holding` puts in another.
+    """The field closes over a `View` of no past at all, for which each step's context puts in another.
 
     A solve `overshoots` if its stages can read beyond the end of their piece.
     """
@@ -117,11 +117,9 @@ class Lookup:
         self.view: View = jax.tree.map(materialise, vary(view, varying_axes(t0)))
         self.past_avals = avals_of(self.view.past)
 
-    def holding(self, view: View, fn: Callable[[], PyTree]) -> PyTree:
-        return rebound(fn, self.view, view)
-
     def within(self, current: Row, fn: Callable[[], PyTree]) -> PyTree:
-        return rebound(fn, self.view.current, current)
+        """`fn()`, in which the field reads this row for the step that is being taken."""
+        return with_replaced([(self.view.current, current)], fn)
 
     def delays(self, t: Array, y: PyTree) -> Array:
         return delays_at(self.term, t, y, self.args)

@@ -10,12 +10,12 @@ from .._solvers.stiff.diagonal_methods import KenCarp5, Kvaerno5
 from .._solvers.stiff.methods import Radau5
 from .._terms.delay import delay_terms, with_past
 from .._terms.flat import Flat
-from .delays import Delays, NoDelays
+from .delays import Delays
 from .lookup import Lookup
 
 # Without `max_steps`, the past has room for so many numbers, in at most and at least so many steps.
 _NUMBERS, _MOST_STEPS, _FEWEST_STEPS = 2**24, 2**20, 4096
-# The past and its shadow, and the same for the tape, with a cotangent.
+# The past and its tangent, and the same for the tape, with a cotangent.
 _COPIES = 4
 # Those whose interpolants have an order that is at least two below their own.
 _COARSE = Dopri8, Kvaerno5, KenCarp5, Radau5
@@ -23,10 +23,10 @@ _COARSE = Dopri8, Kvaerno5, KenCarp5, Radau5
 
 def bind_delays(
     terms: PyTree, solver: AbstractSolver, t0: Array, y0: PyTree, args: PyTree, max_steps: int | None
-) -> tuple[PyTree, NoDelays, int | None]:
+) -> tuple[PyTree, Delays | None, int | None]:
     """Also the most steps. The past has room for those, and for the empty ones between things that happen at once."""
     if not (found := delay_terms(terms)):
-        return terms, NoDelays(), max_steps
+        return terms, None, max_steps
     order, flat = solver.order(with_past(terms)) or 1, Flat.of(y0)
     numbers = (order + 1) * max(flat.size, 1)
     if max_steps is None:

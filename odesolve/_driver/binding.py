@@ -1,7 +1,6 @@
 """The equation that is stepped: a problem's terms, clipped for `nonnegative` and with their switches held."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +10,10 @@ from .._control.base import AbstractAdaptiveStepSizeController
 from .._core.derivatives import is_differentiated
 from .._core.times import Times
 from .._core.types import PyTree, Scalar
-from .._events.switches.field import SwitchedField
 from .._events.switches.survey import Hold, Survey, held_field, held_terms, released, survey
 from .._field.roots import call_with_flat_roots, has_floored_roots, traced_call
-from .._field.sites import MOST_TIMED, MOST_WATCHED
+from .._field.sites import Sites
+from .._field.switched import SwitchedField
 from .._terms.base import ODETerm, brownian_paths, is_term, ode_terms
 from .._terms.control import ControlTerm
 from .._terms.directed import is_ode
@@ -25,49 +24,23 @@ from .._tracing.flow import when
 from .integrals import Integrand, as_integrand
 from .problem import Problem
 
-_CROWDED = (
-    f"The vector field has more than {MOST_TIMED:,} switches in time, so none is located and a pulse may be missed. "
-    "Look the value up with `jnp.searchsorted`, which counts as one switch, or pass the times as `jump_ts` with "
-    "`locate_switches=False`."
-)
 _SMOOTH = "smooth the switch, as with `jax.nn.sigmoid`"
 
 
 class Bound(NamedTuple):
     equation: Equation
     clipping: Clipping | None
-    survey: Survey | None
-    field: SwitchedField | None  # If any switch is located.
-    hold: Hold | None
+    survey: Survey | None  # If the field has a switch, and steps are adaptive.
+    field: SwitchedField | None  # With the switches that are located.
+    hold: Hold | None  # If there are any.
     integrand: Integrand | None
     delays: Any  # A function of `(t, y)`, if they vary.
 
-    @property
-    def is_watched(self) -> bool:
-        return self.field is not None and bool(self.field.watched)
 
-    def with_caveat(self, tree: PyTree, problem: Problem) -> PyTree:
-        """`tree`, with a warning for its derivative if a switch is not located."""
-        if self.survey is None:
-            return tree
-        located, others = self.survey.sites
-        if (obstacle := _obstacle(problem)) is not None:
-            return self.survey.with_caveat(tree, [*located, *others], *obstacle)
-        why = (
-            f"since the field has more than {MOST_TIMED:,} in time or {MOST_WATCHED} in the state, or it is an "
-            "`argmax` or lies in a loop"
-        )
-        return self.survey.with_caveat(
-            tree, others, why, f"Use `jnp.maximum` where the field is continuous, or {_SMOOTH}"
-        )
-
-
-def _obstacle(problem: Problem) -> tuple[str, str] | None:
+def obstacle(problem: Problem) -> tuple[str, str] | None:
     """Why no switch can be located, and the cure."""
     if brownian_paths(problem.terms):
         return "in an SDE", f"Solve up to the switch and on from it, or {_SMOOTH}"
-    if not isinstance(problem.controller, AbstractAdaptiveStepSizeController):
-        return "with constant steps", f"Use adaptive steps, with `PIDController`, or {_SMOOTH}"
     return None if is_term(problem.terms) else ("in a pytree of terms", f"Use one `ODETerm`, or {_SMOOTH}")
 
 
@@ -82,12 +55,13 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times, delays: Any
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
     integrand = problem.saveat.integrand and as_integrand(problem.saveat.integrand, problem.args, clipping)
-    found = survey(equation, problem.solver.func, [integrand, delays]) if problem.locates_switches else None
-    if found is not None and found.sites.crowded_out and not _obstacle(problem):
-        warnings.warn(_CROWDED, stacklevel=1)
-    if found is None or not found.sites.located or _obstacle(problem):
-        return Bound(equation, clipping, found, None, None, integrand, delays)
-    field = SwitchedField(found.function, found.constants, found.sites.located)
+    is_surveyed = problem.locates_switches and isinstance(problem.controller, AbstractAdaptiveStepSizeController)
+    if not is_surveyed or (found := survey(equation, problem.solver.func, [integrand, delays])) is None:
+        return Bound(equation, clipping, None, None, None, integrand, delays)
+    sites = Sites([], []) if obstacle(problem) else found.sites
+    field = SwitchedField(found.function, found.constants, sites)
+    if not sites.located:
+        return Bound(equation, clipping, found, field, None, integrand, delays)
     hold = released(field, times.t0)
     integrand, delays = (fn and held_field(equation, field, hold, i) for i, fn in ((-2, integrand), (-1, delays)))
     return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand, delays)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._control.controller import Error
+from .._control.norm import Measured, Norm, Taken
 from .._core.power import single_power
 from .._core.random import scattered
 from .._core.times import Times
@@ -21,7 +22,7 @@ from .._linalg.growing import Growing, Spectrum, fastest_growing
 from .._linalg.krylov import Linear
 from .._linalg.pencil import Effort
 from .._linalg.spectrum import rules_out_growth
-from .._solvers.method import Interval, Trial
+from .._solvers.method import Interval
 from .._terms.dynamics import StiffDynamics
 from .._terms.system import absolute_tolerance
 from .._tracing.flow import when
@@ -52,34 +53,21 @@ class Watch(NamedTuple):
     seeds: Scalar  # Whether the next accepted step is to be followed by a seed.
 
 
-class NoWatch:
-    def init(self) -> Watch | None:
-        return None
+class GrowthWatch(Norm):
+    name = "growth"
 
-    def widen(self, error: Error, step: Interval, y0: Packed, trial: Trial, watch: Any) -> tuple[Error, Any]:
-        """The larger of `error` and that of missing growth, and the watch as this attempt leaves it."""
-        return error, None
-
-    def after(self, watch: Any, accepted: Scalar) -> Watch | None:
-        return None
-
-    def seeded(self, y: Packed, seeds: Any) -> Packed:
-        """The state from which the next step starts."""
-        return y
-
-
-class GrowthWatch(NoWatch):
     def __init__(self, dynamics: StiffDynamics, times: Times) -> None:
         self._flat, self._times = dynamics.flat, stop_gradient(times)
         self._system = dynamics.system.for_derivatives().frozen()
         self._y0 = stop_gradient(self._flat.ravel(dynamics.equation.y0))
         self._seed = _SEED * absolute_tolerance(self._system.rtol, self._system.atol, self._y0)
 
-    def init(self) -> Watch:
+    def init(self, y0: Packed) -> Watch:
         t0, zero = self._times.t0, jnp.zeros_like(self._times.t0)
         return Watch(t0, jnp.int32(_QUIET), zero, Growing(zero, zero), np.False_, zero, np.False_)
 
-    def widen(self, error: Error, step: Interval, y0: Packed, trial: Trial, watch: Watch) -> tuple[Error, Watch]:
+    def measure(self, state: Watch, taken: Taken, error: Error) -> Measured:
+        watch, step, trial = state, taken.step, taken.trial
         (t0, t1, *_), h = self._times, step.length
         span = jnp.where(t1 < np.inf, t1 - t0, (step.t1 - t0) * (0.5 / _SHARE))
         is_watched = jnp.logical_not(trial.is_explicit) & (error.size < 1) & (h > 0)
@@ -96,12 +84,12 @@ class GrowthWatch(NoWatch):
         size, watch = when(is_watched & may_limit, limited, (jnp.zeros_like(error.size), watch))
         shortest = jnp.where(h > 0, jnp.minimum(watch.shortest, h), watch.shortest)
         watch = watch._replace(countdown=watch.countdown - cast(is_watched, np.int32), shortest=shortest)
-        return Error(jnp.maximum(error.size, size), (size > error.size) | error.is_foreign), watch
+        return Measured(error.raised_to(size), watch, watch.seeds)
 
-    def after(self, watch: Watch, accepted: Scalar) -> Watch:
-        return watch._replace(seeds=watch.seeds & ~accepted)
+    def after(self, measured: Watch, taken: Taken, end: Any, accepted: Scalar) -> Watch:
+        return measured._replace(seeds=measured.seeds & ~accepted)
 
-    def seeded(self, y: Packed, seeds: Scalar) -> Packed:
+    def nudged(self, y: Packed, nudge: Scalar) -> Packed:
         """Steps that spanned an oscillation have damped it far more than the equation does, even to nothing.
 
         So when it begins to grow it gets a new start, far within the tolerance and with no change of sign.
@@ -109,7 +97,7 @@ class GrowthWatch(NoWatch):
         values = self._flat.ravel(y)
         fixed = stop_gradient(values)
         seed = jnp.sign(fixed) * abs(scattered(fixed, 0.8)) * jnp.maximum(self._seed, 8 * self._flat.eps * abs(fixed))
-        return list(self._flat.unravel(jnp.where(seeds & self._is_excited(fixed), values + seed, values)))
+        return list(self._flat.unravel(jnp.where(nudge & self._is_excited(fixed), values + seed, values)))
 
     def _is_excited(self, y: Array) -> Array:
         """A species that is absent stays so, as does a component that has never moved."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._control.controller import Controller, Error
+from .._control.controller import Error
+from .._control.norm import Measured, Norm, Taken
 from .._core.avals import vary, varying_axes, zeros_of
 from .._core.checks import show
 from .._core.direction import directed
@@ -16,11 +17,11 @@ from .._core.errors import InputError
 from .._core.layout import Layout
 from .._core.norms import largest
 from .._core.times import eps
-from .._core.trees import cast, is_numeric, real_dtype, scale, stop_gradient
+from .._core.trees import cast, is_numeric, real_dtype, scale
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import fraction
 from .._paths.sampled import combined, fitted, samples_of, value_at
-from .._solvers.method import Dense, Interval, Method
+from .._solvers.method import Accuracy, Dense, Interval, Method
 from .._tracing.closure import closure_convert
 from .recorders import Segment
 
@@ -72,9 +73,6 @@ class NoIntegrals:
     def over(self, step: Interval, y0: Packed, stages: PyTree, start: Packed | None) -> Quadrature | None:
         return None
 
-    def widen(self, error: Error, step: Interval, quadrature: Quadrature | None) -> Error:
-        return error
-
     def at(self, step: Interval, quadrature: Quadrature | None, t: Array) -> Packed | None:
         return None
 
@@ -86,8 +84,8 @@ class NoIntegrals:
 class Integrals(NoIntegrals):
     """The error of the quadrature has the order of the method's own."""
 
-    def __init__(self, integrand: Integrand, method: Method, controller: Controller, order: int) -> None:
-        equation, self._dense, self._controller = method.dynamics.equation, method.dense, controller
+    def __init__(self, integrand: Integrand, method: Method, order: int) -> None:
+        equation, self._dense = method.dynamics.equation, method.dense
         self._direction, self._samples = equation.direction, samples_of(order + 1)
         self._axes = varying_axes(equation.t0)
 
@@ -121,24 +119,26 @@ class Integrals(NoIntegrals):
         assert quadrature is not None
         step, t_next = segment.step, segment.t_next
         whole, reached = (self.at(step, quadrature, t) for t in (step.t1, t_next))
-        return Segment(step, t_next, quadrature.start, whole, reached, quadrature.means, segment.event)
+        return Segment(step, t_next, quadrature.start, whole, reached, quadrature.means, segment.rows)
 
-    def widen(self, error: Error, step: Interval, quadrature: Quadrature | None) -> Error:
-        """Each integral is held to the tightest of the state's tolerances."""
-        if not self._controller.is_adaptive or quadrature is None:
-            return error
-        rtol, atol = map(_least, self._controller.tolerances())
+
+class QuadratureError(Norm):
+    """Each integral is held to the tightest of the state's tolerances."""
+
+    name = "integrals"
+
+    def __init__(self, accuracy: Accuracy) -> None:
+        self._accuracy = accuracy
+
+    def measure(self, state: None, taken: Taken, error: Error) -> Measured:
+        step, quadrature = taken.step, taken.quadrature
+        rtol, atol = self._accuracy.tightest()
 
         def ratio(start: Array, end: Array, terms: Array) -> Array:
             dtype, size = real_dtype(terms.dtype), jnp.sum(abs(terms), 0)
             share = jnp.maximum(cast(rtol, dtype), 10 * eps(terms))
             return jnp.where(size == 0, 0, size / (cast(atol, dtype) + share * jnp.maximum(abs(start), abs(end))))
 
-        ratios = list(map(ratio, quadrature.start, self.at(step, quadrature, step.t1), quadrature.error))
-        size = stop_gradient(cast(largest(ratios), error.size.dtype))
-        size = jnp.where(size == size, size, np.inf)
-        return Error(jnp.maximum(error.size, size), (size > error.size) | error.is_foreign)
-
-
-def _least(tolerance: PyTree) -> Array:
-    return jnp.min(jnp.hstack([jnp.ravel(x) for x in jax.tree.leaves(tolerance)]))
+        ends = QuadratureDense().evaluate(step, quadrature[:2], step.t1)
+        size = largest(list(map(ratio, quadrature.start, ends, quadrature.error)))
+        return Measured(error.raised_to(jnp.where(size == size, size, np.inf)))

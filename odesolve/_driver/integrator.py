@@ -10,42 +10,45 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._control.adapter import bind_controller
-from .._control.breakpoints import Breakpoints
-from .._control.controller import Controller
 from .._control.creep import Creeping, WholeFloats
 from .._core.avals import in_shard_map
 from .._core.derivatives import is_differentiated
 from .._core.direction import directed
 from .._core.dtypes import promote_state
-from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure
+from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure, is_okay, result_of
 from .._core.times import Times
-from .._core.trees import all_finite, cast, select
-from .._core.types import PyTree, Scalar
-from .._delays.delays import NoDelays
+from .._core.trees import all_finite, cast, either, select
+from .._core.types import Packed, PyTree, Scalar
 from .._delays.setup import bind_delays
-from .._events.conditions import Conditions, NoConditions
 from .._events.event import locates_roots
-from .._events.events import Events, Pending
+from .._events.locator import Locator, Pending
 from .._events.noise import is_driven_by_noise
 from .._events.settling import settled
-from .._events.switches.switches import Limit, NoSwitches, Switches, SwitchState
+from .._events.source import Room
+from .._events.switches.missed import MissedSwitches
 from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
-from .._solvers.method import EVALUATIONS, Accuracy, Interval, Method, Point, total
+from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
 from .._terms.base import brownian_paths
-from .._terms.dynamics import StiffDynamics
-from .binding import bind_equation
-from .carry import Carry, Counts
-from .growth import GrowthWatch, NoWatch
+from .._tracing.closure import with_replaced
+from .binding import bind_equation, obstacle
+from .carry import Carry
+from .counts import Counter, Counts
 from .integrals import Integrals, NoIntegrals
+from .norms import Norms
 from .output import Ending, Output
-from .positivity import NEGATIVE, AnySign, Positivity
+from .pace import Pace
+from .parts import Parts
+from .positivity import NEGATIVE, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike, with_void_rows
 from .progress import NoProgressMeter
+from .replay import renewed_aid, replay_attempt
 from .saveat import interpolates, is_sub
-from .step import VOTERS, Driver
-from .strays import NoStrays, StrayGuard
+from .step import Driver
+
+# The tape is planned for no more than so many times `max_steps`, however many spare steps there may be.
+_USUAL_ATTEMPTS = 4
 
 
 class State(NamedTuple):
@@ -66,28 +69,10 @@ def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
     return integrator.finish(integrator.advance(integrator.init()))
 
 
-def _allows_relay(problem: Problem) -> bool:
-    """Not if steps fill `max_steps` rows, or if the solution shows the method: stored ones must keep their form."""
-    saveat = problem.saveat
-    has_rows = problem.max_steps is not None and any(x.steps for x in jax.tree.leaves(saveat.subs, is_leaf=is_sub))
-    return not (has_rows or saveat.dense or saveat.solver_state)
-
-
-def _stray_guard(problem: Problem, method: Method, accuracy: Accuracy) -> NoStrays:
-    equation = method.dynamics.equation
-    may_be_stiff = method.is_stiff or method.explicit is not None
-    has_signs = equation.has_field and equation.layout.size and not any(map(jnp.iscomplexobj, equation.y0))
-    is_wanted = may_be_stiff and has_signs and accuracy.tolerances is not None and problem.nonnegative is None
-    return StrayGuard(method.dynamics, accuracy) if is_wanted else NoStrays()
-
-
-def _growth_watch(problem: Problem, method: Method, controller: Controller, delays: NoDelays) -> NoWatch:
-    """The Jacobian of a delay equation says nothing of what grows in it."""
-    is_wanted = getattr(problem.solver, "_follows_growth", False) and controller.is_adaptive and not delays.are_tracked
-    dynamics = method.dynamics
-    if is_wanted and isinstance(dynamics, StiffDynamics) and dynamics.flat.size:
-        return GrowthWatch(dynamics, controller.times)
-    return NoWatch()
+def _fills_rows(problem: Problem) -> bool:
+    """Whether each step fills one of `max_steps` rows of the output."""
+    subs = jax.tree.leaves(problem.saveat.subs, is_leaf=is_sub)
+    return problem.max_steps is not None and (problem.saveat.dense or any(x.steps for x in subs))
 
 
 class Integrator:
@@ -96,59 +81,54 @@ class Integrator:
     def __init__(self, problem: Problem, checkpoints: int | None = None, room: int | None = None) -> None:
         require_mass_support(problem.solver, problem.terms)
         problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
-        problem = varying_alike(problem) if in_shard_map() else problem
-        terms, delays, most = bind_delays(*problem[:3], problem.y0, problem.args, problem.max_steps)
-        self._is_bounded_by_past = most != problem.max_steps
-        self.problem = problem = problem._replace(terms=terms, max_steps=most)
+        given = varying_alike(problem) if in_shard_map() else problem
+        terms, delays, most = bind_delays(*given[:3], given.y0, given.args, given.max_steps)
+        self._is_bounded_by_past = most != given.max_steps
+        self.problem = problem = given._replace(terms=terms, max_steps=most)
+        is_countable = most is not None and most < np.iinfo(jnp.result_type(int)).max // 32
+        self._max_steps, self._checkpoints = most if is_countable else None, checkpoints
+
         direction = problem.direction or jnp.where(problem.t0 > problem.t1, -1, 1)
         ends: Any = (None if t is None else directed(direction, t) for t in (problem.t0, problem.t1, problem.dt0))
         self.times = times = Times(*ends, problem.direction is None)  # type: ignore[call-arg]
-        self._bound = bound = bind_equation(problem, direction, times, delays.function)
-        equation, public, is_watched = bound.equation, problem.controller.wrap(direction), bound.is_watched
+        self._bound = bound = bind_equation(problem, direction, times, delays and delays.function)
+        self.equation, public = bound.equation, problem.controller.wrap(direction)
+        controller = bind_controller(public, problem.solver, self.equation, times)
 
-        controller = bind_controller(public, problem.solver, equation, times)
-        is_searched = locates_roots(problem.event) or is_watched or delays.are_tracked
-        accuracy = controller.accuracy(interpolates(problem.saveat) or is_searched)
-        allows_relay = _allows_relay(problem) and not delays.are_tracked
-        accuracy = accuracy._replace(t1=times.t1, max_steps=problem.max_steps, allows_relay=allows_relay)
-        method = delays.bound(problem.solver._bind(equation, accuracy), accuracy, bound.delays)
+        saveat, has_rows = problem.saveat, _fills_rows(problem) or delays is not None
+        is_searched = locates_roots(problem.event) or bool(bound.field and bound.field.watched) or delays is not None
+        # A relay between methods would show in the solution, and stored ones must keep their form.
+        allows_relay = not (has_rows or saveat.dense or saveat.solver_state)
+        accuracy = controller.accuracy(interpolates(saveat) or is_searched)
+        accuracy = accuracy._replace(t1=times.t1, max_steps=most, allows_relay=allows_relay)
+        method = problem.solver._bind(self.equation, accuracy)
+        method = method if delays is None else delays.bound(method, accuracy, bound.delays)
+
+        written, limit = problem._replace(terms=given.terms), Room(self._max_steps, has_rows)
+        self._parts = parts = Parts(written, bound, method, controller, accuracy, limit, public, delays)
+        locator, norms = Locator(parts.sources(), controller.may_jump), Norms(controller, parts.norms())
         integrals = NoIntegrals()
         if bound.integrand is not None:
-            integrals = Integrals(bound.integrand, method, controller, problem.solver.order(problem.terms) or 1)
-        conditions = NoConditions() if problem.event is None else Conditions(problem.event, method, problem.keywords)
-        events = Events(equation, conditions, problem.impulses, is_watched or bound.integrand is not None)
-        meter = problem.progress_meter or NoProgressMeter()
-        self._checkpoints, self._display = checkpoints, meter._display()
-        is_countable = problem.max_steps is not None and problem.max_steps < np.iinfo(jnp.result_type(int)).max // 32
-        max_steps, rows = problem.max_steps if is_countable else None, room or problem.max_steps or 0
-        is_cut = conditions.locates or is_watched or delays.are_tracked
-        output = Output(problem.saveat, method, times, rows, events, is_cut, integrals, delays)
-        switches, limit = NoSwitches(), Limit(max_steps, output.rows_follow_steps)
-        if bound.field and bound.hold:
-            may_be_moved = events.change_state or method.dynamics.is_constrained or delays.are_tracked
-            switches = Switches(bound.field, bound.hold, method, accuracy.norm, times, limit, may_be_moved, problem)
-        mask = None if bound.clipping is None else equation.layout.pack(bound.clipping.mask)
-        may_creep = controller.resolves_lengths and method.heeds_lag and equation.has_field
-        self.driver = Driver(
-            method,
-            controller,
-            Breakpoints(times, public, events.impulse_ts, controller.lands_exactly),
-            Creeping(times) if may_creep else WholeFloats(),
-            events,
-            switches,
-            delays,
-            integrals,
-            AnySign() if mask is None else Positivity(mask, method, controller),
-            _stray_guard(problem, method, accuracy),
-            _growth_watch(problem, method, controller, delays),
-            problem.sensitivity(problem, method, controller, accuracy, limit),
-            output,
-            meter if self._display is None else NoProgressMeter(),  # The loop itself reports for a built-in one.
-            max_steps,
-        )
-        self.y0, self._code = switches.starting(lambda: self._checked_start(method))
+            integrals = Integrals(bound.integrand, method, problem.solver.order(terms) or 1)
+        may_creep = controller.resolves_lengths and method.heeds_lag and self.equation.has_field
+        pace = Pace(controller, Creeping(times) if may_creep else WholeFloats(), parts.finish, method.dynamics)
+        output = Output(saveat, method, times, room or most or 0, locator, integrals)
+        self.driver = Driver(method, pace, locator, norms, integrals, output, self._counter(method, controller))
 
-    def _checked_start(self, method: Method) -> tuple[Any, Scalar]:
+        self._past_avals = delays and delays.past_avals
+        self._each = {x.name: x for x in (*locator.sources, *norms.norms)}
+        self._spare_steps = method.spare_steps + sum(x.spare_steps for x in self._each.values())
+        context = None if parts.switches is None else parts.switches.first_context
+        self.y0, self._code = with_replaced([context], lambda: self._checked_start(method))
+
+    def _counter(self, method: Method, controller: Any) -> Counter:
+        """The loop itself reports for a built-in meter."""
+        meter = self.problem.progress_meter or NoProgressMeter()
+        self._display = meter._display()
+        meter = meter if self._display is None else NoProgressMeter()
+        return Counter(self.times, meter, method.dense.evaluations, self._max_steps if controller.is_adaptive else None)
+
+    def _checked_start(self, method: Method) -> tuple[Packed, Scalar]:
         (t0, t1, *_), dynamics, refusal = self.times, method.dynamics, self.problem.refusal
         code = SUCCESS if refusal is None else refusal
         code = first_failure(code, ~jnp.isfinite(t0) | jnp.isnan(t1), RESULTS.nonfinite_time)
@@ -157,68 +137,65 @@ class Integrator:
         return list(y0), first_code(code, dynamics.inspect(t0, dynamics.equation.y0), corrected)
 
     def init(self) -> State:
-        switches = self.driver.switches
-        first = switches.init(self.y0)
-        return strong(switches.holding(switches.mode(first), lambda: self._first_state(first)))
+        locator, start = self.driver.locator, Point(self.times.t0, self.y0, None)
+        states = {name: part.init(self.y0) for name, part in self._each.items()}
+        return strong(locator.in_context(locator.modes(states), start, None, lambda: self._first_state(states)))
 
-    def _first_state(self, switches: SwitchState | None) -> State:
+    def _first_state(self, states: dict[str, PyTree]) -> State:
         driver, (t0, t1, *_), y0, resume = self.driver, self.times, self.y0, self.problem.resume
-        t_end, controller, probes = driver.controller.init(y0, driver.method.dynamics.rate, resume.controller_state)
-        t_end = driver.creeping.first_end(t_end)
-        first = Interval(t0, jnp.minimum(t_end, t1))
+        locator = driver.locator
+        pacing, evaluations = driver.pace.init(y0, resume.controller_state, locator.changes_state)
+        first = Interval(t0, jnp.minimum(pacing.t_end, t1))
         memory, cache, work = driver.method.init(first, y0, resume.solver_state)
-        seen, fired = driver.events.conditions.init(first, y0)
-        code = self._code if fired is None else first_failure(self._code, fired >= 0, RESULTS.event_occurred)
-        code = first_failure(code, (t0 < t1) & ~(t_end > t0), RESULTS.step_size_collapsed)
-        balance, (tracking, of_delays) = driver.positivity.init(y0), driver.delays.init()
-        may_jump = any(x is not None for x in (switches, tracking, resume.made_jump))
-        may_jump |= driver.may_jump or driver.events.change_state
-        jumped = cast(False if resume.made_jump is None else resume.made_jump, bool) if may_jump else None
+        states, of_sources = locator.begin(states, first, y0)
+        code = first_code(driver.norms.result(states), self._code, of_sources)
+        code = first_failure(code, (t0 < t1) & ~(pacing.t_end > t0), RESULTS.step_size_collapsed)
+        jumped: Any = False if locator.may_jump else None
+        jumped = jumped if resume.made_jump is None else cast(resume.made_jump, bool)
         carry = Carry(
-            driver.breakpoints.stretched(t0, t_end),
-            False if driver.events.change_state else None,
-            Pending(jumped, fired, np.int32(-1) if driver.events.impulse_ts else None),
-            cache,
-            controller,
-            driver.breakpoints.init(),
-            driver.creeping.init(),
-            seen,
-            switches,
-            tracking,
-            balance,
-            driver.strays.init(),
-            driver.growth.init(),
-            driver.output.init(),
-            Counts(0, 0, 0, 0 if driver.spare_steps else None, 0, total(work, {EVALUATIONS: probes})),
-            first_code(of_delays, driver.positivity.code(balance), code),
-            driver.sensitivity.init(),
-            driver.meter.init(),
+            pacing=pacing,
+            pending=Pending(jumped, False if locator.changes_state else None),
+            cache=cache,
+            states=states,
+            rows=driver.output.init(),
+            counts=Counts(0, 0, 0, 0 if self._spare_steps else None, 0, total(work, {EVALUATIONS: evaluations})),
+            code=code,
+            meter=driver.counter.meter.init(),
         )
         return State(Point(t0, y0, memory, driver.integrals.init()), carry)
 
     @property
     def _most_attempts(self) -> int | None:
-        driver = self.driver
-        if driver.max_steps is None:
+        if self._max_steps is None:
             return None
-        spare = driver.breakpoints.most_empty_steps + driver.spare_steps + driver.delays.spare_steps
-        return max(driver.max_steps, 1) + spare
+        return max(self._max_steps, 1) + self._spare_steps + sum(x.empty_steps for x in self.driver.locator.sources)
 
     def _is_running(self, point: Point, carry: Carry) -> Scalar:
-        running, counts = point.t < self.times.t1, carry.counts
-        if self.driver.max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
-            running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self.driver.max_steps
-            running &= counts.attempts < self._most_attempts if self.driver.is_unbounded else True
+        running, counts = either(point.t < self.times.t1, self.driver.locator.goes_on(carry.states)), carry.counts
+        if self._max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
+            running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self._max_steps
+            running &= counts.attempts < self._most_attempts
         if self.times.may_be_empty:
             running |= self.times.empty & (counts.attempts == 0)
         return running & (carry.code == SUCCESS)
 
     def advance(self, state: State, pause: Pause | None = None) -> State:
         """Step to the end, or to a `pause`. Then the buffers begin empty, and their unused rows hold anything."""
-        driver, (point, carry, _), output, switches = self.driver, state, self.driver.output, self.driver.switches
+        (point, carry, _), output = state, self.driver.output
         if pause is not None:
-            seen = carry.conditions and carry.conditions._replace(count=jnp.int32(0))
-            carry = carry._replace(rows=output.init(), conditions=seen)
+            events = {"events": carry.states["events"]._replace(count=jnp.int32(0))} if self._parts.conditions else {}
+            carry = carry._replace(rows=output.init(), states=carry.states | events)
+        most = self._most_attempts
+        usual = most and min(most, _USUAL_ATTEMPTS * max(self._max_steps or 0, 4096))
+        limits = Limits(most, self._checkpoints, output.rows_follow_steps, usual)
+        point, rows, carry = run_loop(self._loop(pause), point, carry, limits)
+        if self._bound.survey is not None and (reason := obstacle(self.problem)) is not None:
+            point, rows = self._bound.survey.refusing_derivative((point, rows), *reason, self.times.t0)
+        return State(point, carry, dict(zip(output.recorders, rows, strict=True)))
+
+    def _loop(self, pause: Pause | None) -> Loop:
+        driver, sensitivity = self.driver, self._parts.sensitivity
+        locator, output = driver.locator, driver.output
 
         def cond(point: Point, carry: Carry) -> Scalar:
             running = self._is_running(point, carry)
@@ -227,91 +204,99 @@ class Integrator:
             return running & (carry.counts.attempts < pause.attempts) & output.has_room(carry.rows, pause.times)
 
         def decide(point: Point, carry: Carry, past: PyTree) -> Step:
-            mode = switches.mode(carry.switches)
-            return driver.holding(mode, carry.delays, past, point, lambda: driver.step(point, carry, past))
+            return locator.in_context(locator.modes(carry.states), point, past, lambda: driver.step(point, carry, past))
 
         def as_recorded(fn: Callable[..., PyTree], point: Point, recalled: Recalled) -> PyTree:
-            (record, aid, past), attempt = recalled, recalled.choice.attempt
-            return driver.holding(attempt.mode, attempt.delays, past, point, lambda: fn(point, record, aid))
+            record, aid, past = recalled
+            return locator.in_context(record.attempt.modes, point, past, lambda: fn(driver, point, record, aid))
 
-        loop = Loop(
+        return Loop(
             cond,
             decide,
-            functools.partial(as_recorded, driver.replay),
+            functools.partial(as_recorded, Driver.replay),
             [x.buffer if pause is None else replace(x.buffer, is_padded=False) for x in output.recorders],
             output.require_memory,
-            driver.sensitivity.heeding(driver.replay_attempt),
-            None if self._display is None else Meter(self._display, lambda point, _: driver.progress(point.t)),
-            functools.partial(as_recorded, driver.renew),
-            driver.delays.past_avals,
+            None if sensitivity is None else sensitivity.heeding(functools.partial(replay_attempt, driver)),
+            None if self._display is None else Meter(self._display, lambda point, _: driver.counter.progress(point.t)),
+            functools.partial(as_recorded, renewed_aid),
+            self._past_avals,
         )
-        limits = Limits(self._most_attempts, self._checkpoints, output.rows_follow_steps)
-        point, rows, carry = run_loop(loop, point, carry, limits)
-        point, rows = switches.with_caveat(self._bound.with_caveat((point, rows), self.problem), carry.switches)
-        return State(point, carry, dict(zip(output.recorders, rows, strict=True)))
 
-    def _result(self, point: Point, carry: Carry) -> tuple[Scalar, Scalar]:
-        """The `RESULTS` code, and whether the solve ran out of steps because it is stiff."""
+    def fired(self, carry: Carry) -> Scalar | None:
+        """The element of the event that ended the last step, or -1."""
+        return carry.states["events"].fired if self._parts.conditions else None
+
+    def negative(self, carry: Carry) -> Packed:
+        """With `nonnegative`, flags on the components that went below zero."""
+        return carry.states[Positivity.name].negative if Positivity.name in carry.states else []
+
+    def _result(self, point: Point, carry: Carry, is_noisy: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """The `RESULTS` code, whether the solve ran out of steps as it is stiff, and whether it has no derivative."""
         limit = RESULTS.past_too_long if self._is_bounded_by_past else RESULTS.max_steps_reached
         code = first_failure(carry.code, point.t < self.times.t1, limit)
-        looks_stiff = (code == code_of(RESULTS.max_steps_reached)) & (2 * carry.counts.near_stability_limit > VOTERS)
-        if carry.standing is not None:
-            is_blamed = carry.standing.is_to_blame(code, carry.counts.attempts) & ~looks_stiff
+        looks_stiff = (code == code_of(RESULTS.max_steps_reached)) & carry.counts.looks_stiff
+        is_singular, has_missed = False, carry.states.get(MissedSwitches.name, False)
+        if sensitivity := self._parts.sensitivity:
+            ran_out, is_singular = sensitivity.blame(carry.states[sensitivity.name], code, carry.counts.attempts)
+            is_blamed = (ran_out & ~looks_stiff) | (is_singular & is_okay(result_of(code)))
             code = jnp.where(is_blamed, code_of(RESULTS.sensitivity_unresolved), code)
-        return code, looks_stiff
+        for flag, result in (has_missed, RESULTS.switch_not_located), (is_noisy, RESULTS.event_driven_by_noise):
+            code = code if flag is False else jnp.where(flag, code_of(result), code)
+        return code, looks_stiff, either(is_noisy, is_singular, has_missed)
 
     def finish(self, state: State) -> Outcome:
-        driver, (point, carry, rows), saveat = self.driver, state, self.problem.saveat
-        driver.meter.close(carry.meter)
+        driver, (point, carry, rows), last = self.driver, state, self.fired(state.carry)
+        driver.counter.meter.close(carry.meter)
         filled = {recorder: (rows[recorder], n) for recorder, n in zip(rows or {}, carry.rows, strict=True)}  # type: ignore[index]
-        (code, looks_stiff), last = self._result(point, carry), carry.pending.event
         ending = Ending(self.y0, self._settled(point, last), carry.counts.accepted, filled)
-        is_noisy = self._has_noisy_event(ending, last)
-        code = select(is_noisy, jnp.asarray(code_of(RESULTS.event_driven_by_noise)), code)
-        fired, memory = False if last is None else last >= 0, point.memory
-        if saveat.solver_state and last is not None:
-            memory = select(fired, driver.method.restart(*point[:3]), memory)
-        resume = Resume(
-            driver.method.solver_state(point.t, point.y, memory) if saveat.solver_state else None,
-            driver.controller.public_state(carry.controller) if saveat.controller_state else None,
-            jnp.logical_or(carry.pending.after_jump, fired) if saveat.made_jump else None,
-        )
+        code, looks_stiff, is_void = self._result(point, carry, self._has_noisy_event(ending, last))
         outcome = Outcome(
             *driver.output.saved(ending),
             driver.output.interpolation(ending, self.problem.solver.interpolation_cls),
             carry.counts,
             code,
-            resume,
-            directed(driver.events.equation.direction, point.t),
+            self._resume(point, carry),
+            directed(self.equation.direction, point.t),
             looks_stiff,
             driver.output.events(ending, last, code == code_of(RESULTS.event_occurred)),
             self._stats(carry),
-            driver.switches.gave_up(carry.switches),
             driver.output.integrals(ending),
         )
         if self.problem.is_checked:
             return outcome
-        is_singular = False if carry.standing is None else carry.standing.is_singular
-        return with_void_rows(outcome, is_noisy | is_singular, (self.problem, self._bound.equation.constants, point))
+        return with_void_rows(outcome, is_void, (self.problem, self.equation.constants, point))
+
+    def _resume(self, point: Point, carry: Carry) -> Resume:
+        saveat, method, memory = self.problem.saveat, self.driver.method, point.memory
+        fired = (last := self.fired(carry)) is not None and last >= 0
+        if saveat.solver_state and last is not None:
+            memory = select(fired, method.restart(*point[:3]), memory)
+        return Resume(
+            method.solver_state(point.t, point.y, memory) if saveat.solver_state else None,
+            self.driver.pace.controller.public_state(carry.pacing.controller) if saveat.controller_state else None,
+            jnp.logical_or(carry.pending.after_jump, fired) if saveat.made_jump else None,
+        )
 
     def _settled(self, point: Point, last: Any) -> Point:
-        conditions, dynamics = self.driver.events.conditions, self.driver.method.dynamics
-        if not (isinstance(conditions, Conditions) and dynamics.equation.has_field) or self.driver.delays.are_tracked:
+        conditions, dynamics = self._parts.conditions, self.driver.method.dynamics
+        if not (conditions and self.equation.has_field) or self._past_avals is not None:
             return point
         is_steady = conditions.is_steady(last)
         return point if is_steady is False else point._replace(y=settled(dynamics, point, is_steady))
 
     def _has_noisy_event(self, ending: Ending, last: Any) -> Scalar:
         """Whether the time of an event is being differentiated, although it has no derivative."""
-        conditions, t = self.driver.events.conditions, ending.point.t
-        if not (isinstance(conditions, Conditions) and conditions.locates and brownian_paths(self.problem.terms)):
+        conditions, t = self._parts.conditions, ending.point.t
+        if not (conditions and conditions.finds_roots and brownian_paths(self.problem.terms)):
             return False
         return is_differentiated(t) & is_driven_by_noise(conditions, t, *self.driver.output.event_rows(ending, last))
 
     def _stats(self, carry: Carry) -> dict[str, PyTree]:
-        stats = {} if carry.switches is None else {"num_located_switches": cast(carry.switches.count, int)}
+        stats = {}
+        if self._parts.switches:
+            stats["num_located_switches"] = cast(carry.states["switches"].count, int)
         if self.problem.event is not None and self.problem.event._drops_overflow:
-            stats["num_events"] = carry.conditions.count  # type: ignore[union-attr]
-        if carry.balance is not None:
-            stats[NEGATIVE] = self._bound.equation.layout.unpack(carry.balance.negative)
+            stats["num_events"] = carry.states["events"].count
+        if Positivity.name in carry.states:
+            stats[NEGATIVE] = self.equation.layout.unpack(self.negative(carry))
         return stats

@@ -16,9 +16,7 @@ from .._core.memory import require_memory
 from .._core.times import Times
 from .._core.trees import any_of, cast, is_numeric, nbytes
 from .._core.types import Packed, PyTree, Scalar
-from .._delays.delays import Delays, NoDelays
-from .._events.conditions import Conditions
-from .._events.events import Events
+from .._events.locator import Locator
 from .._loop.build import padding, strong
 from .._loop.forward import write_if
 from .._loop.program import Span
@@ -63,11 +61,13 @@ class Ending(NamedTuple):
 
 class Output:
     def __init__(
-        self, saveat: SaveAt, method: Method, times: Times, max_steps: int, events: Events, is_cut: bool,
-        integrals: NoIntegrals, delays: NoDelays,
-    ) -> None:  # fmt: skip
-        """A step `is_cut` if it can end inside its interpolant."""
-        conditions, self._is_searched = events.conditions, events.searches
+        self, saveat: SaveAt, method: Method, times: Times, max_steps: int, locator: Locator, integrals: NoIntegrals
+    ) -> None:
+        conditions: Any = locator.named.get("events")
+        delays: Any = locator.named.get("delays")
+        is_cut = delays is not None or any(x.searches and x.finds_roots for x in locator.sources)
+        # Whether the dense output of every step is read, by a search or a quadrature.
+        self.is_always_completed = isinstance(integrals, Integrals) or any(x.reads_path for x in locator.sources)
         self.dense, self.equation, self.times, self.max_steps = method.dense, method.dynamics.equation, times, max_steps
         subs, self._structure = jax.tree.flatten(saveat.subs, is_leaf=is_sub)
         self._conditions, series = conditions, functools.partial(_Series, times, self.equation.direction, max_steps)
@@ -76,7 +76,7 @@ class Output:
         self.recorders: list[Recorder] = [r for series in self._series for r in series.recorders]
         self.recorders += [self._dense] if self._dense else []
         self.rows_follow_steps = any(not isinstance(recorder, AtTimes) for recorder in self.recorders)
-        self._events = AtEvents(conditions.event.max_events) if conditions.continues else None  # type: ignore[attr-defined]
+        self._events = AtEvents(conditions.event.max_events) if conditions and conditions.changes_state else None
         self.recorders += [self._events] if self._events else []
         self._integrals, self._of_integrals = integrals, None
         if isinstance(integrals, Integrals):
@@ -84,7 +84,7 @@ class Output:
                 series(sub, QuadratureDense(), lambda _, x: integrals.layout.unpack(x)) for sub in subs
             ]
             self.recorders += [OfIntegrals(x) for series in self._of_integrals for x in series.recorders]
-        if isinstance(delays, Delays):  # The loop reads its last buffer.
+        if delays is not None:  # The loop reads its last buffer.
             self.recorders, self.rows_follow_steps = [*self.recorders, EveryRow(delays.capacity)], True
 
     def init(self) -> tuple[Array, ...]:
@@ -113,7 +113,7 @@ class Output:
         A search for events has made them already.
         """
         wanted = [span.start < span.stop for r, span in zip(self.recorders, spans, strict=True) if r.interpolates]
-        return any_of(wanted) if wanted and self.dense.evaluations and not self._is_searched else None
+        return any_of(wanted) if wanted and self.dense.evaluations and not self.is_always_completed else None
 
     def feeds(self, segment: Segment, is_completed: Scalar | None) -> tuple[PyTree, ...]:
         if is_completed is not None:
@@ -143,13 +143,13 @@ class Output:
         rows, count = ending.filled[self._events]
         # An event that stops the solve before its first step has passed no recorder.
         rows = write_if((count == 0) & (last >= 0), rows, 0, row)
-        if self._conditions.event._drops_overflow:  # type: ignore[attr-defined]
+        if self._conditions.event._drops_overflow:
             rows = write_if((count == len(rows[0])) & (last >= 0), rows, len(rows[0]) - 1, row)
         return rows
 
     def events(self, ending: Ending, last: Any, has_stopped: Scalar) -> tuple[PyTree, ...]:
         """The mask, times, states and elements of the events."""
-        if not isinstance(self._conditions, Conditions):
+        if self._conditions is None:
             return (None,) * 4
         ts, ys, indices = self.event_rows(ending, last)
         layout, mask = self.equation.layout, self._conditions.mask(jnp.where(has_stopped, last, -1))

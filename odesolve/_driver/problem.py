@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._control.base import AbstractStepSizeController
+from .._control.norm import Norm
 from .._core.avals import vary, varying_axes
 from .._core.derivatives import with_no_derivative
 from .._core.results import RESULTS, code_of, is_okay, result_of
@@ -17,9 +18,8 @@ from .._paths.dense import DenseInterpolation
 from .._solvers.base import AbstractSolver
 from .._terms.delay import with_past
 from .._tracing.closure import closure_convert
-from .carry import Counts
+from .counts import Counts
 from .saveat import SaveAt, is_sub
-from .sensitivity import Sensitivity
 
 
 class Resume(NamedTuple):
@@ -28,6 +28,20 @@ class Resume(NamedTuple):
     solver_state: PyTree
     controller_state: PyTree
     made_jump: Scalar | None
+
+
+class Sensitivity(Norm):
+    """The norm of the derivative's error, which an adjoint supplies."""
+
+    name = "sensitivity"
+
+    def blame(self, state: Any, code: Scalar, attempts: Scalar) -> tuple[Scalar, Scalar]:
+        """Whether the derivative used up the steps of a solve that ended with `code`, and whether it is singular."""
+        raise NotImplementedError
+
+    def heeding(self, replay: Callable[..., PyTree]) -> Any:
+        """The loop's `Heeding`. `replay` is `replay_attempt` without its driver."""
+        raise NotImplementedError
 
 
 class Problem(NamedTuple):
@@ -49,10 +63,11 @@ class Problem(NamedTuple):
     event: Event | None = None
     impulses: Impulses | None = None
     progress_meter: Any = None  # `None` stands for `NoProgressMeter()`.
-    sensitivity: Callable[..., Sensitivity] = lambda *_: Sensitivity()  # It takes what `controlled` does.
+    sensitivity: Callable[..., Sensitivity | None] = lambda *_: None  # It takes what `controlled` does.
     locates_switches: bool = True
     nonnegative: PyTree = None  # A mask like the state.
     is_checked: bool = False  # Whether a failure is sure to raise, so that nobody sees its rows.
+    is_retraced: Scalar | None = None  # For an adjoint that solves backwards, whether it is going to.
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -72,7 +87,6 @@ class Outcome(NamedTuple):
     looks_stiff: Scalar
     events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
     stats: dict[str, PyTree]  # Those that only some solves have.
-    gave_up: Scalar | None  # Whether there were too many timed switches to locate, if there can be.
     integrals: PyTree = None
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,7 @@ class Segment(NamedTuple):
     y1: Packed
     y_next: Packed
     stages: PyTree
-    event: Any  # The element that fired, or -1. `None` without an `Event`.
-    row: PyTree = None  # For the past of a delay equation.
+    rows: dict[str, PyTree]  # What each source has for a recorder.
     integrals: "Segment | None" = None  # The same for them.
 
     @property
@@ -128,10 +127,10 @@ class AtEvents(Recorder):
         self.buffer = Buffer(max_events, lambda feed, _: feed)
 
     def stop(self, cursor: Array, reached: Reached) -> Array:
-        return jnp.minimum(cursor + cast(reached.segment.event >= 0, cursor.dtype), self.buffer.length)
+        return jnp.minimum(cursor + cast(reached.segment.rows["events"] >= 0, cursor.dtype), self.buffer.length)
 
     def feed(self, segment: Segment) -> PyTree:
-        return segment.t_next, segment.y_next, segment.event
+        return segment.t_next, segment.y_next, segment.rows["events"]
 
 
 class OfIntegrals(Recorder):
@@ -160,4 +159,4 @@ class EveryRow(Recorder):
         return cursor + cast(reached.accepted, cursor.dtype)
 
     def feed(self, segment: Segment) -> PyTree:
-        return segment.row
+        return segment.rows["delays"]

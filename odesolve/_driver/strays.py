@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array
 
 from .._control.controller import Error
+from .._control.norm import Measured, Norm, Taken
 from .._core.results import RESULTS, SUCCESS, first_failure
-from .._core.trees import cast, stop_gradient
+from .._core.trees import cast, select, stop_gradient
 from .._core.types import Packed, Scalar
-from .._solvers.method import Accuracy, Interval, Trial
+from .._solvers.method import Accuracy, Interval
 from .._solvers.stiff.base import flat_tolerances
 from .._terms.dynamics import Dynamics
 from .._terms.flat import Flat
@@ -42,47 +43,34 @@ class Strays(NamedTuple):
     lifted: Array  # The sum of the depths of all reflections.
 
 
-class Checked(NamedTuple):
-    error: Error
-    accepted: Strays | None  # What to carry for each verdict.
-    rejected: Strays | None
-    reflects: Array | None  # The depth from which to reflect, or 0.
+class _Checked(NamedTuple):
+    size: Scalar
+    states: tuple[Strays, Strays]  # What to carry if the attempt is accepted, and if it is rejected.
+    reflects: Array  # The depth from which to reflect, or 0.
 
 
-class NoStrays:
-    def init(self) -> Strays | None:
-        return None
-
-    def check(self, error: Error, step: Interval, y0: Packed, trial: Trial, strays: Any) -> Checked:
-        return Checked(error, None, None, None)
-
-    def reflected(self, y: Packed, reflects: Any) -> Packed:
-        """The state from which the next step starts."""
-        return y
-
-    def code(self, strays: Any) -> Scalar:
-        return SUCCESS
-
-
-class StrayGuard(NoStrays):
+class StrayGuard(Norm):
     """For a real state."""
+
+    name = "strays"
 
     def __init__(self, dynamics: Dynamics, accuracy: Accuracy) -> None:
         self._flat, self._dynamics = Flat(dynamics.equation.layout, dynamics.equation.y0), dynamics
         self._y0 = stop_gradient(self._flat.ravel(dynamics.equation.y0))
         self._atol = absolute_tolerance(*flat_tolerances(self._flat, accuracy), self._y0)
 
-    def init(self) -> Strays:
+    def init(self, y0: Packed) -> Strays:
         none = jnp.zeros_like(self._y0, bool)
         return Strays(none, jnp.int32(_SAVINGS), none, jnp.int32(0), jnp.zeros_like(self._y0[0]))
 
-    def check(self, error: Error, step: Interval, y0: Packed, trial: Trial, strays: Strays) -> Checked:
-        before, after = self._flat.ravel(y0), self._flat.ravel(trial.y1)
+    def measure(self, state: Strays, taken: Taken, error: Error) -> Measured:
+        strays, step, trial = state, taken.step, taken.trial
+        before, after = self._flat.ravel(taken.start.y), self._flat.ravel(trial.y1)
         crosses = (before >= 0) & (after < 0) & self._dynamics.has_rate
         suspects = crosses | (strays.mask & (after < 0))
         accepted = strays._replace(mask=suspects, credit=jnp.minimum(strays.credit + 1, _SAVINGS))
 
-        def examined(_: Checked) -> Checked:
+        def examined(_: _Checked) -> _Checked:
             mask, depth = self._unexplained(step, after, suspects), -after / self._atol
             deepest, crossing = (jnp.max(jnp.where(x, depth, 0)) for x in (mask, mask & crosses))
             # An explicit step's wobble far below `atol` is left to grow, since it is the sign of stiffness.
@@ -94,16 +82,17 @@ class StrayGuard(NoStrays):
             level = jnp.where(deepest > 1, deepest, 0)
             runaways = strays.runaways | (mask & (depth > 1))
             following = jnp.where(level > 0, _FOLLOWED, jnp.maximum(strays.following - 1, 0))
-            return Checked(
-                Error(jnp.maximum(error.size, size), (size > error.size) | error.is_foreign),
-                Strays(mask, accepted.credit, runaways & (following > 0), following, strays.lifted + level),
-                strays._replace(credit=strays.credit - _PRICE * cast(is_overshoot, np.int32)),
-                level,
-            )
+            moved = Strays(mask, accepted.credit, runaways & (following > 0), following, strays.lifted + level)
+            charged = strays._replace(credit=strays.credit - _PRICE * cast(is_overshoot, np.int32))
+            return _Checked(size, (moved, charged), level)
 
-        plain = Checked(error._replace(is_foreign=jnp.asarray(error.is_foreign)), accepted, strays, 0 * strays.lifted)
+        plain = _Checked(jnp.zeros_like(error.size), (accepted, strays), 0 * strays.lifted)
         is_news = (strays.following > 0) | jnp.any(crosses | (suspects & (after < -self._atol)))
-        return when((error.size < 1) & is_news, examined, plain)
+        size, states, reflects = when((error.size < 1) & is_news, examined, plain)
+        return Measured(error.raised_to(size), states, reflects)
+
+    def after(self, measured: tuple[Strays, Strays], taken: Taken, end: Any, accepted: Scalar) -> Strays:
+        return select(accepted, *measured)
 
     def _of_runaways(self, strays: Strays, before: Array, after: Array) -> Array:
         """An error for how fast they fall. Far below `atol`, the method's own estimate and iteration see nothing."""
@@ -121,11 +110,11 @@ class StrayGuard(NoStrays):
 
         return repeat(lambda carry: carry[0], narrowed, (jnp.any(suspects), suspects))[1]
 
-    def reflected(self, y: Packed, reflects: Array) -> Packed:
+    def nudged(self, y: Packed, nudge: Array) -> Packed:
         """It goes by depth and not by the mask, so a step's record is one number."""
         values = self._flat.ravel(y)
-        is_deep = (values < -self._atol) & (values > -1.01 * reflects * self._atol)
+        is_deep = (values < -self._atol) & (values > -1.01 * nudge * self._atol)
         return list(self._flat.unravel(jnp.where(is_deep, -_REBOUND * values, values)))
 
-    def code(self, strays: Strays) -> Scalar:
-        return first_failure(SUCCESS, strays.lifted > _MOST_LIFTED, RESULTS.kept_straying)
+    def result(self, state: Strays) -> Scalar:
+        return first_failure(SUCCESS, state.lifted > _MOST_LIFTED, RESULTS.kept_straying)

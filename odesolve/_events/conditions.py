@@ -9,33 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
 
+from .._control.norm import Taken
 from .._core.avals import vary, varying_axes
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError
 from .._core.results import RESULTS, SUCCESS, first_failure
+from .._core.times import eps
 from .._core.trees import cast, is_numeric, read_row, select, stop_gradient, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
-from .._linalg.implicit import root_of
-from .._solvers.method import Interval, Method, Trial
+from .._solvers.method import Interval, Method
 from .._terms.conform import conform
 from .._tracing.closure import closure_convert
 from .._tracing.flow import branch, switch, when
-from .crossings import Signs, crossed, fires, first_index, moved, search, signs_at
+from .crossings import Signs, crossed, fires, first_index, implicit_root, moved, search, signs_at
 from .event import Event, accepted_keywords, entries, locates_roots, mirror, tests_steadiness
 from .kinks import with_slope_before_jump
-
-End = tuple[Array, Packed]
-"""A time and the state then."""
+from .source import Change, End, Found, Source
 
 
 class Hit(NamedTuple):
     index: Scalar  # Of the element that fired, or -1.
-    t: Array
-    inside: Scalar  # Whether it cuts the step short, or lies at a root at its end. Otherwise it is where the step ends.
-    at_root: Scalar  # If inside and not at a root, a jump in the state carried it across zero as the step began.
+    at_root: Scalar  # If not, a jump in the state carried it across zero as the step began, or no root is sought.
 
 
 class Seen(NamedTuple):
@@ -43,54 +39,15 @@ class Seen(NamedTuple):
 
     signs: Signs
     count: Scalar  # Of the events so far.
+    fired: Scalar  # The element that ended the last step, or -1.
 
 
-class Found(NamedTuple):
-    hit: Hit | None
-    seen: Seen | None
-    code: Scalar
+class Conditions(Source):
+    name, searches = "events", True
 
-
-def residual_of(t: Array, condition: Partial) -> Array:
-    return condition(t)
-
-
-def solved_by_slope(t: Array, condition: Partial, b: Array) -> Array:
-    """A condition that jumps across zero has no slope there, and its root no derivative."""
-    slope = jax.grad(lambda t: condition(t))(t)
-    return b * jnp.where(slope == 0, 0, 1 / jnp.where(slope == 0, 1, slope))
-
-
-class NoConditions:
-    continues = has_reals = locates = False
-
-    def init(self, first: Interval, y0: Packed) -> tuple[Seen | None, Scalar | None]:
-        """What to carry, and the element that stops the solve before its first step, or -1."""
-        return None, None
-
-    def apply(self, index: Scalar, t: Array, y: Packed) -> Packed:
-        """The effect of element `index`, or nothing for -1."""
-        return list(y)
-
-    def restart(self, seen: Any, step: Interval, fired: Scalar, old: Packed, y: Packed, length: Array) -> Any:
-        """The signs after any jump from `old` to `y`, by the effect of the element `fired`, or -1 for another cause."""
-        return None
-
-    def locate(
-        self, step: Interval, y0: Packed, trial: Trial, end: End, seen: Any, signs: Any, wanted: Scalar
-    ) -> Found:
-        """The first event in a step that starts with `signs`, up to its `end`."""
-        return Found(None, None, SUCCESS)
-
-    def arrival(self, hit: Any, step: Interval, y0: Packed, trial: Trial, end: End, replayed: bool) -> End:
-        """Where a step ends: at `end`, or at an event before it. Once `replayed` that has its derivatives."""
-        return end
-
-
-class Conditions(NoConditions):
-    def __init__(self, event: Event, method: Method, keywords: dict[str, Any]) -> None:
-        self.event, self.equation = event, method.dynamics.equation
-        self._dense, self._rate = method.dense, method.dynamics.rate
+    def __init__(self, event: Event, method: Method, keywords: dict[str, Any], t1: Array) -> None:
+        self.event, self.equation, self._t1 = event, method.dynamics.equation, t1
+        self._rate = method.dynamics.rate
         self._conditions = [(fn, accepted_keywords(fn, keywords)) for fn in entries(event.cond_fn)]
         converted, self._constants = closure_convert(self._evaluate, self.equation.t0, self.equation.y0)
         self._function = jax.jit(lambda *arguments: converted(*arguments))
@@ -104,11 +61,15 @@ class Conditions(NoConditions):
         self._effects = entries(event.effect)
         self._stops = np.repeat([effect is None for effect in self._effects], sizes)
         self._dtype = widest_dtype([self.equation.t0, *(x.dtype for x in converted.out_avals if x.dtype != bool)])
-        self.continues = not self._stops.all()
+        self.changes_state = not self._stops.all()
         self.has_reals = len(self._reals) > 0
-        self.locates = self.has_reals and locates_roots(event)
+        self.finds_roots = self.has_reals and locates_roots(event)
         if not sum(sizes):
             raise InputError("`cond_fn` must return at least one value, but it returned only empty arrays.")
+
+    @property
+    def reads_path(self) -> bool:
+        return self.has_reals
 
     def _arguments(self, t: Scalar, y: Packed) -> tuple[Any, ...]:
         return directed(self.equation.direction, t), self.equation.state(y), self.equation.args
@@ -138,14 +99,21 @@ class Conditions(NoConditions):
             else jnp.int32(-1)
         )
 
-    def init(self, first: Interval, y0: Packed) -> tuple[Seen, Scalar]:
-        """A condition that starts at zero does not fire there."""
+    def init(self, y0: Packed) -> Seen:
+        return Seen(signs_at(jnp.zeros(len(self._reals), self._dtype)), np.int32(0), np.int32(-1))
+
+    def begin(self, state: Seen, first: Interval, y0: Packed) -> tuple[Seen, Scalar]:
+        """A real condition that starts at zero does not fire there. A true boolean stops the solve at once."""
         t, length, y = stop_gradient((first.t0, first.t1 - first.t0, list(y0)))
         signs = signs_at(self._values(t, y, True))
         at_root = signs.values == 0
         if self.has_reals:
             signs = when(jnp.any(at_root), lambda old: self._leaving(t, y, length, old, at_root, 0), signs)
-        return Seen(signs, jnp.int32(0)), self._true_boolean(t, y, self._stops[self._booleans])
+        fired = self._true_boolean(t, y, self._stops[self._booleans])
+        return Seen(signs, state.count, fired), first_failure(SUCCESS, fired >= 0, RESULTS.event_occurred)
+
+    def mode(self, state: Seen) -> Scalar | None:
+        return state.fired if self.changes_state else None
 
     def _leaving(self, t: Array, y: Packed, length: Array, signs: Signs, candidates: Array, residual: Scalar) -> Signs:
         """Those `candidates` that are at a root take the side to which the field is carrying them."""
@@ -165,85 +133,84 @@ class Conditions(NoConditions):
         leaving = candidates & at_root & (held * values <= 0)
         return Signs(values, held, jnp.where(leaving, held * values, jnp.where(candidates, np.nan, signs.floors)))
 
-    def restart(self, seen: Seen, step: Interval, fired: Scalar, old: Packed, y: Packed, length: Array) -> Signs:
+    def _restarted(self, seen: Seen, taken: Taken) -> Signs:
+        """The signs after any jump at the start of a step."""
+        (t, y, *_), own = taken.start, self._reals == seen.fired
+        length = jnp.minimum(taken.wanted_end, self._t1) - t
+
         def after(signs: Signs) -> Signs:
             # The search and the arrival round the interpolant differently, so each has its own residual.
-            t, own = step.t0, self._reals == fired
-            residual = jnp.maximum(abs(signs.values), abs(self._values(t, old, True)))
+            residual = jnp.maximum(abs(signs.values), abs(self._values(t, taken.before.y, True)))
             return self._leaving(t, y, length, signs._replace(values=self._values(t, y, True)), own, residual)
 
-        return when(self.has_reals and step.after_jump, after, seen.signs)
+        return when(taken.step.after_jump, after, seen.signs)
 
-    def locate(
-        self, step: Interval, y0: Packed, trial: Trial, end: End, seen: Seen, signs: Signs, wanted: Scalar
-    ) -> Found:
+    def search(self, state: Seen, taken: Taken, end: End, accepted: Scalar) -> Found:
+        """A boolean fires at the end of a step, and so does a real condition if no root is sought."""
         no = jnp.array(False)
-        hit, unresolved = Hit(self._true_boolean(*end), end[0], no, no), no
+        hit, root, t, signs, piles_up = Hit(self._true_boolean(*end), no), jnp.int32(-1), end[0], state.signs, no
         if self.has_reals:
-            root, signs, unresolved = self._first_root(step, y0, trial.stages, end[0], seen.signs, signs, wanted)
-            hit = select(root.index >= 0, root, hit)
-        hit = hit._replace(index=jnp.where(wanted, hit.index, -1), inside=hit.inside & wanted)
+            real, t, signs, piles_up = self._first_root(taken, end[0], state, accepted)
+            hit = select(real.index >= 0, real, hit)
+            root = jnp.where(accepted & self.finds_roots, real.index, -1)
+        hit = hit._replace(index=jnp.where(accepted, hit.index, -1))
         fired = hit.index >= 0
-        stops = read_row(jnp.asarray(self._stops), jnp.maximum(hit.index, 0)) if self.continues else True
-        code = first_failure(SUCCESS, wanted & jnp.any(jnp.isnan(signs.values)), RESULTS.nonfinite_condition)
-        code = first_failure(code, fired & stops, RESULTS.event_occurred)
-        if self.continues:
-            code = first_failure(code, fired & unresolved, RESULTS.events_piled_up)
-        if self.continues and not self.event._drops_overflow:
-            code = first_failure(code, fired & (seen.count >= self.event.max_events), RESULTS.max_events_reached)
-        return Found(hit, Seen(signs, seen.count + cast(fired, np.int32)), code)
+        y = branch(self.finds_roots and root >= 0, lambda: taken.path()(t), lambda: list(end[1]))
+        code = first_failure(SUCCESS, accepted & jnp.any(jnp.isnan(signs.values)), RESULTS.nonfinite_condition)
+        change = Change(is_pinned=fired, state_jumps=fired, code=self._code(code, hit.index, piles_up, state.count))
+        seen = select(accepted, Seen(signs, state.count + cast(fired, np.int32), hit.index), state)
+        return Found(root, t, y, seen, hit, change)
 
-    def _first_root(
-        self, step: Interval, y0: Packed, stages: PyTree, end: Array, before: Signs, signs: Signs, wanted: Scalar
-    ) -> tuple[Hit, Signs, Scalar]:
-        """Also whether it came back to its last root unseen. The signs were `before` ahead of any jump."""
-        interpolant, length = self._dense.interpolant(step, y0, stages), end - step.t0
+    def _code(self, code: Scalar, index: Scalar, piles_up: Scalar, count: Scalar) -> Scalar:
+        fired = index >= 0
+        if not self.changes_state:
+            return first_failure(code, fired, RESULTS.event_occurred)
+        stops = read_row(jnp.asarray(self._stops), jnp.maximum(index, 0))
+        code = first_failure(code, fired & stops, RESULTS.event_occurred)
+        code = first_failure(code, fired & piles_up, RESULTS.events_piled_up)
+        if self.event._drops_overflow:
+            return code
+        return first_failure(code, fired & (count >= self.event.max_events), RESULTS.max_events_reached)
+
+    def _first_root(self, taken: Taken, end: Array, seen: Seen, wanted: Scalar) -> tuple[Hit, Array, Signs, Scalar]:
+        """Also its time, the signs there, and whether it came back to its last root unseen."""
+        path, t0 = taken.path(), taken.step.t0
+        length, signs = end - t0, self._restarted(seen, taken)
 
         def time(theta: Array) -> Array:
-            return jnp.where(theta >= 1, end, step.t0 + theta * length)
+            return jnp.where(theta >= 1, end, t0 + theta * length)
 
         def values_at(theta: Array) -> Array:
-            return self._values(time(theta), self._dense.evaluate(step, interpolant, time(theta)), True)
+            return self._values(time(theta), path(time(theta)), True)
 
         at_once, at_root = jnp.int32(-1), jnp.array(True)
-        if signs is not before:
+        if signs is not seen.signs:
             at_once = first_index(fires(signs, signs.values, self._ways))
-            at_root = (at_once < 0) | read_row(crossed(before, before.values), jnp.maximum(at_once, 0))
+            at_root = (at_once < 0) | read_row(crossed(seen.signs, seen.signs.values), jnp.maximum(at_once, 0))
             signs = select(at_once < 0, moved(signs, signs.values), signs)
-        eps = float(jnp.finfo(length.dtype).eps)
-        precision = eps * jnp.maximum(abs(end) / length, 1)
-        theta, _, signs, index, unresolved = search(
-            values_at, signs, self._ways, precision, wanted & (at_once < 0) & (length > 0)
-        )
-        index = jnp.where(at_once < 0, index, at_once)
+        precision = eps(length) * jnp.maximum(abs(end) / length, 1)
+        found = search(values_at, signs, self._ways, precision, wanted & (at_once < 0) & (length > 0))
+        index = jnp.where(at_once < 0, found.index, at_once)
         # A root a few floats short of the end would leave a step too short to take.
-        t = time(jnp.where(1 - theta <= 16 * precision, jnp.ceil(theta), theta))
-        located = jnp.array(self.locates)
-        hit = Hit(_numbered(self._reals, index), t if self.locates else end, located, located & at_root)
-        return hit, signs, unresolved
+        t = time(jnp.where(1 - found.theta <= 16 * precision, jnp.ceil(found.theta), found.theta))
+        return Hit(_numbered(self._reals, index), at_root), jnp.where(at_root, t, t0), found.signs, found.unresolved
 
-    def arrival(self, hit: Hit, step: Interval, y0: Packed, trial: Trial, end: End, replayed: bool) -> End:
-        def at_event() -> End:
-            interpolant = self._dense.interpolant(step, y0, trial.stages)
+    def goes_on(self, state: Seen) -> Scalar:
+        """Elements that reach zero together fire in turn."""
+        if not (self.changes_state and len(self._reals) > 1):
+            return False
+        others = fires(state.signs, state.signs.values, self._ways) & (self._reals != state.fired)
+        return (state.fired >= 0) & jnp.any(others)
 
-            def state(t: Array) -> Packed:
-                return list(self._dense.evaluate(step, interpolant, t))
+    def arrival(self, mode: Any, taken: Taken, index: Scalar, t: Array, note: Hit) -> End:
+        approach = with_slope_before_jump(taken.path(), self._rate, t, taken.step)
+        place = jnp.sum(self._reals < index, dtype=np.int32)
+        root = implicit_root(lambda t: self._values(t, approach(t), True, frozen=False), place, t)
+        t = jnp.where(note.at_root, root, taken.step.t0)
+        return t, approach(t)
 
-            if not replayed:
-                t = jnp.where(hit.at_root, hit.t, step.t0)
-                return t, state(t)
-            approach = with_slope_before_jump(state, self._rate, hit.t, step)
-            place = jnp.sum(self._reals < hit.index, dtype=np.int32)
-
-            def condition(t: Array) -> Array:
-                values = self._values(t, approach(t), True, frozen=False)
-                return cast(jnp.sum(jnp.where(np.arange(len(values), dtype=np.int32) == place, values, 0)), t.dtype)
-
-            root = root_of(residual_of, solved_by_slope, hit.t, Partial(*closure_convert(condition, hit.t)))
-            t = jnp.where(hit.at_root, root, step.t0)
-            return t, approach(t)
-
-        return branch(self.locates and hit.inside, at_event, lambda: end)
+    def row(self, mode: Any, taken: Taken, t_next: Array, note: Hit) -> Scalar:
+        return note.index
 
     def slope(self, index: Scalar, t: Array, y: Packed, change: Packed) -> Array:
         """Of the real element `index` along a `change` of the state. For any other it is zero."""
@@ -256,16 +223,16 @@ class Conditions(NoConditions):
         owners = [i for i, (fn, _) in enumerate(self._conditions) if tests_steadiness(fn)]
         return bool(owners) and jnp.any(np.flatnonzero(np.isin(self._owners, owners)).astype(np.int32) == index)
 
-    def apply(self, index: Scalar, t: Array, y: Packed) -> Packed:
+    def effect(self, mode: Scalar, t: Array, y: Packed) -> Packed:
         def changed(effect: Callable[..., PyTree]) -> Packed:
             arguments = self._arguments(t, y)
             return self.equation.layout.pack(conform(effect(*arguments), arguments[1], "An event's `effect`"))
 
-        if not self.continues:
-            return list(y)
+        if not self.changes_state:
+            return y
         distinct = list({id(effect): effect for effect in self._effects if effect is not None}.values())
         numbers = [next((i + 1 for i, x in enumerate(distinct) if x is effect), 0) for effect in self._effects]
-        which = read_row(jnp.asarray(np.array([0, *np.array(numbers)[self._owners]], np.int32)), index + 1)
+        which = read_row(jnp.asarray(np.array([0, *np.array(numbers)[self._owners]], np.int32)), mode + 1)
         return switch(which, [lambda: list(y), *(functools.partial(changed, x) for x in distinct)])
 
     def mask(self, index: Scalar) -> PyTree:

@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from .._core.trees import cast, select
-from .._core.types import Scalar
-from .._tracing.flow import repeat
+from .._core.times import eps
+from .._core.trees import cast, select, stop_gradient, with_tangent_of
+from .._core.types import Packed, PyTree, Scalar
+from .._linalg.implicit import root_of
+from .._tracing.closure import closure_convert
+from .._tracing.flow import repeat, when
 
 # The fractions of a step that a window spans: at most, and at least while it only looks for a dip.
 _WIDEST, _NARROWEST_FOR_DIPS = 0.5, 2.0**-14
@@ -108,7 +113,7 @@ class _Bracket(NamedTuple):
     tries: Scalar
 
 
-def narrowed(value_at: Callable[[Array], Array], low: Array, high: Array, precision: Array) -> Array:
+def _narrowed(value_at: Callable[[Array], Array], low: Array, high: Array, precision: Array) -> Array:
     """The far side of a root between a positive value and a negative one, by the Illinois method and then bisection."""
 
     def narrow(bracket: _Bracket) -> _Bracket:
@@ -124,3 +129,67 @@ def narrowed(value_at: Callable[[Array], Array], low: Array, high: Array, precis
 
     start = _Bracket(jnp.stack([low, high]), jnp.stack([value_at(low), value_at(high)]), jnp.int32(-1), jnp.int32(0))
     return repeat(lambda x: (x.ends[1] - x.ends[0] > precision) & (x.tries < 100), narrow, start).ends[1]
+
+
+def first_root(
+    margins: Callable[[Array, Packed], Array],
+    path: Callable[[Array], Packed],
+    start: tuple[Array, Packed],
+    end: tuple[Array, Packed],
+    wanted: Scalar,
+) -> tuple[Scalar, Array, Packed]:
+    """The first of the positive `margins` to turn negative along `path`, or -1, with the time and state just beyond."""
+    length = end[0] - start[0]
+    precision = jnp.maximum(eps(length) * abs(end[0]) / length, eps(length) ** 0.85)
+
+    def point(theta: Array) -> tuple[Array, Packed]:
+        t = jnp.where(theta >= 1, end[0], start[0] + theta * length)
+        return t, path(t)
+
+    def values_at(theta: Array) -> Array:
+        return margins(*point(theta))
+
+    def refined(_: PyTree) -> tuple[Scalar, Array, Packed]:
+        low, flags = jnp.maximum(found.theta - found.width, 0), found.signs.values < 0
+        theta = _narrowed(lambda x: jnp.min(jnp.where(flags, values_at(x), np.inf)), low, found.theta, precision)
+        t, y = point(theta)
+        index = first_index(margins(t, y) < 0)
+        return jnp.where(index < 0, found.index, index), t, y
+
+    signs = signs_at(abs(margins(*start)))
+    found = search(values_at, signs, np.zeros(0), precision, wanted & (length > 0), brackets=True)
+    none: tuple[Scalar, Array, Packed] = found.index, end[0], list(end[1])
+    return when(found.index >= 0, refined, none)
+
+
+def roughness(samples: Array, floor: Scalar = 0) -> Array:
+    """How far five evenly spaced samples of each margin are from a cubic, relative to the largest."""
+    fourth = abs(samples[0] + samples[4] - 4 * (samples[1] + samples[3]) + 6 * samples[2])
+    ratio = fourth / (jnp.max(abs(samples), axis=0) + floor)
+    return jnp.where(ratio > 0, ratio, 0)
+
+
+def _residual(t: Array, condition: Partial) -> Array:
+    return condition(t)
+
+
+def _solved_by_slope(t: Array, condition: Partial, b: Array) -> Array:
+    """A condition that jumps across zero has no slope there, and its root no derivative."""
+    slope = jax.grad(lambda t: condition(t))(t)
+    return b * jnp.where(slope == 0, 0, 1 / jnp.where(slope == 0, 1, slope))
+
+
+def implicit_root(values: Callable[[Array], Array], index: Scalar, x: Array) -> Array:
+    """The root `x` of one element of `values`, with the derivatives that the implicit function theorem gives it."""
+
+    def condition(x: Array) -> Array:
+        found = values(x)
+        return cast(jnp.sum(jnp.where(np.arange(len(found), dtype=np.int32) == index, found, 0)), x.dtype)
+
+    return root_of(_residual, _solved_by_slope, x, Partial(*closure_convert(condition, x)))
+
+
+def moving_root(margins: Callable[[Array], Array], index: Scalar, t: Array, start: Array) -> Array:
+    """The same for a time. If the margin has no slope there, its root moves with the `start` of the step."""
+    elapsed = implicit_root(lambda x: margins(with_tangent_of(start + x, t)), index, stop_gradient(t - start))
+    return with_tangent_of(start + elapsed, t)

@@ -35,6 +35,16 @@ def _passes_on(equation: JaxprEqn) -> bool:
     return name == "pvary" or is_gate(equation) or (name == "broadcast_in_dim" and operand.aval.size == 1)  # type: ignore[union-attr]
 
 
+def _pole(equation: JaxprEqn) -> int | None:
+    """The operand at whose zero the result may be infinite, or a quotient of zeros."""
+    name, exponent = equation.primitive.name, equation.invars[-1] if equation.invars else None
+    if name == "integer_pow":
+        return 0 if equation.params["y"] < 0 else None
+    if name == "pow":
+        return None if isinstance(exponent, Literal) and np.all(exponent.val > 0) else 0
+    return {"div": 1, "log": 0, "rsqrt": 0}.get(name)
+
+
 def _simplified(equation: JaxprEqn, terms: list[Term]) -> Term | None:
     name, known = equation.primitive.name, [x for x in terms if isinstance(x, float)]
     if _passes_on(equation):
@@ -54,18 +64,22 @@ def _simplified(equation: JaxprEqn, terms: list[Term]) -> Term | None:
         return known[0] if is_logic or (name == "mul" and known[0] == 0) else None
     if name == "sub":
         return 0.0 if terms[0] == terms[1] else terms[0] if terms[1] == 0 else None
-    if name in ("div", "pow") and terms[0] == 0:
+    if terms[:1] == [0] and (name == "div" or (name == "pow" and isinstance(terms[1], float))):
         return 0.0
     return terms[0] if name in ("max", "min") and terms[0] == terms[1] else None
 
 
 class Continuity:
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self._equations, self._outputs = jaxpr.eqns, jaxpr.outvars
+        self._inputs, self._equations, self._outputs = jaxpr.invars, jaxpr.eqns, jaxpr.outvars
         self._numbers: dict[Hashable, Term] = {}
-        self._terms: dict[Any, Term] = {x: self._number(x) for x in jaxpr.invars}
+        self._terms: dict[Any, Term] = {}
         self._readers: dict[Term, list[int]] = defaultdict(list)
-        for i, equation in enumerate(jaxpr.eqns):
+        self._singular: set[Term] = set()  # Those that may not be finite at a switch.
+
+    def _read_field(self) -> None:
+        self._terms = {x: self._number(x) for x in self._inputs}
+        for i, equation in enumerate(self._equations):
             terms = list(map(self._term, equation.invars))
             for term in terms:
                 self._readers[term].append(i)
@@ -85,9 +99,25 @@ class Continuity:
         options = tuple(map(id, jaxprs_in_params(equation.params))) or str(equation.params)
         return self._number((equation.primitive, options, place, *terms))
 
+    def _at_switch(self, equation: JaxprEqn, old: list[Term], terms: list[Term]) -> Term:
+        """Zero times a term is zero only if that is finite. It may not be, if it divides by what the switch sets."""
+        term, pole = self._result(equation, terms), _pole(equation)
+        if all(isinstance(x, float) for x in terms) and isinstance(term, float):
+            return term
+        is_nonzero = pole is not None and isinstance(terms[pole], float) and terms[pole] != 0
+        has_pole = pole is not None and terms[pole] != old[pole] and not is_nonzero
+        is_infinite = any(x in self._singular or (isinstance(x, float) and not np.isfinite(x)) for x in terms)
+        is_chosen = equation.primitive.name == "select_n" and isinstance(terms[0], float)
+        if is_chosen or not (has_pole or is_infinite):
+            return term
+        self._singular.add(term := self._number((id(equation), *terms)))
+        return term
+
     def holds_at(self, comparison: JaxprEqn) -> bool:
         if (outcomes := _OUTCOMES.get(comparison.primitive.name)) is None:
             return False
+        if not self._terms:
+            self._read_field()
         sides = [*map(self._term, comparison.invars), 0.0][:2]
         result = self._terms[comparison.outvars[0]]
         # Either side may be the one that the rest of the field reads.
@@ -111,7 +141,7 @@ class Continuity:
                     return False
             elif (result := self._terms[equation.outvars[0]]) not in cases[0] and not isinstance(result, float):
                 for case, terms in zip(cases, operands, strict=True):
-                    case[result] = self._result(equation, terms)
+                    case[result] = self._at_switch(equation, old, terms)
                 for reader in (j for j in self._readers[result] if j > i):
                     heapq.heappush(queue, reader)
         return all(len({case.get(x, x) for case in cases}) == 1 for x in map(self._term, self._outputs))

@@ -1,5 +1,6 @@
 """A field's jaxpr with its switches in the open: outside every call, branch and loop."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,11 +12,24 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from .._core.trees import is_traced
 from .._core.types import Leaves
 from .._tracing.closure import Converted, closure_convert
-from .._tracing.jaxprs import CONTINUOUS, apply_equation, callee, interpret, opened, scan_counts
+from .._tracing.jaxprs import (
+    CONTINUOUS,
+    Environment,
+    Rule,
+    apply_equation,
+    callee,
+    interpret,
+    opened,
+    scan_counts,
+    upstream,
+    walk,
+)
 from .._tracing.primitives import PLAIN_CALLS
 from .stairs import is_real, library_function, stairs_of
 
-LONGEST_UNROLLED = 256
+# The switches of a longer `scan` are not located, since it would take minutes to compile.
+_LONGEST_UNROLLED = 2048
+_FIXED = "odesolve_fixed"  # The named scope of what is computed only for a `stop_gradient`.
 # JAX's other functions, such as `interp` and the activations, use their comparisons to piece together a continuous one.
 _JUMPING = frozenset(
     """
@@ -28,7 +42,11 @@ def is_marked_continuous(equation: JaxprEqn) -> bool:
     return CONTINUOUS in str(equation.source_info.name_stack)
 
 
-def _is_transparent(equation: JaxprEqn) -> bool:
+def is_marked_fixed(equation: JaxprEqn) -> bool:
+    return _FIXED in str(equation.source_info.name_stack)
+
+
+def is_transparent(equation: JaxprEqn) -> bool:
     """A function with its own derivative rule is not: its author has said what a jump in it should give."""
     function, name = library_function(equation), equation.primitive.name
     if function == "_interp":  # It jumps to the values that it is given for beyond its ends.
@@ -44,7 +62,7 @@ def jumps(equation: JaxprEqn) -> bool:
         return True
     if stairs_of(equation) or (equation.primitive.name in ("argmax", "argmin") and is_real(equation.invars[0])):
         return True
-    if not _is_transparent(equation):
+    if not is_transparent(equation):
         return False
     inner = {name: x for name, x in equation.params.items() if name != "cond_jaxpr"}
     return any(any_jumps(jaxpr.eqns) for jaxpr in jaxprs_in_params(inner))
@@ -68,27 +86,65 @@ def flattened(function: Converted, constants: Leaves) -> tuple[Converted, Leaves
     def flat(*args: Any) -> Any:
         return function.with_rule(_apply, constants, *args)
 
-    return closure_convert(flat, *function.in_avals, hoist=False)
+    return _with_stopped_copies(*closure_convert(flat, *function.in_avals, hoist=False))
 
 
-def _call(closed: Any, operands: Leaves) -> Leaves:
+def _with_stopped_copies(function: Converted, constants: Leaves) -> tuple[Converted, Leaves]:
+    """Each `stop_gradient` gets its own copy of the switches behind it, since another reader may want them to move."""
+    jaxpr = function.jaxpr
+    behind = upstream(jaxpr.eqns, [x.invars[0] for x in jaxpr.eqns if _is_users_stop(x)])
+    if not any_jumps(behind):
+        return function, constants
+
+    def copied(*args: Any) -> Any:
+        plain, copies = (Environment(jaxpr.invars, [*constants, *jax.tree.leaves(args)]) for _ in range(2))
+        for equation in behind:
+            with jax.named_scope(_FIXED):
+                copies.run([equation], _keeping_marks)
+        for equation in jaxpr.eqns:
+            source = copies if _is_users_stop(equation) else plain
+            plain.write(equation.outvars, _keeping_marks(equation, source.read(equation.invars)))
+        return jax.tree.unflatten(jax.tree.structure(function.out_avals), plain.read(jaxpr.outvars))
+
+    return closure_convert(copied, *function.in_avals, hoist=False)
+
+
+def _keeping_marks(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    with jax.named_scope(CONTINUOUS) if is_marked_continuous(equation) else contextlib.nullcontext():
+        return apply_equation(equation, operands)
+
+
+def _is_users_stop(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "stop_gradient" and not is_marked_continuous(equation)
+
+
+def _stops_gradient(equation: JaxprEqn) -> bool:
+    """Whether it is a function of the user's that holds a `stop_gradient`."""
+    is_users = equation.primitive.name in PLAIN_CALLS and not library_function(equation) and not is_gate(equation)
+    return is_users and any(map(_is_users_stop, walk([equation])))
+
+
+def _call(closed: Any, operands: Leaves, rule: Rule | None = None) -> Leaves:
     jaxpr, constants = opened(closed)
-    return interpret(jaxpr, [*constants, *operands], _apply)
+    return interpret(jaxpr, [*constants, *operands], rule or _apply)
 
 
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     name = equation.primitive.name
     if is_marked_continuous(equation):
-        with jax.named_scope(CONTINUOUS):
-            return apply_equation(equation, operands)
+        return _keeping_marks(equation, operands)
     if library_function(equation) == "copysign":
         return _call(jax.make_jaxpr(_copysign)(*operands), operands)
-    if library_function(equation) == "_where" or (jumps(equation) and not stairs_of(equation)):
+    if (
+        library_function(equation) == "_where"
+        or _stops_gradient(equation)
+        or (jumps(equation) and not stairs_of(equation))
+    ):
         if name in PLAIN_CALLS:
             return _call(callee(equation), operands)
         if name == "cond" and not equation.effects:
-            return _every_branch(equation.params["branches"], operands[0], operands[1:])
-        if name == "scan" and 0 < equation.params["length"] <= LONGEST_UNROLLED:
+            return every_branch(equation.params["branches"], operands[0], operands[1:])
+        if name == "scan" and 0 < equation.params["length"] <= _LONGEST_UNROLLED:
             return _unrolled(equation, operands)
     return apply_equation(equation, operands)
 
@@ -99,13 +155,13 @@ def _copysign(size: Array, sign: Array) -> Array:
     return jnp.where(sign == 0, at_zero, jnp.where(sign < 0, -abs(at_zero), abs(at_zero)))
 
 
-def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Leaves:
+def every_branch(branches: Sequence[Any], index: Array, operands: Leaves, rule: Rule = _apply) -> Leaves:
     """As `vmap` does it."""
 
     def gated(x: Any, i: int) -> Any:
         return odesolve_gate(index == i, x) if is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) else x
 
-    results = [_call(branch, [gated(x, i) for x in operands]) for i, branch in enumerate(branches)]
+    results = [_call(branch, [gated(x, i) for x in operands], rule) for i, branch in enumerate(branches)]
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from .._core.trees import cast
 from .._core.types import Leaves
 from .._tracing.jaxprs import apply_equation, callee, interpret, opened
 from .._tracing.primitives import CALLS, RISING
@@ -108,6 +109,19 @@ def _interpolated(f: Apply, x: Bounds, knots: Bounds, *others: Bounds) -> Bounds
     return _unless(last - first > 1, _hull(*(f(t, ts, *rest) for t in (*x, knot))))
 
 
+def _quotient(f: Apply, x: Bounds, y: Bounds) -> Bounds:
+    bounds = _monotonic(f, x, y)
+    return _unless(_spans_zero(y), bounds) if jnp.issubdtype(bounds.low.dtype, jnp.floating) else bounds
+
+
+def _remainder(f: Apply, x: Bounds, divisor: Bounds) -> Bounds:
+    low, high = (f(end, divisor.low) for end in x)
+    size = abs(cast(divisor.low, low.dtype))
+    wraps = (cast(x.high - x.low, low.dtype) >= size) | (low > high)
+    least = jnp.where((low < 0) | (high < 0), -size, 0)
+    return Bounds(jnp.where(wraps, least, low), jnp.where(wraps, size, high))
+
+
 _RULES: dict[str | None, Callable[..., Bounds]] = {
     **dict.fromkeys(("erfc", "mul", "neg", "not"), _monotonic),
     **dict.fromkeys(("acos", "acosh", "asin", "atanh", "log", "log1p", "rsqrt", "sqrt"), _on_a_domain),
@@ -116,7 +130,10 @@ _RULES: dict[str | None, Callable[..., Bounds]] = {
     **dict.fromkeys(("le", "lt"), lambda f, x, y: Bounds(f(x.high, y.low), f(x.low, y.high))),
     "eq": lambda f, x, y: _equal(x, y),
     "ne": lambda f, x, y: Bounds(*(~flag for flag in _equal(x, y)[::-1])),
-    "div": lambda f, x, y: _unless(_spans_zero(y), _monotonic(f, x, y)),
+    "div": _quotient,
+    "floor_divide": _monotonic,
+    **dict.fromkeys(("rem", "remainder"), _remainder),
+    "searchsorted": lambda f, knots, x, *others: Bounds(*(f(knots.low, end, *(y.low for y in others)) for end in x)),
     "pow": _general_power,
     "sin": _wave(np.pi / 2),
     "cos": _wave(0),
@@ -141,7 +158,7 @@ def can_be_bounded(equation: JaxprEqn, moving: Sequence[bool]) -> bool:
     if library_function(equation) == "_interp":  # A periodic one sorts its knots, and has no rule.
         return not any(moving[1:]) and " sort[" not in str(equation.params["jaxpr"])
     if name not in CALLS:
-        return name in RISING or name in _RULES
+        return name in RISING or (name in _RULES and not (name == "rem" and moving[1]))
     jaxpr, _ = opened(callee(equation))
     known = {x for x, flag in zip(jaxpr.invars, moving, strict=True) if flag}
     for inner in jaxpr.eqns:

@@ -1,19 +1,18 @@
 """Which operations of a flat field are switches, and how each is to be located."""
 
 import enum
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from .._tracing.primitives import MOVING, SUMS
+from .._tracing.jaxprs import walk
+from .._tracing.primitives import LOGICAL, MOVING, READS, SUMS
 from .continuity import Continuity
-from .flatten import is_gate, jumps
+from .flatten import is_gate, is_marked_fixed, jumps
 from .intervals import can_be_bounded
 from .stairs import Division, is_real, stairs_of
 
-# The most elements of switches that are located ahead of the steps, and that are watched in each step.
-MOST_TIMED, MOST_WATCHED = 4096, 128
 _LINEAR = MOVING | SUMS | {"convert_element_type", "copy", "neg", "pvary", "select_n", "sub"}
 
 
@@ -33,6 +32,9 @@ class Flow(NamedTuple):
     depth: int = 0  # Of the switches that it follows from.
     sources: frozenset[int] = frozenset()  # The function's inputs: its constants, the time, then the state.
     follows_watched: bool = False
+    has_slope: bool = False  # Whether it follows from the time or the state by some way with no `stop_gradient`.
+    is_staircase: bool = False  # Whether it follows from a timed switch, other than as the place in a table.
+    may_pulse: bool = False  # Whether it follows in that way from a comparison of the time, or of such a staircase.
 
 
 class Site(NamedTuple):
@@ -44,22 +46,24 @@ class Site(NamedTuple):
     def aval(self) -> Any:
         return self.equation.outvars[0].aval
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a `stop_gradient` before or after it keeps its time from moving."""
+        return is_marked_fixed(self.equation) or not self.flow.has_slope
+
 
 class Sites(NamedTuple):
     located: list[Site]
     others: list[Site]  # They jump, but cannot be held.
-
-    @property
-    def crowded_out(self) -> list[Site]:
-        """The timed ones for which there was no room."""
-        return [x for x in self.others if x.stairs is not None and x.flow.motion != Motion.WATCHED]
+    may_pulse: bool = False  # Whether steps across the timed ones could miss something.
+    reads_tables: bool = False  # Whether a timed one chooses a row.
 
 
 def _joined(flows: list[Flow]) -> Flow:
-    motion, depth, sources, follows = zip(Flow(), *flows, strict=True)
-    if any(follows) and max(motion):
-        motion = (Motion.WATCHED,)
-    return Flow(max(motion), max(depth), frozenset().union(*sources), any(follows))
+    motion, depth, sources, *flags = zip(Flow(), *flows, strict=True)
+    follows_watched, *others = map(any, flags)
+    fastest = Motion.WATCHED if follows_watched and max(motion) else max(motion)
+    return Flow(fastest, max(depth), frozenset().union(*sources), follows_watched, *others)
 
 
 def _is_linear(equation: JaxprEqn, moving: list[bool]) -> bool:
@@ -71,44 +75,57 @@ def _is_linear(equation: JaxprEqn, moving: list[bool]) -> bool:
 
 def _through(equation: JaxprEqn, flows: list[Flow]) -> Flow:
     """The flow of the results of an operation that is no switch."""
-    flow, moving = _joined(flows), [bool(x.motion) for x in flows]
+    name, flow, moving = equation.primitive.name, _joined(flows), [bool(x.motion) for x in flows]
+    if name == "stop_gradient":
+        flow = flow._replace(has_slope=False)
+    elif name in READS:
+        flow = flow._replace(is_staircase=flows[0].is_staircase, may_pulse=flows[0].may_pulse)
+    elif flow.is_staircase and any(x.primitive.name in LOGICAL for x in walk([equation])):
+        flow = flow._replace(may_pulse=True)
     if flow.motion == Motion.NONE or (flow.motion == Motion.AFFINE and _is_linear(equation, moving)):
         return flow
     return flow._replace(motion=max(flow.motion, Motion.CURVED if can_be_bounded(equation, moving) else Motion.WATCHED))
 
 
+def _site(equation: JaxprEqn, flows: list[Flow]) -> Site:
+    flow, stairs = _joined(flows), stairs_of(equation)
+    has_moving_edges = stairs is not None and any(flows[i].motion for i in stairs.fixed)
+    return Site(equation, stairs, flow._replace(motion=Motion.WATCHED) if has_moving_edges else flow)
+
+
 def _beyond(site: Site) -> Flow:
     """The flow of a switch's result."""
-    flow, is_smooth = site.flow, isinstance(site.stairs, Division) and site.stairs.gives_remainder
-    return Flow(flow.motion if is_smooth else Motion.NONE, flow.depth + 1, flow.sources, flow.motion == Motion.WATCHED)
+    flow, stairs = site.flow, site.stairs
+    if stairs is None:
+        return flow._replace(motion=Motion.WATCHED)
+    is_timed, is_smooth = flow.motion != Motion.WATCHED, isinstance(stairs, Division) and stairs.gives_remainder
+    return flow._replace(
+        motion=flow.motion if is_smooth else Motion.NONE,
+        depth=flow.depth + 1,
+        follows_watched=not is_timed,
+        is_staircase=flow.is_staircase or is_timed,
+        may_pulse=flow.may_pulse or flow.is_staircase or (is_timed and stairs.has_one_edge),
+    )
 
 
-def find_sites(jaxpr: Jaxpr, constants: int) -> Sites:
+def find_sites(jaxpr: Jaxpr, constants: int, continuity: Continuity) -> Sites:
     """The function's inputs are so many `constants`, the time, and then the state."""
-    sites = _find_sites(jaxpr, constants, MOST_TIMED)
-    # To locate the starts of pulses but not their ends would begin long steps inside them.
-    return _find_sites(jaxpr, constants, 0) if sites.crowded_out else sites
-
-
-def _find_sites(jaxpr: Jaxpr, constants: int, most_timed: int) -> Sites:
     motions = [Motion.NONE] * constants + [Motion.AFFINE] + [Motion.WATCHED] * len(jaxpr.invars)
-    flows = {x: Flow(motions[i], 0, frozenset([i])) for i, x in enumerate(jaxpr.invars)}
-    continuity, sites, room = functools.cache(lambda: Continuity(jaxpr)), Sites([], []), [most_timed, MOST_WATCHED]
+    flows = {x: Flow(motions[i], 0, frozenset([i]), has_slope=i >= constants) for i, x in enumerate(jaxpr.invars)}
+    sites, reads_tables = [], False
+
+    def flows_of(atoms: Sequence[Any]) -> list[Flow]:
+        return [Flow() if isinstance(x, Literal) else flows[x] for x in atoms]
+
     for equation in jaxpr.eqns:
-        operands = [Flow() if isinstance(x, Literal) else flows[x] for x in equation.invars]
-        result, flow = operands[1] if is_gate(equation) else _through(equation, operands), _joined(operands)
-        is_switch = flow.motion and jumps(equation)
-        if is_switch and not (max(flow.sources) > constants and continuity().holds_at(equation)):
-            stairs = stairs_of(equation)
-            if stairs is not None and any(operands[i].motion for i in stairs.fixed):
-                flow = flow._replace(motion=Motion.WATCHED)
-            site, is_watched = Site(equation, stairs, flow), flow.motion == Motion.WATCHED
-            if stairs is not None and site.aval.size <= room[is_watched]:
-                room[is_watched] -= site.aval.size
-                sites.located.append(site)
-                result = _beyond(site)
-            else:
-                sites.others.append(site)
-                result = flow._replace(motion=Motion.WATCHED)
+        operands = flows_of(equation.invars)
+        flow = _joined(operands)
+        if flow.motion and jumps(equation) and not (max(flow.sources) > constants and continuity.holds_at(equation)):
+            sites.append(_site(equation, operands))
+            result = _beyond(sites[-1])
+        else:
+            result = operands[1] if is_gate(equation) else _through(equation, operands)
+            reads_tables |= flow.is_staircase and any(x.primitive.name in READS for x in walk([equation]))
         flows |= dict.fromkeys(equation.outvars, result)
-    return sites
+    located, others = ([x for x in sites if (x.stairs is None) == flag] for flag in (False, True))
+    return Sites(located, others, _joined(flows_of(jaxpr.outvars)).may_pulse, reads_tables)

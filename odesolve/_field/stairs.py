@@ -164,5 +164,5 @@ def stairs_of(equation: JaxprEqn) -> Stairs | None:
 def held_value(equation: JaxprEqn, stairs: Stairs, k: Array, operands: Leaves) -> Array:
     """What `equation` gives on level `k`."""
     if isinstance(stairs, Comparison):
-        return k == (equation.primitive.name in ("gt", "ge"))
+        return k == int(equation.primitive.name in ("gt", "ge"))
     return cast(stairs.value(k, operands), equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]

@@ -3,20 +3,15 @@
 A function here has its constants first, then the time, and then the state.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._core.times import beside
-from .._core.trees import cast, is_traced
-from .._core.types import Leaves, Scalar
+from .._core.trees import is_traced
+from .._core.types import Leaves
 from .._tracing.closure import Converted, hoisted
-from .._tracing.flow import repeat
-from .._tracing.jaxprs import apply_equation, inlining, interpret, opened
+from .._tracing.jaxprs import interpret, opened
 from .._tracing.primitives import READS
 
 _DENSE_OUTPUT = "dense_output"  # The name of the jitted function that evaluates one.
@@ -89,41 +84,3 @@ def with_tables_hoisted(field: Converted, constants: Leaves) -> tuple[Converted,
     if not any(map(is_derived, find_reads(field.jaxpr, len(constants)))):
         return field, constants
     return hoisted(field, constants, lambda equation: equation.invars[:1] if equation.primitive.name in READS else ())
-
-
-def rows_read(jaxpr: Jaxpr, operands: Leaves, reads: Sequence[Read], chosen: Sequence[bool]) -> Array:
-    """The indices of the `chosen` ones among a function's `reads`, as one vector."""
-    remaining = zip(reads, chosen, strict=True)
-    found: Leaves = []
-
-    def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-        if equation.primitive.name in READS and (pair := next(remaining))[1]:
-            found.extend(jnp.clip(cast(x, np.int32), 0, pair[0].rows - 1).ravel() for x in operands[1:])
-        return apply_equation(equation, operands)
-
-    interpret(jaxpr, operands, inlining(apply))
-    return jnp.concatenate(found)
-
-
-def first_knot(rows_at: Callable[[Array], Array], t0: Array, t1: Array, wanted: Scalar) -> Array:
-    """The first float at which other rows are read than just after `t0`, or infinity if none is up to just after `t1`.
-
-    It gallops ahead before it bisects, since a periodic table may come back to the same row.
-    """
-    start, last = beside(t0, 1), beside(t1, 1)
-    rows = rows_at(start)
-
-    def trial(bracket: tuple[Array, Array]) -> Array:
-        low, high = bracket
-        ahead = jnp.minimum(jnp.maximum(low + jnp.maximum(low - start, (last - start) / 64), beside(low, 1)), last)
-        return jnp.where(high < np.inf, low + 0.5 * (high - low), ahead)
-
-    def narrowed(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        t = trial(bracket)
-        is_same = jnp.all(rows_at(t) == rows)
-        return jnp.where(is_same, t, bracket[0]), jnp.where(is_same, bracket[1], t)
-
-    def is_open(bracket: tuple[Array, Array]) -> Scalar:
-        return wanted & (bracket[0] < (t := trial(bracket))) & (t < bracket[1])
-
-    return repeat(is_open, narrowed, (start, jnp.full_like(start, np.inf)))[1]

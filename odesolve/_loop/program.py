@@ -114,6 +114,7 @@ class Limits:
     max_steps: int | None  # A bound on the calls of `decide`, which `cond` enforces.
     checkpoints: int | None
     rows_follow_steps: bool = False  # Whether other decisions would change what a row means.
+    usual_steps: int | None = None  # A lower bound for which to plan, if few runs come near `max_steps`.
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def make_plan(program: Program, members: int = 1) -> Plan:
         # Spare steps, such as those that only the derivative needs, are no reason to give up a complete tape.
         most = bound if bound and bound <= 2.5 * MAX_DEFAULT_SLOTS else MAX_DEFAULT_SLOTS
         fit = min(TAPE_BYTES // (state_bytes + decision_bytes), most)
-        slots = max(fit, math.isqrt(2 * (bound or ASSUMED_STEPS)) + 1)
+        slots = max(fit, math.isqrt(2 * (limits.usual_steps or bound or ASSUMED_STEPS)) + 1)
     if bound is not None and slots >= bound:
         return Plan(bound, complete=True, log=bound)
     # Without a log, each checkpoint also holds the control, which can be as large as a Jacobian.

@@ -72,16 +72,6 @@ class _Occurrences:
                 self._add(index, self._job.given.t0, self._job.given.y0)
         self.at_zero = []
 
-    def _add_end(self, last: Stretch) -> None:
-        """Events at one time take a step each, and after the end there is none."""
-        has_fired = [bool(rows) and rows[-1][0] >= last.t for rows in self.found]
-        for index, source in enumerate(self._binder.events if any(has_fired) else ()):
-            before, now = (
-                self._binder.call(source, self._job.sign * t, last.y) for t in (np.nextafter(last.t, -np.inf), last.t)
-            )
-            if not has_fired[index] and now == 0 and before * self._stops[index].direction <= 0:
-                self._add(index, last.t, last.y)
-
     def add(self, stretch: Stretch) -> None:
         if self.at_zero and stretch.t > self._job.given.t0:
             self._add_start(stretch)
@@ -93,8 +83,6 @@ class _Occurrences:
                 self._add(index, t, y)
         elif stretch.code == _STOPPED:
             self._add(stretch.counts["fired"], stretch.t, stretch.y)
-        if stretch.code == SUCCESS and stretch.t >= self._job.given.t1:
-            self._add_end(stretch)
 
 
 class Run:

@@ -113,18 +113,18 @@ class _Stepper:
 
     def _stretch(self, numbers: Array, arrays: list[Leaves], packed: Packed) -> PyTree:
         functions, integrator, (is_first, attempts, times, sign) = self._unpacked(numbers, arrays)
-        layout, observed = Layout.of(first := integrator.init()), integrator.driver.events.equation.state
+        layout, observed = Layout.of(first := integrator.init()), integrator.equation.state
         start = layout.unpack(select(is_first > 0, list(layout.pack(first)), list(packed)))
         pause = Pause(start.carry.counts.attempts + cast(attempts, int), cast(times, np.int32))
         point, carry, rows = integrator.advance(start, pause)
         named = {recorder.name: buffer for recorder, buffer in (rows or {}).items()}
         tallies = {"attempts": carry.counts.attempts, "code": carry.code, **carry.counts.work}
         tallies |= dict(zip(named, carry.rows, strict=True))
-        tallies |= {} if carry.pending.event is None else {"fired": carry.pending.event}
+        tallies |= {} if (fired := integrator.fired(carry)) is None else {"fired": fired}
         ends = [(x.t, observed(x.y)) for x in (start.point, point)]
         if compiled := [x for x in _all_of(functions) if not x.program.is_on_host]:
             named["samples"], tallies["samples"] = sampled(compiled, sign, ends, named["steps"], tallies["steps"])
-        parts = point.t[None], ends[1][1], *(() if carry.balance is None else carry.balance.negative)
+        parts = point.t[None], ends[1][1], *integrator.negative(carry)
         self.names, self.interpolation_cls = tuple(tallies), integrator.problem.solver.interpolation_cls
         summary = jnp.concatenate([cast(x, ends[1][1].dtype) for x in parts])
         return list(layout.pack(State(point, carry))), named, summary, jnp.stack([*tallies.values()])

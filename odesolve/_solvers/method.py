@@ -1,14 +1,17 @@
 """A solver bound to an equation, as the driver steps it."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._core.norms import rms_norm
-from .._core.trees import cast, select
+from .._core.times import beside
+from .._core.trees import cast, either, select
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.dynamics import Dynamics
 from .tableau import ButcherTableau
@@ -32,6 +35,12 @@ class Accuracy(NamedTuple):
     t1: Scalar = math.inf
     max_steps: int | None = None
     allows_relay: bool = False  # Whether a multistep method may take the first steps of a one-step method.
+
+    def tightest(self) -> list[Scalar]:
+        """The least `rtol` and the least `atol` of any component, in the dtype of the time."""
+        assert self.tolerances is not None
+        parts = ([cast(jnp.min(x), jnp.result_type(self.t1)) for x in jax.tree.leaves(x)] for x in self.tolerances())
+        return [functools.reduce(jnp.minimum, x) for x in parts]
 
 
 class Point(NamedTuple):
@@ -71,6 +80,20 @@ class Interval(NamedTuple):
     def t_next(self) -> Scalar:
         """Where the next step starts."""
         return self.t1 if self.beyond_jump is None else self.beyond_jump
+
+    def ending_by(self, t: Scalar) -> "Interval":
+        """As far as `t`. It is empty if that is not ahead."""
+        end = jnp.minimum(self.t1, jnp.maximum(t, self.t0))
+        beyond_jump = None if self.beyond_jump is None else jnp.where(end < self.t1, end, self.beyond_jump)
+        return self._replace(t1=end, beyond_jump=beyond_jump, is_empty=either(self.is_empty, t <= self.t0))
+
+    def reaches_jump(self, t: Scalar) -> Scalar:
+        return (t < math.inf) & (self.t1 >= beside(t, -1))
+
+    def skipping(self, is_reached: Scalar, first: Scalar, last: Scalar) -> "Interval":
+        """If a jump `is_reached`, up to the float before its `first`. The next step starts beyond its `last`."""
+        beyond_jump = jnp.where(is_reached, beside(last, 1), self.t_next)
+        return self._replace(t1=jnp.where(is_reached, beside(first, -1), self.t1), beyond_jump=beyond_jump)
 
 
 class Hint(NamedTuple):

@@ -1,7 +1,7 @@
 """Components that are never seen below zero.
 
-The solver's own state may fall a little short of zero, and keeps that debt. So no step adds mass, a multistep history
-stays smooth, and only what the field and the user see is clipped.
+The solver's own state may fall a little short of zero, and keeps that deficit. So no step adds mass, a multistep
+history stays smooth, and only what the field and the user see is clipped.
 """
 
 import functools

@@ -73,10 +73,13 @@ def closure_convert(fn: Callable[..., PyTree], *args: PyTree, hoist: bool = True
     return converted, constants
 
 
-def rebound(fn: Callable[[], PyTree], old: PyTree, new: PyTree) -> PyTree:
-    """`fn()`, with the arrays `new` wherever it reads the very arrays `old` from a closure."""
+def with_replaced(pairs: Sequence[tuple[PyTree, PyTree] | None], fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, with the second tree of each pair wherever it reads the very arrays of the first from a closure."""
+    if not (given := [pair for pair in pairs if pair is not None]):
+        return fn()
+    old, new = map(jax.tree.leaves, zip(*given, strict=True))
     converted, constants = _trace(fn, ())
-    swaps = dict(zip(map(id, jax.tree.leaves(old)), jax.tree.leaves(new), strict=True))
+    swaps = dict(zip(map(id, old), new, strict=True))
     return converted([swaps.get(id(x), x) for x in constants])
 
 

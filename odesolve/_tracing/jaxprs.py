@@ -35,6 +35,9 @@ class Environment:
     def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         self._values.update(zip(variables, values, strict=True))
 
+    def extended(self, variables: Sequence[Any], values: Sequence[Any]) -> "Environment":
+        return Environment([*self._values, *variables], [*self._values.values(), *values])
+
     def run(self, equations: Iterable[JaxprEqn], rule: Rule) -> None:
         for equation in equations:
             self.write(equation.outvars, rule(equation, self.read(equation.invars)))
@@ -73,6 +76,16 @@ def walk(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from walk(inner.eqns)
+
+
+def upstream(equations: Sequence[JaxprEqn], atoms: Iterable[Any]) -> list[JaxprEqn]:
+    """Those of the `equations` that are needed to compute the `atoms`, in order."""
+    needed, found = set(map(id, atoms)), []
+    for equation in reversed(equations):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            found.append(equation)
+            needed.update(map(id, equation.invars))
+    return found[::-1]
 
 
 def scan_counts(equation: JaxprEqn) -> tuple[int, int]:

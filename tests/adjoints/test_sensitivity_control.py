@@ -160,11 +160,11 @@ def _of_table(name):
     return jit(grad(lambda u: waved(u, 1e-6, lambda t, y, u: TABLES[name][0](t, u))))
 
 
-def test_a_table_with_more_rows_than_steps_warns():
-    ts = np.linspace(0, 10, 20_001)
-    with pytest.warns(UserWarning, match="single entries of a table of 20,001 rows.*Raise `max_steps`"):
-        found = grad(waved)(np.sin(ts), 1e-6, lambda t, y, u: jnp.interp(t, ts, u))
-    close(found @ np.sin(ts), 1 - np.cos(10), 1e-4)
+@paired(rows=[2100, 20_001], solver=[ode.Tsit5(), ode.BDF()])
+def test_a_table_with_more_rows_than_max_steps_allows(rows, solver):
+    ts = np.linspace(0, 10, rows)
+    found = grad(waved)(np.sin(ts), 1e-6, lambda t, y, u: jnp.interp(t, ts, u), solver=solver, max_steps=1000)
+    close(found / ts[1], np.r_[0.5, np.ones(rows - 2), 0.5], 1e-2)
 
 
 def test_the_unit_of_a_table_does_not_matter():
@@ -181,13 +181,6 @@ def leaking(read, u, **options):
     return sol.ys[0], sol.stats["num_steps"]
 
 
-def test_a_long_table_of_zeros_is_controlled_as_a_whole():
-    ts = np.linspace(0, 10, 3000)
-    with pytest.warns(UserWarning, match="single entries"):
-        found, _ = grad(leaking, 1, has_aux=True)(lambda t, u: jnp.interp(t, ts, u), np.zeros(3000))
-    close(found.sum(), 1 - np.exp(-10), 1e-4)
-
-
 @pytest.mark.filterwarnings("error")
 def test_known_data_times_a_parameter_is_no_table():
     ts = np.linspace(0, 10, 10_000)
@@ -196,15 +189,11 @@ def test_known_data_times_a_parameter_is_no_table():
     assert steps < 100
 
 
-def test_a_periodic_table_warns_once_its_knots_are_too_many():
-    def read(t, p):
-        return p[0][(p[1] * t % 4).astype(int)]
-
-    gradient = jit(grad(lambda u, rate: leaking(read, (u, rate), max_steps=400)[0]))
-    with warnings.catch_warnings(action="error"):
-        close(gradient(np.ones(4), 2.0), np.diff(np.exp(np.arange(21) / 2 - 10)).reshape(5, 4).sum(axis=0), 1e-5)
-    with pytest.warns(RuntimeWarning, match="read so many times over"):
-        close(gradient(np.ones(4), 100.0).sum(), 1 - np.exp(-10), 1e-4)
+def test_a_periodic_table_that_is_read_many_times_over():
+    gradient = jit(grad(lambda u, rate: leaking(lambda t, u: u[(rate * t % 4).astype(int)], u, max_steps=400)[0]))
+    for rate in (2, 100):
+        exact = np.diff(np.exp(np.arange(10 * rate + 1) / rate - 10)).reshape(-1, 4).sum(axis=0)
+        close(gradient(np.ones(4), 1.0 * rate), exact, 1e-5)
 
 
 def test_a_parameter_that_also_decides_the_place_in_a_table():
@@ -303,11 +292,9 @@ def test_on_two_devices():
         (lambda t, y, a: a[0] * jnp.cos(500 * t), {"max_steps": 64}),
         (lambda t, y, a: a[0] * jnp.cos(500 * t), {"controller": pid(1e-8, dtmin=0.1, force_dtmin=False), "dt0": 0.1}),
         (lambda t, y, a: a[0] / jnp.maximum(abs(t - 3), 1e-300), {}),
-        (lambda t, y, a: a[(4 + 4 * jnp.sin(50 * t)).astype(int)], {"max_steps": 64}),
     ],
-    ids=["max_steps", "dtmin", "no integral", "many knots"],
+    ids=["max_steps", "dtmin", "no integral"],
 )
-@pytest.mark.filterwarnings("ignore:The vector field switches with time more often")
 def test_a_failure_names_the_derivative(field, options):
     def final(a, throw):
         sol = solve(field, 0, 10, 1.0, jnp.full(8, a), throw=throw, **{"controller": pid(1e-8)} | options)

@@ -1,7 +1,5 @@
 """Switches that depend on the state, those that are not located, and operations that only look like one."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +24,7 @@ def filled(p):
 
 
 P = np.array([2.0, 1.0, 0.1])
+LOOSE = ode.PIDController(1e-5, 1e-5)
 
 
 @pytest.mark.native
@@ -132,11 +131,6 @@ def test_a_solution_that_slides_still_ends(name):
     assert located.stats["num_steps"] <= 2 * plain.stats["num_steps"]
 
 
-def test_the_derivative_of_a_sliding_solution_has_a_warning():
-    with pytest.warns(RuntimeWarning, match="slides along it"):
-        jax.grad(lambda y0: end(SLIDING["thermostat"][0], 0, 2, y0, controller=ode.PIDController(1e-3, 1e-3)))(0.0)
-
-
 ACTIVATIONS = """
     celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish relu relu6 selu sigmoid silu
     soft_sign softmax softplus sparse_plus sparse_sigmoid squareplus standardize
@@ -169,39 +163,94 @@ def test_a_continuous_field_has_the_trace_that_it_has_with_no_search():
     assert located == plain
 
 
-def dosed(t, y, s):
-    return jnp.where(t < s, 1.0, 0.0) - y
+@pytest.mark.parametrize("size", [129, pytest.param(1000, marks=pytest.mark.slow)])
+def test_no_count_of_switches_changes_the_answer(size):
+    starts = np.linspace(-0.5, 0, size)
+
+    def mean(level):
+        solution = solve(lambda t, y, c: jnp.where(y < c, 1, 3), 0, 2, starts, level, max_steps=100)
+        return solution.ys.mean(), solution.stats["num_located_switches"]
+
+    (value, count), slope = jax.value_and_grad(mean, has_aux=True)(1.0)
+    close((value, slope), (1 + 3 * (1 + starts.mean()), -2))
+    assert count == mean(1.0)[1] == size
 
 
-def noisy():
-    path = ode.VirtualBrownianTree(0, 1, 1e-2, (), jax.random.key(0))
-    return ode.MultiTerm(ode.ODETerm(dosed), ode.ControlTerm(lambda t, y, s: 0.1, path))
+def test_a_switch_of_many_elements_that_is_only_a_kink_is_let_go():
+    """y′ = max(y, c), in a form that does not show that it is continuous."""
+    starts = np.linspace(0, 0.9, 5000)
+
+    def mean(c):
+        solution = solve(lambda t, y, c: jnp.where(2 * y < 2 * c, c, y), 0, 2, starts, c, controller=LOOSE)
+        return solution.ys.mean(), solution.stats["num_steps"]
+
+    (value, steps), slope = jax.value_and_grad(mean, has_aux=True)(1.0)
+    close((value, slope), jax.value_and_grad(lambda c: jnp.mean(c * jnp.exp(1 + starts / c)))(1.0), 1e-3)
+    assert steps < len(starts) / 10
 
 
-CONSTANT = {"controller": ode.ConstantStepSize(), "dt0": 0.1}
-UNLOCATED = {
-    "constant steps.*PIDController": lambda s, **k: end(dosed, 0, 1, 0.0, s, **CONSTANT, **k),
-    "in an SDE": lambda s, **k: end(noisy(), 0, 1, 0.0, s, solver=ode.Euler(), **CONSTANT, **k),
-    "more than 4,096 in time or 128": lambda s, **k: end(
-        lambda t, y, s: jnp.where(y < s, 1.0, 2.0), 0, 1, np.zeros(200), s, **k
-    ).sum(),
-    "BacksolveAdjoint": lambda s, **k: end(dosed, 0, 1, 0.0, s, adjoint=ode.BacksolveAdjoint(), **k),
+QUOTIENTS = {
+    "div": lambda x, k: x / (x + k),
+    "reciprocal": lambda x, k: x * (1 / (x + k)),
+    "negative power": lambda x, k: x * (x + k) ** -1,
+    "power": lambda x, k: abs(x) ** k,
 }
 
 
-@pytest.mark.parametrize("reason", UNLOCATED)
-def test_a_derivative_that_may_be_wrong_has_one_warning(reason):
-    with pytest.warns(UserWarning, match=reason) as caught:
-        jax.eval_shape(jax.grad(UNLOCATED[reason]), 0.5)
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(UNLOCATED[reason], 0.5)
-        jax.eval_shape(jax.grad(lambda s: UNLOCATED[reason](s, locate_switches=False)), 0.5)
+@paired(name=list(QUOTIENTS))
+def test_a_jump_that_only_looks_continuous(name):
+    def last(x0):
+        field = lambda t, y, k: jnp.stack([1, jnp.where(y[0] > 0, QUOTIENTS[name](y[0], k), 0)])  # noqa: E731
+        return end(field, 0, 2, jnp.stack([x0, 0]), jnp.array(0.0))[1]
+
+    close(jax.value_and_grad(last)(-1.0), (1, 1), 1e-6)
 
 
-def test_a_derivative_that_cannot_move_the_switch_has_none():
-    with warnings.catch_warnings(action="error"):
-        close(jax.grad(lambda y0: end(dosed, 0, 1, y0, 0.55, **CONSTANT))(1.0), np.exp(-1), 1e-6)
+def straight_through(x):
+    soft = jax.nn.sigmoid(10 * x)
+    return soft + jax.lax.stop_gradient((x > 0) - soft)
+
+
+def half_stopped(x):
+    hard = 1.0 * (x > 0)
+    return (hard + jax.jit(lambda x: jax.lax.stop_gradient(x))(hard)) / 2
+
+
+# Each is a step from 0 to 1, with the derivative of its area.
+STOPPED = {
+    "straight through": (straight_through, -np.tanh(5)),
+    "half of it": (half_stopped, -0.5),
+    "before it": (lambda x: jax.lax.stop_gradient(x) > 0, 0),
+}
+
+
+@pytest.mark.parametrize("reads", ["state", pytest.param("time", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_switch_behind_stop_gradient_does_not_move(name, reads):
+    step, slope = STOPPED[name]
+
+    def area(p, t0):
+        field = lambda t, y, p: jnp.stack([1.0, step((y[0] if reads == "state" else t) - p)])  # noqa: E731
+        return end(field, t0, 2, jnp.stack([t0, 0]), p)[1]
+
+    close(jax.value_and_grad(area)(1.0, 0.0), (1, slope), 1e-6)
+    if name != "straight through":  # Its slope in time is made up too.
+        close(jax.grad(area, 1)(1.0, 0.0), 0)
+
+
+@pytest.mark.parametrize("choose", [jnp.where, lambda flag, a, b: jax.lax.cond(flag, lambda: a, lambda: b)])
+def test_strict_promotion(choose):
+    def last(s):
+        return end(lambda t, y, s: choose(t < s, 1.0, 2.0) + choose(y < 3.0, 0.0, 1.0), 0, 10, 0.0, s)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        close(jax.value_and_grad(last)(7.5), (19.5, -1))
+
+
+def test_a_gradient_can_be_exported():
+    gradient = jax.jit(jax.grad(lambda k: end(lambda t, y, k: jnp.where(y < 1, k, 0.5), 0, 3, 0.0, k, throw=False)))
+    with ode.backend("xla"):
+        close(jax.export.export(gradient)(2.0).call(2.0), 0.125)
 
 
 def test_a_failure_is_reported_from_a_gradient_outside_jit():

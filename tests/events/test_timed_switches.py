@@ -155,7 +155,6 @@ QUICK = ("product", "remainder", "floor", "cond", "jit", "cosine")
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in PULSES])
-@pytest.mark.filterwarnings("ignore:The vector field switches with time more often")  # The finest `floor` does.
 def test_no_pulse_is_missed(name):
     def area(width):
         field = lambda t, y, width: 1.0 * PULSES[name](t, width)  # noqa: E731
@@ -186,27 +185,27 @@ def test_a_table_is_read_by_the_hour():
     assert solution.stats[SWITCHES] == 299
 
 
-def test_too_many_switches_end_with_a_warning():
-    with pytest.warns(RuntimeWarning, match="more often than `max_steps`"):
-        solution = solve(lambda t, y, args: 1 + 1e-12 * jnp.floor(1e4 * t), 0, 1, 0.0, max_steps=50)
-    close(solution.ys[0], 1)
+def test_switches_that_recur_do_not_count_against_max_steps():
+    close(solve(lambda t, y, args: 1.0 * (t % 1 < 0.01), 0, 20_000, 0.0, max_steps=50).ys[0], 200)
 
 
-def test_switches_beyond_the_limit_are_stepped_across_and_not_frozen():
-    with pytest.warns(RuntimeWarning, match="more often than `max_steps`"):
-        saveat = ode.SaveAt(t1=True, dense=True)
-        step = solve(lambda t, y, args: (t < 5) * (t % 0.01 < 2), 0, 10, 0.0, max_steps=400, saveat=saveat)
-    close(step.ys[0], 5, 1e-4)
+def test_a_fine_staircase_is_stepped_across_in_the_end():
+    close(end(lambda t, y, args: jnp.cos(jnp.round(t, 12)), 0, 10, 0.0), np.sin(10))
 
 
-def test_no_pulse_has_its_start_located_without_its_end():
-    def doses(count, **options):
-        starts = np.linspace(0, 1, count, endpoint=False)
-        return solve(lambda t, y, args: jnp.sum((t > starts) & (t < starts + 1e-5)), 0, 1, 0.0, **options)
+def test_pulses_for_which_there_are_too_few_rows_fail_the_solve():
+    options = {"max_steps": 400, "saveat": ode.SaveAt(t1=True, dense=True), "throw": False}
+    close(end(lambda t, y, args: 1.0 * (t % 1 < 0.01), 0, 150, 0.0, **options), 1.5)
+    assert (
+        solve(lambda t, y, args: 1.0 * (t % 1 < 0.01), 0, 300, 0.0, **options).result == ode.RESULTS.max_steps_reached
+    )
 
-    close(doses(600).ys[0], 600e-5)
-    with pytest.warns(UserWarning, match="none is located"):
-        assert SWITCHES not in doses(3000, controller=ode.PIDController(1, 1)).stats
+
+def test_thousands_of_switches_are_all_located():
+    starts = np.linspace(0, 1, 2100, endpoint=False) + 1e-4
+    solution = solve(lambda t, y, args: jnp.sum((t > starts) & (t < starts + 1e-5)), 0, 1, 0.0)
+    close(solution.ys[0], 2100e-5)
+    assert solution.stats[SWITCHES] == 4200
 
 
 def test_rounding_at_a_slow_switch_is_not_counted():

@@ -9,13 +9,15 @@ from jax import Array
 from jax.extend import source_info_util
 
 from ..._core.avals import vary, varying_axes
-from ..._core.derivatives import with_caveat
+from ..._core.derivatives import refusing_derivative
 from ..._core.direction import directed
 from ..._core.overrides import keeps
 from ..._core.trees import cast, is_numeric, pick, stop_gradient
 from ..._core.types import Leaves, PyTree
+from ..._field.continuity import Continuity
 from ..._field.flatten import any_jumps, flattened
 from ..._field.sites import Site, Sites, find_sites
+from ..._field.switched import Levels, SwitchedField, size_of
 from ..._terms.base import is_term
 from ..._terms.control import ControlTerm
 from ..._terms.directed import is_ode, summands, undirect
@@ -23,7 +25,6 @@ from ..._terms.equation import Equation
 from ..._terms.replacing import with_fields
 from ..._tracing.closure import Converted, closure_convert
 from ..._tracing.jit import split_arrays
-from .field import Levels, SwitchedField, size_of
 
 
 class Hold(NamedTuple):
@@ -38,23 +39,31 @@ class Survey(NamedTuple):
     function: Converted  # The flat fields of all the terms, of the time in the solver's direction and the state.
     constants: Leaves
     sites: Sites
+    continuity: Continuity
 
-    def with_caveat(self, tree: PyTree, sites: Sequence[Site], why: str, cure: str) -> PyTree:
-        """`tree`, whose derivative in anything that can move one of these unlocated `sites` comes with a warning."""
-        if not sites:
-            return tree
-        sources, count = frozenset().union(*(site.flow.sources for site in sites)), len(self.constants)
-        moving = pick(self.constants, [i in sources for i in range(count)])
-        inputs = (self.constants, self.equation.y0) if max(sources) > count else moving
-        place = source_info_util.summarize(sites[0].equation.source_info)
-        return with_caveat(tree, (inputs, self.equation.t0), caveat(f"a switch{place and f' at {place}'}", why, cure))
+    def reads_time(self, site: Site) -> bool:
+        return len(self.constants) in site.flow.sources
 
+    def reads_state(self, site: Site) -> bool:
+        return max(site.flow.sources) > len(self.constants)
 
-def caveat(what: str, why: str, cure: str) -> str:
-    return (
-        f"This derivative may be wrong: it leaves out that {what} in the vector field moves, which was not located "
-        f"{why}. {cure}. `locate_switches=False` accepts that without a warning."
-    )
+    def inputs_of(self, sites: Sequence[Site]) -> Leaves:
+        """The constants that can move these `sites` other than through the state."""
+        sources = frozenset().union(*(site.flow.sources for site in sites))
+        return pick(self.constants, [i in sources for i in range(len(self.constants))])
+
+    def refusing_derivative(self, tree: PyTree, why: str, cure: str, t0: PyTree = None) -> PyTree:
+        """`tree`, for a solve that locates no switch. A derivative that is sure to move one in time is an error."""
+        timed = [x for x in self.sites.located if not (self.reads_state(x) or x.is_fixed)]
+        for site in (x for x in timed if not self.continuity.holds_at(x.equation)):
+            place = source_info_util.summarize(site.equation.source_info)
+            message = (
+                f"This derivative would leave out that a switch{place and f' at {place}'} in the vector field moves, "
+                f"which is not located {why}. {cure}. To take the derivative without that part, pass "
+                "`locate_switches=False`."
+            )
+            tree = refusing_derivative(tree, (self.inputs_of([site]), t0), message)
+        return tree
 
 
 def can_be_held(term: Any) -> bool:
@@ -83,8 +92,9 @@ def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any
     if not any_jumps(function.jaxpr.eqns):
         return None
     function, constants = flattened(function, constants)
-    sites = find_sites(function.jaxpr, len(constants))
-    return Survey(equation, function, constants, sites) if any(sites) else None
+    continuity = Continuity(function.jaxpr)
+    sites = find_sites(function.jaxpr, len(constants), continuity)
+    return Survey(equation, function, constants, sites, continuity) if sites.located or sites.others else None
 
 
 def released(field: SwitchedField, t0: Array) -> Hold:
@@ -100,7 +110,7 @@ def _shown(equation: Equation, field: SwitchedField, hold: Hold, t: Array) -> Ar
 
 
 def held_field(equation: Equation, field: SwitchedField, hold: Hold, place: int) -> Callable[..., PyTree]:
-    """It closes over the arrays of `hold`, for which `rebound` can put in others."""
+    """It closes over the arrays of `hold`, for which each step's context puts in others."""
 
     def held(t: Array, y: PyTree, *_: PyTree) -> PyTree:
         arrays, skeleton = field(field.constants, hold.levels, _shown(equation, field, hold, t), y)

@@ -13,31 +13,31 @@ from ..._core.trees import cast
 from ..._core.types import Scalar
 from ..._field.intervals import Bounds, as_bounds, bounded
 from ..._field.sites import Motion
+from ..._field.switched import Group, Levels, SwitchedField, each_element, size_of
 from ..._tracing.closure import closure_convert
 from ..._tracing.flow import repeat, when
 from ..._tracing.jaxprs import interpret
-from ..crossings import first_index
-from .field import Group, Levels, SwitchedField, moving_root, size_of
+from ..crossings import first_index, moving_root
 
 # A search that bounds are too loose to finish gives up its place after so many intervals, and goes on from there.
 _MOST_INTERVALS = 4096
 
 
-class Spell(NamedTuple):
+class Phase(NamedTuple):
     """The time from one switch to the next."""
 
     levels: Array
-    window: Array  # The first and the last time that the field is shown. They lie just inside the spell.
+    window: Array  # The first and the last time that the field is shown. They lie just inside the phase.
     until: Array
     index: Scalar  # Of the element that switches at its end, or -1.
     tied: Array  # The others that do.
 
-    def endless(self) -> "Spell":
-        """A spell that holds nothing, so that the field is as it was written."""
+    def endless(self) -> "Phase":
+        """A phase that holds nothing, so that the field is as it was written."""
         window = jnp.full_like(self.window, np.inf) * np.array([-1, 1], self.window.dtype)
         return self._replace(levels=jnp.full_like(self.levels, np.nan), window=window, until=window[1])
 
-    def flickers_after(self, last: "Spell") -> Array:
+    def flickers_after(self, last: "Phase") -> Array:
         """Whether it is no more than rounding, which carries a slow position to and fro across its edge."""
         return (self.index == last.index) & (self.until - last.until < 4096 * eps(self.until) * abs(last.until))
 
@@ -72,25 +72,25 @@ class Timetable:
     def _held(self, levels: Array) -> Levels:
         return Levels(levels, levels[:0])
 
-    def first(self, t0: Array) -> Spell:
+    def first(self, t0: Array) -> Phase:
         return self.after(t0, jnp.zeros(self.size, self.field.dtype), jnp.zeros(self.size, bool))
 
-    def after(self, t: Array, old: Array, kept: Array) -> Spell:
-        """The spell that begins at `t`. The elements that are `kept` stay on their `old` levels, for no time."""
+    def after(self, t: Array, old: Array, kept: Array) -> Phase:
+        """The phase that begins at `t`. The elements that are `kept` stay on their `old` levels, for no time."""
         levels, roots, inside = old, [], t + self._resolution(t)
         for group in self.field.timed:
             if group.motion == Motion.AFFINE:
                 k, root = self._affine(group, levels, t)
             else:
-                (flight,) = self.field.flights([group], self._held(levels), inside)
-                k, root = _agreed(flight.level(flight.position), t), jnp.full(flight.position.shape, np.inf, t.dtype)
+                (stairs,) = self.field.staircases([group], self._held(levels), inside)
+                k, root = _agreed(stairs.level(stairs.position), t), jnp.full(stairs.position.shape, np.inf, t.dtype)
             is_due = kept[group.part] & (k != old[group.part])
             k = jnp.where(is_due, old[group.part], k)
             levels = jnp.concatenate([levels[: group.part.start], k, levels[group.part.stop :]])
             roots.append(jnp.where(is_due, t, root))
-        return self._spell(t, levels, _agreed(jnp.concatenate(roots), t))
+        return self._phase(t, levels, _agreed(jnp.concatenate(roots), t))
 
-    def _spell(self, t: Array, levels: Array, roots: Array) -> Spell:
+    def _phase(self, t: Array, levels: Array, roots: Array) -> Phase:
         until = jnp.min(roots)
         if self._curved:
             limit = jnp.minimum(jnp.minimum(until, self._t1), float(jnp.finfo(t.dtype).max) / 4)
@@ -102,24 +102,24 @@ class Timetable:
         ends, length = jnp.stack([t, until]), jnp.minimum(until - t, self._span)
         gaps = jnp.minimum(eps(t) * (abs(ends) + length), 0.5 * (until - t))
         window = jnp.where(ends < np.inf, ends + np.array([1, -1], t.dtype) * gaps, np.inf)
-        return Spell(levels, window, until, index, tied)
+        return Phase(levels, window, until, index, tied)
 
     def _affine(self, group: Group, levels: Array, t: Array) -> tuple[Array, Array]:
         """The levels just after `t`, and when each is left. The line is taken from time 0, so `t < D` ends at D."""
 
         def position(t: Array) -> Array:
-            return self.field.flights([group], self._held(levels), t)[0].position
+            return self.field.staircases([group], self._held(levels), t)[0].position
 
         def edge_ahead(k: Array) -> tuple[Array, Array]:
-            edge = flight.edge(jnp.where(slope > 0, k + 1, k))
+            edge = stairs.edge(jnp.where(slope > 0, k + 1, k))
             root = cast((edge - offset) / slope, t.dtype)
             return edge, jnp.where((slope != 0) & jnp.isfinite(root), root, np.inf)
 
-        (flight,) = self.field.flights([group], self._held(levels), t)
+        (stairs,) = self.field.staircases([group], self._held(levels), t)
         offset, slope = jax.jvp(position, (jnp.zeros_like(t),), (jnp.ones_like(t),))
-        k = flight.level(offset + slope * cast(t, slope.dtype))
+        k = stairs.level(offset + slope * cast(t, slope.dtype))
         edge, root = edge_ahead(k)
-        k = jnp.where(root <= t, flight.level(jnp.where(slope > 0, beside(edge, 1), beside(edge, -1))), k)
+        k = jnp.where(root <= t, stairs.level(jnp.where(slope > 0, beside(edge, 1), beside(edge, -1))), k)
         k = _agreed(k, t)
         return k, jnp.maximum(edge_ahead(k)[1], beside(t, 1))
 
@@ -128,16 +128,16 @@ class Timetable:
 
     def _leaving(self, levels: Array, t: Array) -> Callable[[Array | Bounds], Array]:
         """Which curved elements are off their levels at a time, or may be within bounds on it."""
-        flights = self.field.flights(self._curved, self._held(levels), t)
+        staircases = self.field.staircases(self._curved, self._held(levels), t)
         positions, constants = closure_convert(
-            lambda t: [x.position for x in self.field.flights(self._curved, self._held(levels), t)], t, hoist=False
+            lambda t: [x.position for x in self.field.staircases(self._curved, self._held(levels), t)], t, hoist=False
         )
 
         def leaving(times: Array | Bounds) -> Array:
             flags = {group.part.start: jnp.zeros(len(levels[group.part]), bool) for group in self.field.timed}
             found = interpret(positions.jaxpr, [*constants, times], bounded)
-            for group, flight, x in zip(self._curved, flights, found, strict=True):
-                low, high = (_differs(flight.level(end), levels[group.part]) for end in as_bounds(x))
+            for group, stairs, x in zip(self._curved, staircases, found, strict=True):
+                low, high = (_differs(stairs.level(end), levels[group.part]) for end in as_bounds(x))
                 flags[group.part.start] = low | high
             return jnp.concatenate(list(flags.values()))
 
@@ -163,5 +163,7 @@ class Timetable:
         return repeat(is_open, look, _March(start, self._span, zero + 3, zero, jnp.zeros(self.size, bool)))
 
     def root(self, levels: Array, index: Scalar, t: Array, start: Array) -> Array:
-        """The end `t` of a spell, with its derivatives."""
-        return moving_root(lambda t: self.field.margins(self.field.timed, self._held(levels), t), index, t, start)
+        """The end `t` of a phase, with its derivatives."""
+        moving = moving_root(lambda t: self.field.margins(self.field.timed, self._held(levels), t), index, t, start)
+        is_fixed = each_element(self.field.timed, lambda site: site.is_fixed)
+        return jnp.where(jnp.asarray(is_fixed)[index], t, moving) if is_fixed.any() else moving

@@ -10,15 +10,13 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from ..._core.trees import cast, pick, stop_gradient, widest_dtype, with_tangent_of
-from ..._core.types import Leaves, PyTree, Scalar
-from ..._field.flatten import is_gate
-from ..._field.sites import Motion, Site
-from ..._field.stairs import Stairs, held_value
-from ..._linalg.implicit import root_of
-from ..._tracing.closure import Converted, closure_convert
-from ..._tracing.jaxprs import Environment, Rule, apply_equation
-from ..conditions import residual_of, solved_by_slope
+from .._core.trees import cast, pick, widest_dtype
+from .._core.types import Leaves, PyTree
+from .._tracing.closure import Converted
+from .._tracing.jaxprs import Environment, Rule, apply_equation
+from .flatten import is_gate
+from .sites import Motion, Site, Sites
+from .stairs import Stairs, held_value
 
 
 class Levels(NamedTuple):
@@ -36,7 +34,7 @@ class Group(NamedTuple):
     part: slice  # Of the timed or the watched levels.
 
 
-class Flight(NamedTuple):
+class Staircase(NamedTuple):
     """The stairs of a group at one time and state, as vectors."""
 
     position: Array
@@ -63,11 +61,17 @@ def size_of(groups: list[Group]) -> int:
     return groups[-1].part.stop if groups else 0
 
 
+def each_element(groups: list[Group], flag: Callable[[Site], bool]) -> np.ndarray:
+    sites = [site for group in groups for site in group.sites]
+    return np.repeat(np.array(list(map(flag, sites)), bool), np.array([x.aval.size for x in sites], int))
+
+
 class SwitchedField:
     """`function` is flat, and takes its `constants`, the time in the solver's direction, and the state."""
 
-    def __init__(self, function: Converted, constants: Leaves, sites: list[Site]) -> None:
-        self.function, self.constants = function, constants
+    def __init__(self, function: Converted, constants: Leaves, found: Sites) -> None:
+        self.function, self.constants, sites = function, constants, found.located
+        self.may_pulse, self.reads_tables = found.may_pulse, found.reads_tables
         self.timed = _grouped([x for x in sites if x.flow.motion != Motion.WATCHED])
         self.watched = _grouped([x for x in sites if x.flow.motion == Motion.WATCHED])
         dtypes = [x.aval.dtype for site in sites for x in site.equation.invars]  # type: ignore[attr-defined]
@@ -111,34 +115,22 @@ class SwitchedField:
         environment.run(equations[::-1], lambda equation, x: x if is_gate(equation) else rule(equation, x))
         return [environment.read(site.equation.invars) for site in sites]
 
-    def flights(self, groups: list[Group], levels: Levels, t: Array, y: PyTree = None) -> list[Flight]:
+    def staircases(self, groups: list[Group], levels: Levels, t: Array, y: PyTree = None) -> list[Staircase]:
         operands = iter(self._operands([site for group in groups for site in group.sites], levels, t, y))
-        return [self._flight(group.sites, [next(operands) for _ in group.sites]) for group in groups]
+        return [self._staircase(group.sites, [next(operands) for _ in group.sites]) for group in groups]
 
-    def _flight(self, sites: list[Site], operands: list[Leaves]) -> Flight:
+    def _staircase(self, sites: list[Site], operands: list[Leaves]) -> Staircase:
         def position(site: Site, operands: Leaves) -> Array:
             return cast(jnp.broadcast_to(site.stairs.position(*operands), site.aval.shape), self.dtype).ravel()
 
         stairs: Stairs = sites[0].stairs
         shape = sites[0].aval.shape if stairs.fixed else -1
-        return Flight(
+        return Staircase(
             jnp.concatenate(list(map(position, sites, operands))),
             lambda x: stairs.level(x.reshape(shape), operands[0]).ravel(),
             lambda k: stairs.edge(k.reshape(shape), operands[0]).ravel(),
         )
 
     def margins(self, groups: list[Group], levels: Levels, t: Array, y: PyTree = None) -> Array:
-        own, flights = levels[groups is self.watched], self.flights(groups, levels, t, y)
-        return jnp.concatenate([x.margin(own[group.part]) for x, group in zip(flights, groups, strict=True)])
-
-
-def moving_root(margins: Callable[[Array], Array], index: Scalar, t: Array, start: Array) -> Array:
-    """The root `t` of one of the `margins`, with its derivatives. If that has no slope there, it moves with `start`."""
-
-    def margin(elapsed: Array) -> Array:
-        values = margins(with_tangent_of(start + elapsed, t))
-        return cast(jnp.sum(jnp.where(np.arange(len(values), dtype=np.int32) == index, values, 0)), t.dtype)
-
-    elapsed = stop_gradient(t - start)
-    elapsed = root_of(residual_of, solved_by_slope, elapsed, jax.tree_util.Partial(*closure_convert(margin, elapsed)))
-    return with_tangent_of(start + elapsed, t)
+        own, staircases = levels[groups is self.watched], self.staircases(groups, levels, t, y)
+        return jnp.concatenate([x.margin(own[group.part]) for x, group in zip(staircases, groups, strict=True)])

@@ -1,0 +1,197 @@
+"""The knots of tables that are read by time. Steps span them where a table is smooth, and end at them elsewhere.
+
+A step samples the field only a few times, and may never see a spike. So the rows that it spans are compared with a
+smooth curve, and it is rejected if the worst of them would matter. Once such a step is short, the next ones go from
+knot to knot. They always do in a table that is being differentiated, since each entry then has its own derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._control.controller import Error
+from .._control.norm import Measured, Norm, Taken
+from .._core.derivatives import is_differentiated
+from .._core.random import scattered
+from .._core.times import Times, beside, eps
+from .._core.trees import any_of, cast, stop_gradient
+from .._core.types import Packed, Scalar
+from .._field.intervals import Bounds
+from .._field.outliers import Columns, Outlier, is_significant
+from .._field.places import Place, TimeTables
+from .._solvers.method import Accuracy, Interval, Method, Point
+from .._tracing.flow import repeat, when
+from .source import MOST_SPARE_STEPS, Arrival, Change, Source
+
+# If a step that is rejected spans no more than so many rows, then so many knots end a step.
+_FOLLOWED = 32
+# An outlier counts for at most this share of a step. The method's own estimate sees a wider one.
+_WIDEST = 0.1
+# So many attempts after a knot are still short because of it, and do not count against `max_steps`. A stiff method may
+# have to work up from its lowest order.
+_RECOVERY, _STIFF_RECOVERY = 8, 64
+_ORDER = 5  # The power to which the error is raised, so that the usual controller shortens a step in proportion to it.
+
+
+class Following(NamedTuple):
+    knot: Array  # The first float at which another row is read.
+    gap: Array  # Between the last two.
+    counts: Array  # For each place, how many more of its knots are to end a step.
+    calm: Scalar  # Attempts since the last that a table shortened.
+
+
+class Knots(Source, Norm):
+    """It looks for spikes at the `guarded` places, and follows the `controlled` ones if they are differentiated."""
+
+    name, skips_floats = "knots", True
+
+    def __init__(
+        self, tables: TimeTables, guarded: Sequence[Place], controlled: Sequence[Place], method: Method,
+        accuracy: Accuracy, times: Times, has_spare_steps: bool,
+    ) -> None:  # fmt: skip
+        tables.prepare()
+        self._tables, self._dynamics, self._norm = tables, method.dynamics, accuracy.norm
+        self._t1, self._recovery = stop_gradient(times.t1), _STIFF_RECOVERY if method.is_stiff else _RECOVERY
+        self._places = [*guarded, *(x for x in controlled if not any(x is y for y in guarded))]
+        self._columns = [self._columns_at(place) for place in guarded]
+        flags = [is_differentiated(x.inputs if any(x is y for y in controlled) else ()) for x in self._places]
+        self._is_timed = np.array([not x.by_state for x in self._places])
+        self._always = jnp.stack(flags) & self._is_timed
+        self._rtol = accuracy.tightest()[0]
+        spare = sum(MOST_SPARE_STEPS if x.is_periodic else self._recovery * (x.rows + 8) for x in self._places)
+        self.spare_steps = min(spare, MOST_SPARE_STEPS) * has_spare_steps
+
+    def _columns_at(self, place: Place) -> Columns:
+        tables = [(self._tables.value(table), axis) for table, axis in place.axes.items()]
+        return Columns(tables, None if place.abscissa is None else self._tables.value(place.abscissa), place.rows)
+
+    def init(self, y0: Packed) -> Following:
+        zero = jnp.zeros_like(self._t1)
+        return Following(zero - np.inf, zero, jnp.zeros(len(self._places), np.int32), np.int32(self._recovery))
+
+    def mode(self, state: Following) -> None:
+        return None
+
+    def look_ahead(self, state: Following, start: Point) -> Following:
+        t, are_followed = beside(start.t, 1), self._always | (state.counts > 0)
+
+        def has_knot(end: Array) -> Scalar:
+            spans = (self._tables.rows_read(x, Bounds(t, end), start.y) for x in self._places if not x.by_state)
+            flags = are_followed[self._is_timed]
+            return any_of(flag & jnp.any(low < high) for flag, (low, high) in zip(flags, spans, strict=True))
+
+        def found(old: tuple[Array, Array]) -> tuple[Array, Array]:
+            knot = _first_time(has_knot, t, start.t + old[1], beside(self._t1, 1))
+            return knot, jnp.where(knot < np.inf, knot - start.t, 0)
+
+        is_followed, is_passed = jnp.any(are_followed), state.knot <= t
+        knot, gap = when(is_followed & is_passed, found, state[:2])
+        return state._replace(knot=jnp.where(is_followed, knot, -np.inf), gap=gap)
+
+    def clip(self, state: Following, step: Interval, y0: Packed) -> tuple[Interval, None]:
+        is_reached = (state.knot > -np.inf) & step.reaches_jump(state.knot) & (step.t1 > step.t0)
+        skipping = step.skipping(is_reached, state.knot, state.knot)
+        return skipping._replace(beyond_jump=jnp.minimum(skipping.beyond_jump, self._t1)), None  # type: ignore[arg-type]
+
+    def crossed(self, state: Following, arrival: Arrival) -> tuple[Following, Change]:
+        is_reached = arrival.accepted & (state.knot > -np.inf) & (arrival.t >= state.knot)
+        counts = jnp.maximum(state.counts - cast(is_reached, np.int32), 0)
+        calm = jnp.where(is_reached, 0, jnp.minimum(state.calm + 1, self._recovery))
+        is_spare = bool(self.spare_steps) and calm < self._recovery
+        return state._replace(counts=counts, calm=calm), Change(is_cut=is_reached, is_spare=is_spare)
+
+    def measure(self, state: Following, taken: Taken, error: Error) -> Measured:
+        if not self._columns:
+            return Measured(error, state)
+        times, states = _inside(taken.step), list(map(_between, taken.start.y, taken.trial.y1))
+        spans = [self._tables.rows_read(place, times, states) for place in self._places[: len(self._columns)]]
+        counts = jnp.stack([jnp.max(high - low) for low, high in spans])
+
+        def examined(none: tuple[Array, Array]) -> tuple[Array, Array]:
+            outliers = [columns.outlier(*span) for columns, span in zip(self._columns, spans, strict=True)]
+            flags = [is_significant(x, self._rtol) & (n > 0) for x, n in zip(outliers, counts, strict=True)]
+            are_rough = jnp.stack(list(map(jnp.any, flags)))
+            size = when(jnp.any(are_rough), lambda _: self._size(taken, times, outliers, flags, counts), none[0])
+            return size, are_rough
+
+        size, are_rough = when(jnp.any(counts > 0), examined, (jnp.zeros_like(error.size), counts < 0))
+        begins = jnp.pad((size >= 1) & are_rough & (counts <= _FOLLOWED), (0, len(self._places) - len(spans)))
+        begins &= self._is_timed
+        state = Following(
+            jnp.where(jnp.any(begins), -np.inf, state.knot),
+            state.gap,
+            jnp.where(begins, np.int32(_FOLLOWED), state.counts),
+            jnp.where(size > error.size, 0, state.calm),
+        )
+        return Measured(error.raised_to(size), state)
+
+    def _size(self, taken: Taken, times: Bounds, outliers: list[Outlier], flags: list[Array], counts: Array) -> Array:
+        """The error of missing the flagged outliers, from what they do to the rate at the two ends of the step."""
+        y0, y1, length = list(taken.start.y), list(taken.trial.y1), taken.step.length
+
+        def rate(case: Array) -> Packed:
+            rows: dict[int, Array] = {}
+            for place, columns, outlier, flag in zip(self._places, self._columns, outliers, flags, strict=False):
+                tables = dict(zip(place.axes, columns.parted(_row(outlier, flag & (case % 2 == 1))), strict=True))
+                rows |= {id(x.equation): tables[x.table] for x in place.reads if place.axes.get(x.table) == x.axis}
+            t, y = jax.tree.map(lambda a, b: jnp.where(case < 2, a, b), (times.low, y0), (times.high, y1))
+            return self._tables.rate_with(rows, t, y)
+
+        rates = lax.map(rate, np.arange(4, dtype=np.int32))
+        widths = [jnp.max(jnp.where(flag, x.width, 0)) for x, flag in zip(outliers, flags, strict=True)]
+        shares = jnp.stack([cast(x, length.dtype) for x in widths]) / cast(jnp.maximum(counts, 1), length.dtype)
+        duration = length * jnp.minimum(jnp.max(shares), _WIDEST)
+        changes = [jnp.fmax(abs(x[1] - x[0]), abs(x[3] - x[2])) for x in rates]
+        if self._dynamics.is_constrained:
+            changes = list(map(jnp.fmax, changes, map(abs, self._dynamics.slope(changes))))
+        missed = [cast(duration, y.dtype) * cast(x, y.dtype) for x, y in zip(changes, y0, strict=True)]
+        size = cast(self._norm(missed, y0, y1), length.dtype)
+        return jnp.where(size > 0, jnp.minimum(size, 10) ** _ORDER, 0)
+
+
+def _row(outlier: Outlier, departs: Array) -> Array:
+    """Each column departs by a little more than it does, so that two equal spikes cannot cancel."""
+    departure = outlier.value - outlier.smooth
+    factor = 1 + 0.25 * abs(scattered(outlier.width, 0.6))
+    return outlier.smooth + jnp.where(departs, cast(factor, departure.dtype) * departure, 0)
+
+
+def _inside(step: Interval) -> Bounds:
+    """A step that ends at a knot, to within rounding, does not span it."""
+    length = step.t1 - step.t0
+    margin = jnp.minimum(4 * eps(length) * (abs(step.t0) + abs(step.t1)), 0.5 * length)
+    return Bounds(step.t0 + margin, step.t1 - margin)
+
+
+def _between(a: Array, b: Array) -> Array | Bounds:
+    return a if jnp.iscomplexobj(a) else Bounds(jnp.fmin(a, b), jnp.fmax(a, b))
+
+
+class _Bracket(NamedTuple):
+    low: Array
+    high: Array
+    tries: Scalar
+
+
+def _first_time(holds: Callable[[Array], Scalar], start: Array, guess: Array, last: Array) -> Array:
+    """The first float from which something `holds` for good, or infinity if that is after `last`."""
+    last = jnp.minimum(last, float(jnp.finfo(last.dtype).max) / 4)
+    slack = 4 * eps(guess) * (abs(guess) + abs(start))
+
+    def trial(bracket: _Bracket) -> Array:
+        low, high, tries = bracket
+        probe = jnp.minimum(jnp.where(tries == 0, guess - slack, jnp.where(tries == 1, guess + slack, last)), last)
+        return jnp.where((low < probe) & (probe < high), probe, low + 0.5 * (jnp.minimum(high, last) - low))
+
+    def narrowed(bracket: _Bracket) -> _Bracket:
+        is_beyond = holds(t := trial(bracket))
+        return _Bracket(jnp.where(is_beyond, bracket.low, t), jnp.where(is_beyond, t, bracket.high), bracket.tries + 1)
+
+    def is_open(bracket: _Bracket) -> Scalar:
+        return (bracket.low < (t := trial(bracket))) & (t < bracket.high)
+
+    return repeat(is_open, narrowed, _Bracket(start, jnp.full_like(start, np.inf), jnp.int32(0))).high

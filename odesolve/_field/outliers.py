@@ -1,0 +1,155 @@
+"""The row of a table that a smooth curve explains least, among those that a step spans."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.times import eps
+from .._core.trees import cast, real_dtype, select, widest_dtype
+from .._tracing.flow import repeat
+
+# The curve is the polynomial through the rows nearest to Chebyshev's points. Its degree is above that of the methods.
+_FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, 9))) / 2
+# The fewest rows that are looked at, for which those nine differ. Rows are also scanned so many at a time.
+_WINDOW = 16
+# Departures that are spread over many rows mostly cancel, and the method's own estimate sees them. They count less.
+_SPREAD = 0.1
+
+
+class Outlier(NamedTuple):
+    """For each column."""
+
+    value: Array
+    smooth: Array  # What the curve has there.
+    width: Array  # Of all departures together, in rows that depart as far as this one.
+    variation: Array  # Of the column.
+
+
+class Columns:
+    """The tables that are read at one place, as one matrix with a row for each knot."""
+
+    def __init__(self, tables: Sequence[tuple[Array, int]], abscissa: Array | None, rows: int) -> None:
+        """Each table comes with its axis of knots."""
+        self._tables, self._abscissa, self._rows = tables, abscissa, rows
+        self._dtype = widest_dtype([np.float32, *(x.dtype for x, _ in tables)])
+
+    def _joined(self, parts: Sequence[Array]) -> Array:
+        moved = (jnp.moveaxis(x, axis, 0) for x, (_, axis) in zip(parts, self._tables, strict=True))
+        return jnp.concatenate([cast(x, self._dtype).reshape(len(x), -1) for x in moved], axis=1)
+
+    def parted(self, row: Array) -> list[Array]:
+        """One row of each table, from one of the matrix."""
+        shapes = [(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x, axis in self._tables]
+        parts = zip(lax.split(row, list(map(math.prod, shapes))), shapes, self._tables, strict=True)
+        return [cast(x if jnp.iscomplexobj(y) else x.real, y.dtype).reshape(shape) for x, shape, (y, _) in parts]
+
+    def _block(self, start: Array, length: int) -> Array:
+        return self._joined([_rows_from(x, start, length, axis) for x, axis in self._tables])
+
+    def outlier(self, low: Array, high: Array) -> Outlier:
+        """Among the rows from `low` to `high` and their neighbours, for each of some spans."""
+        if self._rows < _WINDOW:
+            return self._extremes()
+        if len(low) == 1:
+            return self._outlier(low[0], high[0])
+        each = jax.vmap(self._outlier)(low, high)
+        worst = lax.argmax(abs(each.value - each.smooth), 0, np.int32)
+        return jax.tree.map(lambda x: jnp.take_along_axis(x, worst[None], 0)[0], each)
+
+    def _extremes(self) -> Outlier:
+        """So short a table cannot show that it is smooth."""
+        rows = self._block(np.int32(0), self._rows)  # type: ignore[arg-type]
+        lowest, highest = (jnp.take_along_axis(rows, f(rows.real, 0)[None], 0)[0] for f in (jnp.argmin, jnp.argmax))
+        variation = abs(highest - lowest)
+        return Outlier(highest, lowest, jnp.full_like(variation, self._rows), variation)
+
+    def _outlier(self, low: Array, high: Array) -> Outlier:
+        first = jnp.clip(jnp.minimum(low - 1, (low + high - _WINDOW) // 2 + 1), 0, self._rows - _WINDOW)
+        last = jnp.clip(high + 1, first + _WINDOW - 1, self._rows - 1)
+        curve = self._curve(first, last)
+
+        def scan(carry: tuple[Array, _Departures]) -> tuple[Array, _Departures]:
+            start = jnp.minimum(carry[0], last + 1 - _WINDOW)
+            values = self._block(start, _WINDOW)
+            return carry[0] + _WINDOW, carry[1].adding(values, values - curve.at(self._positions(start, first)))
+
+        zeros = jnp.zeros_like(curve.values, shape=(_WINDOW, curve.values.shape[1]))
+        none = _Departures(zeros, zeros, zeros.real, zeros.real)
+        found = repeat(lambda carry: carry[0] <= last, scan, (first, none))[1]
+        return found.worst(jnp.max(abs(curve.values - curve.values[:1]), 0))
+
+    def _positions(self, start: Array, first: Array) -> Array:
+        """Of a block of rows, from the row `first`."""
+        if self._abscissa is None:
+            return cast(start - first + np.arange(_WINDOW, dtype=np.int32), real_dtype(self._dtype))
+        positions = _rows_from(self._abscissa, start, _WINDOW, 0) - _rows_from(self._abscissa, first, 1, 0)
+        return cast(positions, real_dtype(self._dtype))
+
+    def _curve(self, first: Array, last: Array) -> "_Polynomial":
+        offsets = cast(cast(last - first, np.float32) * _FRACTIONS.astype(np.float32) + 0.5, np.int32)
+        rows = jnp.minimum(first + offsets, last)
+        values = self._joined([jnp.take(x, rows, axis, mode="clip") for x, axis in self._tables])
+        nodes = rows if self._abscissa is None else jnp.take(self._abscissa, rows, mode="clip")
+        return _Polynomial.through(cast(nodes - nodes[0], real_dtype(self._dtype)), values)
+
+
+def _rows_from(x: Array, start: Array, length: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
+
+
+class _Polynomial(NamedTuple):
+    """In Newton's form, on nodes that are scaled to end at 1."""
+
+    nodes: Array
+    scale: Array
+    values: Array
+    differences: list[Array]
+
+    @classmethod
+    def through(cls, nodes: Array, values: Array) -> "_Polynomial":
+        scale = 1 / nodes[-1]
+        nodes, column, differences = scale * nodes, values, [values[:1]]
+        for order in range(1, len(nodes)):
+            column = (column[1:] - column[:-1]) / cast(nodes[order:] - nodes[:-order], values.dtype)[:, None]
+            differences.append(column[:1])
+        return cls(nodes, scale, values, differences)
+
+    def at(self, positions: Array) -> Array:
+        x, value = (self.scale * positions)[:, None], self.differences[-1]
+        for i in reversed(range(len(self.differences) - 1)):
+            value = self.differences[i] + cast(x - self.nodes[i], value.dtype) * value
+        return value
+
+
+class _Departures(NamedTuple):
+    """Of the rows from a curve, for each place in a block and each column."""
+
+    largest: Array
+    value: Array  # The row's own, where that is.
+    total: Array
+    squares: Array
+
+    def adding(self, values: Array, departures: Array) -> "_Departures":
+        """Where repeated knots or padding leave no curve, a row departs by its whole value."""
+        departures = jnp.where(jnp.isfinite(departures), departures, jnp.where(jnp.isfinite(values), values, 0))
+        size = abs(departures)
+        largest, value = select(size > abs(self.largest), (departures, values), self[:2])
+        return _Departures(largest, value, self.total + size, self.squares + size * size)
+
+    def worst(self, variation: Array) -> Outlier:
+        place = lax.argmax(abs(self.largest), 0, np.int32)[None]
+        departure, value = (jnp.take_along_axis(x, place, 0)[0] for x in self[:2])
+        area = jnp.maximum(jnp.sqrt(self.squares.sum(0)), _SPREAD * self.total.sum(0))
+        return Outlier(value, value - departure, jnp.fmax(area / abs(departure), 1), variation)
+
+
+def is_significant(outlier: Outlier, rtol: Array) -> Array:
+    """For each column, whether it departs by more than its rounding, and than a tenth of `rtol` of its variation."""
+    share = jnp.maximum(0.1 * cast(rtol, outlier.width.dtype), 500 * eps(outlier.width))
+    noise = 16 * eps(outlier.width) * abs(outlier.value)
+    return abs(outlier.value - outlier.smooth) > jnp.nan_to_num(share * outlier.variation, posinf=0) + noise

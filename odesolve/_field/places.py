@@ -1,0 +1,181 @@
+"""The tables that a field reads at a place that moves with time, as `jnp.interp` and splines do."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from .._core.trees import cast, is_traced, stop_gradient
+from .._core.types import Leaves, Packed
+from .._tracing.closure import Converted, closure_convert
+from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, callee, interpret, opened, upstream, walk
+from .._tracing.primitives import CALLS, READS
+from .flatten import every_branch, is_gate, is_marked_continuous, is_transparent
+from .intervals import Bounds, as_bounds, bounded
+from .stairs import Division, stairs_of
+
+# An index that passes through one of these may come back to a row.
+_PERIODIC = frozenset({"atan2", "cos", "rem", "sin", "tan"})
+
+
+class Read(NamedTuple):
+    equation: JaxprEqn
+    axis: int  # Of the table, along which the place moves.
+    index: Any  # The variable that holds the place.
+    column: int | None  # Its part of that variable's last axis, for a `gather`.
+
+    @property
+    def table(self) -> Any:
+        return self.equation.invars[0]
+
+
+class Place(NamedTuple):
+    """The reads that follow from one search or rounding, as those of a spline's coefficients do."""
+
+    reads: list[Read]
+    axes: dict[Any, int]  # The variable of each table of values, and its axis.
+    abscissa: Any  # The variable of the table that the search is in, or `None`.
+    equations: list[JaxprEqn]  # Those that compute the index from the time and the state.
+    rows: int
+    by_state: bool  # Whether the state has a say in it.
+    is_switch: bool  # Whether the field jumps from row to row.
+    is_periodic: bool
+    is_in_rate: bool
+    inputs: Leaves  # The traced arrays of which each entry may have its own derivative.
+
+
+def _opening(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+    """An interpreter's rule that brings each read out of its calls and branches."""
+    name = equation.primitive.name
+    has_reads = not stairs_of(equation) and any(x.primitive.name in READS for x in walk([equation]))
+
+    def applied() -> Sequence[Any]:
+        if has_reads and name in CALLS:
+            jaxpr, constants = opened(callee(equation))
+            return interpret(jaxpr, [*constants, *operands], _opening)
+        if has_reads and name == "cond" and not equation.effects:
+            return every_branch(equation.params["branches"], operands[0], operands[1:], _opening)
+        return operands[1:] if is_gate(equation) else apply_equation(equation, operands)
+
+    if is_marked_continuous(equation) or (has_reads and name in CALLS and not is_transparent(equation)):
+        with jax.named_scope(CONTINUOUS):
+            return applied()
+    return applied()
+
+
+def _followers(jaxpr: Jaxpr, inputs: Iterable[Any]) -> set[int]:
+    """The identities of the variables that depend on these `inputs`."""
+    found = set(map(id, inputs))
+    for equation in jaxpr.eqns:
+        if not found.isdisjoint(map(id, equation.invars)):
+            found.update(map(id, equation.outvars))
+    return found
+
+
+def _makes_index(equation: JaxprEqn) -> bool:
+    stairs = stairs_of(equation)
+    is_remainder = isinstance(stairs, Division) and stairs.gives_remainder
+    return stairs is not None and not (stairs.has_one_edge or is_remainder)
+
+
+class TimeTables:
+    """`function` takes `(t, y)`. It gives the rate, and then anything else that a step reads."""
+
+    def __init__(self, function: Converted, constants: Leaves) -> None:
+        flat, self._constants = closure_convert(
+            lambda *args: function.with_rule(_opening, constants, *args), *function.in_avals, hoist=False
+        )
+        self._jaxpr = jaxpr = flat.jaxpr
+        self._fixed, self._arguments = jaxpr.invars[: len(self._constants)], jaxpr.invars[len(self._constants) :]
+        self._by_time, self._by_state = _followers(jaxpr, self._arguments[:1]), _followers(jaxpr, self._arguments[1:])
+        self._rate = jaxpr.outvars[: len(flat.out_avals[0])]
+        self._of_rate = upstream(jaxpr.eqns, self._rate)
+        self._makers = {id(x): equation for equation in jaxpr.eqns for x in equation.outvars}
+        groups: dict[frozenset[int], list[Read]] = {}
+        for read in filter(None, map(self._read, jaxpr.eqns)):
+            origins = frozenset(map(id, filter(_makes_index, self._moving(upstream(jaxpr.eqns, [read.index])))))
+            groups.setdefault(origins or frozenset([id(read.index)]), []).append(read)
+        self.places = [x for x in map(self._place, groups.values()) if x.rows > 1]
+
+    def _moves(self, atom: Any) -> bool:
+        return id(atom) in self._by_time or id(atom) in self._by_state
+
+    def _moving(self, equations: Iterable[JaxprEqn]) -> list[JaxprEqn]:
+        return [x for x in equations if any(map(self._moves, x.outvars))]
+
+    def _read(self, equation: JaxprEqn) -> Read | None:
+        """If the place moves along several axes, it is followed along the longest."""
+        if equation.primitive.name not in READS or isinstance(table := equation.invars[0], Literal):
+            return None
+        indices = equation.invars[1:]
+        if equation.primitive.name == "gather":
+            axes, maker = equation.params["dimension_numbers"].start_index_map, self._makers.get(id(indices[0]))
+            is_joined = maker and maker.primitive.name == "concatenate" and len(maker.invars) == len(axes)
+            parts = maker.invars if is_joined else indices * len(axes)  # type: ignore[union-attr]
+            found = [Read(equation, x, indices[0], i) for i, x in enumerate(axes) if id(parts[i]) in self._by_time]
+        else:
+            found = [Read(equation, axis, x, None) for axis, x in enumerate(indices) if id(x) in self._by_time]
+        if self._moves(table) or not equation.outvars[0].aval.size:  # type: ignore[attr-defined]
+            return None
+        return max(found, key=lambda x: table.aval.shape[x.axis], default=None)  # type: ignore[attr-defined]
+
+    def _place(self, reads: list[Read]) -> Place:
+        equations = upstream(self._jaxpr.eqns, [reads[0].index])
+        moving, searched = self._moving(equations), {id(x) for equation in equations for x in equation.invars}
+        axes = {x.table: x.axis for x in reads}
+        rows = min(table.aval.shape[axis] for table, axis in axes.items())
+        abscissa = next((x for x in axes if id(x) in searched and x.aval.ndim == 1 and len(axes) > 1), None)
+        sources = {id(x) for equation in upstream(self._jaxpr.eqns, list(axes)) for x in equation.invars}
+        sources |= set(map(id, axes))
+        pairs = zip(self._fixed, self._constants, strict=True)
+        origins = list(filter(_makes_index, moving))
+        return Place(
+            reads=reads,
+            axes={table: axis for table, axis in axes.items() if table is not abscissa},
+            abscissa=abscissa,
+            equations=moving,
+            rows=rows,
+            by_state=id(reads[0].index) in self._by_state,
+            is_switch=bool(origins) and not any(map(is_marked_continuous, origins)),
+            is_periodic=any(x.primitive.name in _PERIODIC for x in walk(moving)),
+            is_in_rate=not {id(x.equation) for x in reads}.isdisjoint(map(id, self._of_rate)),
+            inputs=[x for variable, x in pairs if id(variable) in sources and is_traced(x) and x.size >= rows],
+        )
+
+    def prepare(self) -> None:
+        """Compute, before the first step, all that stays the same throughout a solve."""
+        wanted = [*self._rate, *(x for place in self.places for read in place.reads for x in read.equation.invars)]
+        equations = upstream(self._jaxpr.eqns, wanted)
+        self._known = Environment(self._fixed, stop_gradient(self._constants))
+        self._known.run((x for x in equations if not any(map(self._moves, x.outvars))), apply_equation)
+
+    def value(self, table: Any) -> Array:
+        return jnp.asarray(self._known.read([table])[0])
+
+    def rows_read(self, place: Place, t: Bounds, y: Sequence[Any]) -> tuple[Array, Array]:
+        """The first and the last row that each element reads within these bounds on the time, and any on the state."""
+        environment, read = self._known.extended(self._arguments, [t, *y]), place.reads[0]
+        environment.run(place.equations, bounded)
+        ends = as_bounds(environment.read([read.index])[0])
+        a, b = (cast(x if read.column is None else x[..., read.column], np.int32).ravel() for x in ends)
+        return jnp.clip(jnp.minimum(a, b), 0, place.rows - 1), jnp.clip(jnp.maximum(a, b), 0, place.rows - 1)
+
+    def rate_with(self, rows: dict[int, Array], t: Array, y: Packed) -> Packed:
+        """The rate, if some reads found one of the `rows` at every place. They go by the identity of the equation."""
+
+        def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+            if id(equation) not in rows:
+                return apply_equation(equation, operands)
+            sizes, row = equation.params["slice_sizes"], rows[id(equation)]
+            table = jnp.broadcast_to(row, tuple(map(max, sizes, row.shape)))
+            if equation.primitive.name == "gather":
+                equation = equation.replace(params=equation.params | {"mode": lax.GatherScatterMode.CLIP})
+            return apply_equation(equation, [table, *operands[1:]])
+
+        environment = self._known.extended(self._arguments, [t, *y])
+        environment.run(self._moving(self._of_rate), apply)
+        return [jnp.asarray(x) for x in environment.read(self._rate)]

@@ -1,0 +1,115 @@
+"""A derivative that would leave out a moving switch is an error, and no other is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import odesolve as ode
+from tests.common import close, paired, solve
+
+pytestmark = pytest.mark.filterwarnings("error")
+LOOSE = ode.PIDController(1e-3, 1e-3)
+NOISY = {"solver": ode.HalfSolver(ode.ItoMilstein()), "controller": LOOSE, "dt0": 0.1}
+BACKSOLVE = {"adjoint": ode.BacksolveAdjoint()}
+
+
+def end(field, y0, args, **options):
+    return solve(field, 0, 1, y0, args, **options).ys[-1]
+
+
+def dosed(t, y, s):
+    return jnp.where(t < s, 1.0, 0.0) - y
+
+
+def valve(t, y, s):
+    return jnp.where(y < s, 1.0, 2.0)
+
+
+def noisy(drift):
+    path = ode.VirtualBrownianTree(0, 1, 1e-3, (), jax.random.key(0))
+    return ode.MultiTerm(ode.ODETerm(drift), ode.ControlTerm(lambda t, y, s: 0.1, path))
+
+
+def in_a_loop(t, y, s):
+    return jax.lax.while_loop(lambda x: x[0] < 1, lambda x: (x[0] + 1, valve(t, y, s)), (0, 0.0))[1]
+
+
+IN_TIME = {
+    "in an SDE": lambda s, **k: end(noisy(dosed), 0.0, s, **NOISY, **k),
+    "by `BacksolveAdjoint`": lambda s, **k: end(dosed, 0.0, s, **BACKSOLVE, **k),
+}
+
+
+@pytest.mark.parametrize("reason", IN_TIME)
+def test_a_switch_in_time_is_refused_while_tracing(reason):
+    with pytest.raises(ValueError, match=f"test_unlocated_switches.py.*{reason}.*locate_switches=False"):
+        jax.eval_shape(jax.grad(IN_TIME[reason]), 0.5)
+    jax.eval_shape(IN_TIME[reason], 0.5)
+    jax.eval_shape(jax.grad(lambda s: IN_TIME[reason](s, locate_switches=False)), 0.5)
+
+
+# The field and the options.
+IN_STATE = {
+    "sliding": (lambda t, y, s: jnp.where(y < s, 2.0, 0.0) - y, {"controller": LOOSE}),
+    "argmax": (lambda t, y, s: 1.0 + jnp.argmax(jnp.stack([s, y])), {}),
+    "while_loop": (in_a_loop, {}),
+    "SDE": (noisy(valve), NOISY),
+    "BacksolveAdjoint": (valve, BACKSOLVE),
+}
+
+
+@paired(quick=2, name=list(IN_STATE))
+def test_a_jump_that_is_stepped_across_fails_the_derivative(name):
+    field, options = IN_STATE[name]
+
+    def last(s, **others):
+        solution = solve(field, 0, 1, 0.0, s, **options, **others)
+        return solution.ys[0], solution.result
+
+    derivative = jax.jacfwd if name == "while_loop" else jax.grad
+    unchecked = jax.jit(derivative(lambda s: last(s, throw=False), has_aux=True))
+    slope, result = unchecked(0.5)
+    assert np.isnan(slope) and result == ode.RESULTS.switch_not_located
+    slope, result = unchecked(5.0)  # It is never reached.
+    assert slope == 0 and result == ode.RESULTS.successful
+    assert last(0.5)[1] == ode.RESULTS.successful
+
+
+def test_the_error_names_the_cure():
+    field, options = IN_STATE["sliding"]
+    with pytest.raises(RuntimeError, match=r"slides.*sigmoid.*locate_switches=False"):
+        jax.grad(lambda s: end(field, 0.0, s, **options))(0.5)
+
+
+# Each is continuous, though nothing shows that. The field, and the derivative of its end in the parameter at 0.5.
+KINKS = {
+    "argmax": (lambda t, y, s: (x := jnp.stack([s, y]))[jnp.argmax(x)], {}, 1),
+    "BacksolveAdjoint": (lambda t, y, s: jnp.where(2 * y < 2 * s, s, y), BACKSOLVE, 1),
+}
+
+
+@paired(name=list(KINKS))
+def test_a_kink_is_no_error(name):
+    field, options, slope = KINKS[name]
+    close(jax.grad(lambda s: solve(field, 0, 2, 0.0, s, **options).ys[0])(0.5), slope * np.e, 1e-5)
+
+
+def test_a_jump_far_below_the_tolerance_is_no_error():
+    def tidy(x):
+        return x * (abs(x) > 1e-14)
+
+    def total(rate):
+        field = lambda t, y, rate: tidy(-rate * y) + tidy(1e-14 * jnp.sin(40 * t + y))  # noqa: E731
+        return solve(field, 0, 1, np.linspace(0, 1, 200) ** 20, rate).ys.sum()
+
+    close(jax.grad(total)(1.0), -np.exp(-1) * np.sum(np.linspace(0, 1, 200) ** 20))
+
+
+def test_a_derivative_that_cannot_move_the_switch_is_no_error():
+    close(jax.grad(lambda y0: end(dosed, y0, 0.55, **BACKSOLVE))(1.0), np.exp(-1), 1e-6)
+
+
+def test_with_constant_steps_the_derivative_is_that_of_the_steps():
+    options = {"solver": ode.Euler(), "controller": ode.ConstantStepSize(), "dt0": 0.125}
+    close(jax.grad(lambda y0, s: end(dosed, y0, s, **options), (0, 1))(1.0, 0.55), (0.875**8, 0))
