@@ -15,7 +15,7 @@ import scipy.integrate
 
 from . import scripts
 from .scripts import SCRIPTS, Script, Solve
-from .timing import Row, costing, first_calls, first_of_released, race, times, versus
+from .timing import Row, costing, first_calls, race, times, versus
 
 _WITH_DEFAULT_METHOD = ("SIR", "Duffing", "Hodgkin–Huxley, with an `if`", "A projectile with an event")
 
@@ -118,8 +118,6 @@ def first() -> Iterator[Row]:
     for name in _WITH_DEFAULT_METHOD:
         ours, theirs = first_calls([("odesolve", name), ("scipy.integrate", name)], "ivp")
         yield versus(f"First call, against SciPy: {name}", ours, theirs)
-        released = first_of_released(name, "ivp")
-        yield versus(f"First call, against the first release: {name}", ours, released, 3)._replace(speedup=None)
     for way in ("grad", "jit(grad)"):
         both = first_calls([("odesolve", f"{way} {name}") for name in ("solve_ivp", "diffeqsolve")], "ivp")
         yield costing(f"First `{way}` with the default method, against `diffeqsolve` with Tsit5", *both, 3)

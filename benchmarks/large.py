@@ -1,11 +1,9 @@
 """Reaction networks and PDEs, beside CVODE and CVODES. odesolve is told nothing about their sparsity.
 
 A peer may take a minute, so it runs at one tolerance and sets the digits. The other side then has to match them.
-Run as a module, this prints the seconds of a first call.
 """
 
 import functools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,7 +21,7 @@ from . import diffusion, sundials
 from .kinetics import ATOL_OVER_RTOL, Kind, Network, network
 from .stiff import Call, Solve, matched
 from .sundials import Algebra
-from .timing import Row, costing, first_calls, first_of_released, growth, race, versus
+from .timing import Row, costing, growth, race, versus
 
 Score = Callable[[Any], float]
 """From an answer to its correct digits."""
@@ -31,7 +29,6 @@ Score = Callable[[Any], float]
 _RTOL, _PDE_RTOL = 1e-6, 1e-8
 _DEFAULT_RTOL = 1e-5  # Looser, as Rodas5P gives more digits at a tolerance than BDF does.
 _FINER = 1e-3  # The tolerance of a reference, over that of what it judges.
-_FIRST_CALLS = ("solve", "gradient")
 _LONG = 3.0  # A call of so many seconds is timed once.
 
 # Each kind of linear algebra that is left out takes over twice as long as the best.
@@ -278,21 +275,3 @@ def scaling(sides: tuple[int, int] = (32, 102)) -> Iterator[Row]:
     steps, memory = zip(*map(_step_and_memory, sides), strict=True)
     yield growth(f"{name}: the time of a BDF step", *steps, about=large / small)
     yield growth(f"{name}: the memory of the solve", *memory, "{:.1f} MiB".format, about=large / small)
-
-
-def first() -> Iterator[Row]:
-    for name in _FIRST_CALLS:
-        (ours,) = first_calls([("odesolve", name)], "large", rounds=1)
-        work = f"First call, against the first release: the {name} of a random network of 300 species"
-        yield versus(work, ours, first_of_released(name, "large", rounds=1), 3)._replace(speedup=None)
-
-
-def _first_call(name: str) -> float:
-    jax.config.update("jax_enable_x64", True)
-    solve = _loss_and_gradient(network(300, "random"))[_FIRST_CALLS.index(name)]
-    jax.block_until_ready(jax.jit(lambda x: x + 1)(1.0))  # Starting the compiler is neither version's cost.
-    return _trial(solve, _unscored, _RTOL).seconds
-
-
-if __name__ == "__main__":
-    print(_first_call(sys.argv[-1]))

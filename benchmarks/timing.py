@@ -5,15 +5,12 @@ import math
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-
-_RELEASED = "5a5c2a27b0390bb3ba9d0b5da3f1092495b1c086"
 
 
 class Row(NamedTuple):
@@ -54,26 +51,15 @@ def one_core() -> Iterator[None]:
     allow(cores)
 
 
-def first_calls(
-    runs: Sequence[tuple[str, str]], module: str = "first_call", folder: str | None = None, rounds: int = 3
-) -> list[float]:
-    """For each library and workload, the best time of so many `rounds`, each in a fresh process."""
+def first_calls(runs: Sequence[tuple[str, str]], module: str = "first_call") -> list[float]:
+    """For each library and workload, the best time of three fresh processes."""
 
     def once(library: str, name: str) -> float:
         command = [sys.executable, "-m", f"benchmarks.{module}", library, name]
-        return float(subprocess.run(command, capture_output=True, check=True, cwd=folder).stdout)
+        return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
-    found = [[once(*run) for run in runs] for _ in range(rounds)]
+    found = [[once(*run) for run in runs] for _ in range(3)]
     return list(map(min, zip(*found, strict=True)))
-
-
-def first_of_released(name: str, module: str = "first_call", rounds: int = 3) -> float:
-    root = Path(__file__).parents[1]
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", _RELEASED, "odesolve"], cwd=root, capture_output=True, check=True)
-        subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-        Path(folder, "benchmarks").symlink_to(root / "benchmarks")
-        return first_calls([("odesolve", name)], module, folder, rounds)[0]
 
 
 def peak_memory() -> int:
