@@ -65,6 +65,6 @@ bench: $(READY)
 accelerator:
 	$(PYTHON) .ci/accelerator $(ARGS)
 
+# The manual's figures are those of the newest JAX, which needs Python 3.12.
 report:
-	$(MAKE) bench PYTHON=$$(.ci/python 3.11) VENV=.venv
 	$(MAKE) bench PYTHON=$$(.ci/python 3.12) VENV=.venv-3.12

@@ -1,4 +1,7 @@
-"""Run the benchmarks, store their figures and rewrite the report. Name sections to run those; `report` runs none."""
+"""Run the benchmarks, store their figures and rewrite the manual's tables.
+
+Name sections to run only those. `report` runs none, and prints every stored row.
+"""
 
 import argparse
 import itertools
@@ -31,6 +34,7 @@ from . import (
     taylor,
     training,
 )
+from .timing import Row
 
 _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "single": lambda: itertools.chain(single.speed(), tables.against_diffrax()),
@@ -43,7 +47,6 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "large_gradients": large.gradients,
     "large_default": large.default,
     "large_growth": large.scaling,
-    "large_first": large.first,
     "curves": curves.curves,
     "taylor": taylor.against_heyoka,
     "backends": backends.backends,
@@ -63,25 +66,24 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
 }
 
 
-def _verdict(row: Any) -> list[str]:
-    return [f"{'misses' if row.missed else 'meets'} {row.target}"] if getattr(row, "target", "") else []
-
-
 def main(names: list[str], copy_to: Path | None) -> None:
     jax.config.update("jax_enable_x64", True)
     sections = _ON_CPU if jax.default_backend() == "cpu" else accelerator.SECTIONS
     if unknown := set(names) - {*sections, "report"}:
         raise SystemExit(f"Unknown sections {sorted(unknown)}. On this device, choose from {list(sections)}.")
+    setting = results.present_setting()
     for name in [x for x in names or sections if x != "report"]:
         rows = []
         for row in sections[name]():
-            print(*row[:2], *_verdict(row), sep=": ", flush=True)
+            print(report.describe(row) if isinstance(row, Row) else ": ".join(row[:2]), flush=True)
             rows.append(row)
-            stored = results.store(name, rows)
+            stored = results.store(jax.default_backend(), {name: results.Section(setting, rows)})
             if copy_to:
                 shutil.copy(stored, copy_to)
         jax.clear_caches()
-    report.rewrite(results.load())
+    if "report" in names:
+        report.print_all(results.load_all())
+    report.rewrite(results.load_all())
 
 
 if __name__ == "__main__":
