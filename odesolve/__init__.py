@@ -1,6 +1,7 @@
 """Differential equation solvers for JAX. These names are the whole public API."""
 
 from . import _moved as _moved
+from . import _stored
 from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from ._adjoints.base import AbstractAdjoint
 from ._adjoints.discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
@@ -246,3 +247,5 @@ __all__ = [
     "while_loop",
     "with_stepsize_controller_tols",
 ]
+
+_stored.name_for_pickle([globals()[name] for name in __all__])

@@ -1,4 +1,4 @@
-"""Pickles name each class by its module. These are the modules that have moved since a release."""
+"""Pickles of formats 1 and 2 name each class by the module that defined it. These modules have since moved."""
 
 import importlib
 import sys

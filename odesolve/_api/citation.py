@@ -84,7 +84,7 @@ def _software() -> str:
 
 def _solver(solver: Any) -> str | None:
     texts = []
-    for name in (kind.__name__ for kind in type(solver).__mro__ if kind.__module__.startswith("odesolve.")):
+    for name in (kind.__name__ for kind in type(solver).__mro__ if kind.__module__.split(".")[0] == "odesolve"):
         file = "ndf" if name == "BDF" else name.lower()
         if name in _SOLVERS:
             texts.append(_entries(f"The method {name}.", _SOLVERS[name]))

@@ -1,10 +1,11 @@
-"""What users store, and the public signatures, written on the public API of the released commit."""
+"""What users store, and the public signatures, written on the public API of the last release."""
 
 import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 import odesolve as ode
 
@@ -51,6 +52,86 @@ def switching(**options):
 
 def ivp_result():
     return ode.solve_ivp(decay, (0, 1), [1.0], "RK45", dense_output=True, args=(None,))
+
+
+def state(t, y, args):
+    return y
+
+
+def lagging(t, y, delayed, args):
+    return -delayed[0]
+
+
+def history(t, args):
+    return jnp.ones(1)
+
+
+def increment(t0, t1):
+    return t1 - t0
+
+
+def halted(t, y, args):
+    return jnp.where(t < 0.25, -y, 0.0)
+
+
+def slowed(t, y, args):
+    return jnp.where(y > 0.75, -y, -0.25)
+
+
+def _dense(term, solver=ode.Bosh3(), integrand=None, **options):
+    states = {"solver_state": True, "controller_state": True, "made_jump": True}
+    saveat = ode.SaveAt(ts=[0.5], t1=True, dense=True, integrand=integrand, **states)
+    options |= {"stepsize_controller": ode.PIDController(1e-4, 1e-4), "max_steps": 16, "saveat": saveat}
+    return ode.diffeqsolve(term, solver, 0, 1, None, jnp.ones(1), **options)
+
+
+def traced_ivp_result():
+    def solve(y0):
+        return ode.solve_ivp(decay, (0, 1), y0, "RK45", [0.5, 1.0], True, args=(None,), max_steps=8)
+
+    return jax.jit(solve)(jnp.ones(1))
+
+
+DECAY, DELAYED = ode.ODETerm(decay), ode.DelayTerm(lagging, [0.75], history)
+
+# From format 2 on: how each is made from keywords of `diffeqsolve`, and its exact value at t = 0.5.
+FEATURES = {
+    "timed_switch": (lambda **x: _dense(ode.ODETerm(halted), **x), np.exp(-0.25)),
+    "state_switch": (lambda **x: _dense(ode.ODETerm(slowed), **x), 0.75 - (0.5 + np.log(0.75)) / 4),
+    "delay": (lambda **x: _dense(DELAYED, **x), 0.5),
+    "integral": (lambda **x: _dense(DECAY, integrand=state, **x), np.exp(-0.5)),
+    "nonnegative": (lambda **x: _dense(DECAY, ode.Rodas5P(), nonnegative=True, **x), np.exp(-0.5)),
+    "estimate": (lambda **x: _dense(DECAY, estimate_error=True, **x), np.exp(-0.5)),
+    "impulse": (lambda **x: _dense(DECAY, impulses=ode.Impulses([0.75], refill), **x), np.exp(-0.5)),
+}
+
+
+def default_ivp_result():
+    options = {"args": (None,), "nonnegative": True, "estimate_error": True}
+    return ode.solve_ivp(decay, (0, 1), [1.0], dense_output=True, events=half_gone, **options)
+
+
+def later_settings():
+    """Those that format 1 lacks."""
+    banded = scipy.sparse.diags([4.0, 1.0], [0, 1], (60, 60), format="csr")
+    return [
+        ode.AutoSwitch(),
+        DELAYED,
+        ode.SaveAt(t1=True, integrand=state),
+        ode.ODETerm(decay, mass_matrix=banded, jacobian_sparsity=np.eye(60, dtype=bool)),
+        ode.VirtualBrownianTree(0, 1, 0.1, (2,), jax.random.PRNGKey(0), ode.SpaceTimeLevyArea),
+        ode.ControlTerm(state, increment),
+        ode.MultiTerm(DECAY, ode.ControlTerm(state, ode.LinearInterpolation(jnp.arange(3.0), jnp.ones(3)))),
+        ode.CubicInterpolation(jnp.arange(3.0), ode.backward_hermite_coefficients(jnp.arange(3.0), jnp.ones(3))),
+        ode.Histogram(jnp.arange(3.0)),
+        ode.ForwardMode(),
+        ode.DirectAdjoint(),
+    ]
+
+
+def public_values():
+    """Every public class and function, by its name."""
+    return {name: value for name in ode.__all__ if callable(value := getattr(ode, name))}
 
 
 def settings():

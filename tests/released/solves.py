@@ -1,8 +1,7 @@
-"""A spread of solves, written on the public API of the released commit."""
+"""A spread of solves, written on the public API of the last release."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optimistix as optx
 
 import odesolve as ode
@@ -95,21 +94,29 @@ SOLVES = {
 }
 
 
-def _run(name, k, options):
-    subs = [ode.SubSaveAt(steps=True), ode.SubSaveAt(ts=jnp.array([1.1]), t1=True)]
-    given = {"terms": ode.ODETerm(pendulum), "solver": ode.Tsit5(), "t0": 0.0, "t1": 3.0, "dt0": None}
-    given |= {"stepsize_controller": pid(), "saveat": ode.SaveAt(subs=subs), "max_steps": 1000}
-    adjoint = ode.RecursiveCheckpointAdjoint(control_sensitivities=False)
-    sol = ode.diffeqsolve(**given | SOLVES[name](k), y0=jnp.array([1.0, 0.0]), args=k, adjoint=adjoint, **options)
-    return sol.ys[1].sum(), (sol.ts[0], sol.ys[1], {x: n for x, n in sol.stats.items() if x != "max_steps"})
+# The call fixes the steps of these, so their values cannot change.
+FIXED = ("constant", "StepTo", "boolean", "constant impulses", "ShARK")
+_WORK = ("num_steps", "num_vf_evals", "num_jacobian_evals", "num_factorisations", "num_newton_iterations")
 
 
-def observe(name, **options):
-    """The steps, values and work of a solve, and its gradient on those steps."""
-    gradient, (ts, ys, stats) = jax.jit(jax.grad(lambda k: _run(name, k, options), has_aux=True))(1.3)
-    return {
-        "ts": np.asarray(ts)[np.isfinite(ts)].tolist(),
-        "ys": ys.tolist(),
-        "stats": {x: int(n) for x, n in stats.items()},
-        "gradient": float(gradient),
-    }
+def observe(name, **changes):
+    """The values and work of a solve, and its gradient."""
+
+    def run(k):
+        given = {"terms": ode.ODETerm(pendulum), "solver": ode.Tsit5(), "t0": 0.0, "t1": 3.0, "dt0": None}
+        given |= {"stepsize_controller": pid(), "saveat": ode.SaveAt(ts=jnp.array([1.1]), t1=True), "max_steps": 1000}
+        given |= {"adjoint": ode.RecursiveCheckpointAdjoint(control_sensitivities=False)}
+        sol = ode.diffeqsolve(**given | SOLVES[name](k) | changes, y0=jnp.array([1.0, 0.0]), args=k)
+        return sol.ys.sum(), (sol.ys, {x: n for x, n in sol.stats.items() if x in _WORK})
+
+    gradient, (ys, work) = jax.jit(jax.grad(run, has_aux=True))(1.3)
+    return {"ys": ys.tolist(), "gradient": float(gradient), "work": {x: int(n) for x, n in work.items()}}
+
+
+def with_reference(name):
+    """What `observe` gives, and the same from a solve whose tolerances are a million times tighter."""
+    observed = tight = observe(name)
+    if name not in FIXED:
+        controller = ode.PIDController(1e-11, 1e-12, jump_ts=[1.0] if name == "DAE" else None)
+        tight = observe(name, solver=ode.Radau5(), stepsize_controller=controller, dt0=None, max_steps=10**5)
+    return observed | {"reference": {x: tight[x] for x in ("ys", "gradient")}}

@@ -1,10 +1,13 @@
-"""Write the files in `data/`. From a checkout of the released commit that holds this folder, with the oldest JAX:
+"""Write the files in `data/`. From a checkout of a release that holds this folder, with the oldest JAX:
 
-python -m tests.released.write
+python -m tests.released.write format2
+
+Each release adds a folder of objects, and renews the signatures, results and solves.
 """
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -20,18 +23,26 @@ def _write_json(name, entries):
     (DATA / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def main():
+def _write_objects(folder):
+    trees = {name: objects.solution(solver, **options) for name, (solver, options) in objects.SOLUTIONS.items()}
+    trees |= {name: make() for name, (make, _) in objects.FEATURES.items()}
+    trees |= {"settings": objects.settings(), "later_settings": objects.later_settings()}
+    trees |= {"traced_ivp": objects.traced_ivp_result()}
+    others = {"solve_ivp": objects.ivp_result(), "default_ivp": objects.default_ivp_result()}
+    folder.mkdir(exist_ok=True)
+    for name, value in trees.items():
+        eqx.tree_serialise_leaves(folder / f"{name}.eqx", value)
+    for name, value in (trees | others | {"public": objects.public_values()}).items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
+
+
+def main(folder):
     jax.config.update("jax_enable_x64", True)
+    _write_objects(DATA / folder)
     _write_json("signatures.json", objects.signatures())
     _write_json("results.json", objects.result_numbers())
-    stored = {name: objects.solution(solver, **options) for name, (solver, options) in objects.SOLUTIONS.items()}
-    for name, value in (stored | {"settings": objects.settings()}).items():
-        (DATA / f"{name}.pickle").write_bytes(pickle.dumps(value))
-        eqx.tree_serialise_leaves(DATA / f"{name}.eqx", value)
-    (DATA / "solve_ivp.pickle").write_bytes(pickle.dumps(objects.ivp_result()))
-    eqx.tree_serialise_leaves(DATA / "switching.eqx", objects.switching())
-    _write_json("solves.json", {name: solves.observe(name) for name in solves.SOLVES})
+    _write_json("solves.json", {name: solves.with_reference(name) for name in solves.SOLVES})
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
