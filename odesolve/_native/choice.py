@@ -44,5 +44,4 @@ def may_be_native() -> bool:
 
 
 def chosen_backend() -> Backend:
-    default = "xla" if os.environ.get("ODESOLVE_CPU_KERNEL") == "0" else "auto"
-    return _chosen.value or _checked(os.environ.get("ODESOLVE_BACKEND") or default, "`ODESOLVE_BACKEND`")
+    return _chosen.value or _checked(os.environ.get("ODESOLVE_BACKEND") or "auto", "`ODESOLVE_BACKEND`")

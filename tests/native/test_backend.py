@@ -41,12 +41,12 @@ def test_the_choice(monkeypatch):
     assert kernels(jitted, 2.0) == 1
     with ode.backend(" XLA"):
         assert kernels(jitted, 2.0) == 0
-    for name, value in (("ODESOLVE_BACKEND", "xla"), ("ODESOLVE_CPU_KERNEL", "0")):
-        with monkeypatch.context() as patch:
-            patch.setenv(name, value)
-            assert kernels(lambda k: final(k, lambda t, y, k: -k * y), 2.0) == 0
-            with ode.backend("auto"):
-                assert kernels(final, 2.0) == 1
+    monkeypatch.setenv("ODESOLVE_CPU_KERNEL", "0")
+    assert kernels(lambda k: final(k, lambda t, y, k: -k * y), 2.0) == 1
+    monkeypatch.setenv("ODESOLVE_BACKEND", "xla")
+    assert kernels(lambda k: final(k, lambda t, y, k: -k * y), 2.0) == 0
+    with ode.backend("auto"):
+        assert kernels(final, 2.0) == 1
     with pytest.raises(ValueError, match="but it is 'llvm'"):
         ode.backend("llvm")
     monkeypatch.setenv("ODESOLVE_BACKEND", "fast")
