@@ -26,8 +26,9 @@ from .._tracing.jaxprs import apply_equation, inlining
 from .._tracing.jit import cached_jit
 from .._tracing.primitives import CALLS, READS, WRITES
 
-# Up to so many states a dense solve is quicker than compiling, so only so many structures are compiled for.
-_LARGEST_QUICK, _MOST_STRUCTURES = 400, 2
+# Up to so many states, indices and matrices stay operands, so that all structures share one dense solve. At this size
+# that takes about ten times as long as a sparse solve, and a tenth as long as compiling one.
+_LARGEST_SHARED = 128
 # Operations whose later operands may give places.
 _PLACING = READS | WRITES | CALLS | {"bcoo_dot_general", "bcoo_extract", "bcoo_todense", "cond", "custom_linear_solve"}
 
@@ -64,16 +65,9 @@ def _is_sparse_matrix(x: Any) -> bool:
     return is_matrix and (x.dtype.kind == "i" or default_platform() == "cpu") and is_mostly_zero(np.asarray(x))
 
 
-@dataclass(frozen=True, eq=False)
-class _Uses:
-    """Of the leaves of some fields and their `args`. It lasts as long as what is compiled for them."""
-
-    are_indices: list[bool]
-    structures: set[int] = field(default_factory=set)  # The hashes of those that were compiled for.
-
-
 @cached_jit
-def _uses(parts: PyTree, candidates: tuple[bool, ...], t0: Any, y0: PyTree) -> _Uses:
+def _are_indices(parts: PyTree, candidates: tuple[bool, ...], t0: Any, y0: PyTree) -> list[bool]:
+    """Flags those of the `candidates`, among the leaves of some fields and their `args`, that give places."""
     leaves, structure = jax.tree.flatten(parts)
 
     def fields(chosen: Leaves) -> Leaves:
@@ -93,23 +87,19 @@ def _uses(parts: PyTree, candidates: tuple[bool, ...], t0: Any, y0: PyTree) -> _
         return found
 
     if not any(candidates):
-        return _Uses(list(candidates))
+        return list(candidates)
     (are_read,) = closure_convert(indices, pick(leaves, candidates))[0].reads_arguments()
-    return _Uses(put(list(candidates), candidates, are_read))
+    return put(list(candidates), candidates, are_read)
 
 
-def _with_indices_fixed(parts: PyTree, problem: Problem, size: int) -> PyTree:
+def _with_indices_fixed(parts: PyTree, problem: Problem) -> PyTree:
     """`parts` are the vector fields and `args`."""
     leaves, structure = jax.tree.flatten(parts)
     matrices, integers = list(map(_is_sparse_matrix, leaves)), tuple(_is_known_and_long(x, "i") for x in leaves)
     if not any(matrices) and not any(integers):
         return parts
-    uses = _uses(parts, integers, problem.t0, problem.y0)
-    fixed = [_fixed(x) if a or b else x for x, a, b in zip(leaves, matrices, uses.are_indices, strict=True)]
-    key = hash(tuple(x for x in fixed if isinstance(x, _Fixed)))
-    if len(uses.structures) < _MOST_STRUCTURES:
-        uses.structures.add(key)
-    return structure.unflatten(fixed) if key in uses.structures or size > _LARGEST_QUICK else parts
+    indices = _are_indices(parts, integers, problem.t0, problem.y0)
+    return structure.unflatten([_fixed(x) if a or b else x for x, a, b in zip(leaves, matrices, indices, strict=True)])
 
 
 def _with_mass_pattern(term: Any, size: int) -> Any:
@@ -133,7 +123,8 @@ def with_structure_fixed(problem: Problem) -> Problem:
         return problem
     terms, structure = jax.tree.flatten(problem.terms, is_leaf=_is_ode_term)
     plain = {i: x.vector_field for i, x in enumerate(terms) if _is_ode_term(x) and type(x).vf is ODETerm.vf}
-    fields, args = _with_indices_fixed((plain, problem.args), problem, size)
+    parts = plain, problem.args
+    fields, args = _with_indices_fixed(parts, problem) if size > _LARGEST_SHARED else parts
     terms = [replace_fields(x, vector_field=fields[i]) if i in fields else x for i, x in enumerate(terms)]
     terms = [_with_mass_pattern(term, size) for term in terms]
     return problem._replace(terms=structure.unflatten(terms), args=args)

@@ -13,6 +13,7 @@ from jax.experimental.sparse import BCOO
 import odesolve as ode
 from benchmarks import diffusion
 from benchmarks.kinetics import network
+from odesolve._api import structure
 from odesolve._native.choice import may_be_native
 from odesolve._tracing.jaxprs import walk
 from tests.common import close, each, paired, solve
@@ -114,7 +115,8 @@ def test_no_dense_matrix_is_formed(form, solver):
 
 @slow
 @pytest.mark.parametrize("form", ["in args", "BCOO"])
-def test_each_form_gives_the_same_states(form, reference):
+def test_each_form_gives_the_same_states(form, reference, monkeypatch):
+    monkeypatch.setattr(structure, "_LARGEST_SHARED", 0)
     field, args = forms(MODEL)[form]
     close(states(ode.BDF(), args, field), reference[0], 2e-5, 1e-8)
 
@@ -238,21 +240,22 @@ def test_a_sparse_solve_can_be_exported():
     close(jax.export.export(run)(mode).call(mode), expected, 1e-6)
 
 
-def test_new_counts_do_not_compile_again_and_new_graphs_soon_do_not():
-    traces, random, y0 = [], np.random.default_rng(0), np.linspace(0, 1, 60)
+@pytest.mark.parametrize(("size", "is_shared"), [(60, True), pytest.param(130, False, marks=slow)])
+def test_small_graphs_share_a_solve_and_large_ones_do_not_whatever_came_before(size, is_shared):
+    traces, random, y0 = [], np.random.default_rng(0), np.linspace(0, 1, size)
 
     def field(t, y, args):
         traces.append(None)
         return y[args["partners"]] - y * args["counts"]
 
     def compiles(partners):
-        before, args = len(traces), {"partners": partners, "counts": random.integers(1, 9, 60)}
+        before, args = len(traces), {"partners": partners, "counts": random.integers(1, 9, size)}
         ys = solve(field, 0, 1, y0, args, solver=ode.Rodas4()).ys
-        close(ys[0], scipy.linalg.expm(np.eye(60)[partners] - np.diag(args["counts"])) @ y0)
+        close(ys[0], scipy.linalg.expm(np.eye(size)[partners] - np.diag(args["counts"])) @ y0)
         return len(traces) > before
 
-    graphs = [random.permutation(60) for _ in range(5)]
-    assert [compiles(graphs[i]) for i in (0, 0, 1, 2, 3, 4, 0)] == [True, False, True, True, False, False, False]
+    graphs = [random.permutation(size) for _ in range(4)]
+    assert [compiles(graphs[i]) for i in (0, 0, 1, 2, 3, 0)] == [True, False, *[not is_shared] * 3, False]
 
 
 @pytest.mark.parametrize(
