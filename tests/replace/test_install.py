@@ -44,6 +44,9 @@ def test_every_way_to_import_it(is_installed):
         odesolve.replace_diffrax()
         import diffrax as dfx
         odesolve.replace_diffrax()
+        with pytest.raises(RuntimeError, match="already called with `locate_switches=True`"):
+            odesolve.replace_diffrax(locate_switches=False)
+        assert dfx.diffeqsolve is odesolve.diffeqsolve
         assert sys.modules["diffrax"] is dfx and set(vars(odesolve)) == before
         assert importlib.util.find_spec("diffrax").name == "diffrax"
         assert dfx.__version__ == {diffrax.__version__!r}
@@ -72,3 +75,34 @@ def test_every_way_to_import_it(is_installed):
         print(linear_rescale(1.0, 2.0, 5.0))
     """)
     close(list(map(float, printed.split())), [4.5, -2, 0.25])
+
+
+@pytest.mark.parametrize("value", [None, 0, "False"])
+def test_locate_switches_must_be_a_flag(value):
+    with pytest.raises(ValueError, match="`locate_switches` must be True or False"):
+        ode.replace_diffrax(locate_switches=value)
+
+
+def test_a_default_for_locate_switches():
+    """The pulse has an area of 1, and falls between the steps unless it is located."""
+    printed = run_in_child("""
+        import inspect, jax.numpy as jnp, odesolve, pytest
+        odesolve.replace_diffrax(locate_switches=False)
+        odesolve.replace_diffrax(locate_switches=False)
+        with pytest.raises(RuntimeError, match="already called with `locate_switches=False`"):
+            odesolve.replace_diffrax()
+
+        import diffrax
+        from diffrax._integrate import diffeqsolve
+        assert diffeqsolve is diffrax.diffeqsolve
+        assert inspect.signature(diffeqsolve).parameters["locate_switches"].default is False
+
+        term = diffrax.ODETerm(lambda t, y, args: jnp.where((t > 5) & (t < 5.125), 8.0, 0.0))
+
+        def area(solve, **options):
+            controller = diffrax.PIDController(1e-4, 1e-4)
+            return solve(term, diffrax.Tsit5(), 0, 100, 100, 0.0, stepsize_controller=controller, **options).ys[0]
+
+        print(area(diffeqsolve), area(diffeqsolve, locate_switches=True), area(odesolve.diffeqsolve))
+    """)
+    close(list(map(float, printed.split())), [0, 1, 1], 1e-4)
