@@ -176,23 +176,15 @@ class RunWithTangents(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Record(Op):
-    """`Operands` to `Outputs` and a `Tape`.
-
-    A batch may be too large for the device, or for a plan that was made before it arrived. The tape is then
-    `dropped`, which `Derivative` can tell from its count being batched.
-    """
+    """`Operands` to `Outputs` and a `Tape`."""
 
     plan: Plan
-    dropped: bool = False
 
     @cached_property
     def out_avals(self) -> Leaves:
         return jax.tree.leaves((self.program.out_avals, tape_avals(self.program, self.plan)))
 
     def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
-        if self.dropped:
-            tape = zeros_of(tape_avals(self.program, self.plan))
-            return self.primal().evaluate(members, operands) + jax.tree.leaves(tape._replace(count=tape.count + 1))
         return jax.tree.leaves(record(self.program, self.plan, members, _unflatten(self.program.avals, operands)))
 
     def linearised(self, primals: Leaves, mask: Mask, tangents: Leaves) -> tuple[Leaves, Leaves]:
@@ -213,22 +205,42 @@ class Record(Op):
         tape = tape_avals(self.program, self.plan)
         size, fitted_size = nbytes(tape), nbytes(tape_avals(self.program, make_plan(self.program, members)))
         too_large = members * (size - fitted_size) > 4 * TAPE_BYTES or members * size > room_for_tape()
-        outputs = _all_mapped((self.program.out_avals, tape.effort, tape.own))
-        if self.dropped or (too_large and not self.program.limits.rows_follow_steps):
-            kinds = *outputs, *_all_mapped(tape.buffers, Out.SHARED), Out.MAPPED, Out.SHARED
-            return dataclasses.replace(self, dropped=True), kinds
-        return self, (*outputs, *_all_mapped(tape.buffers), Out.SHARED, Out.SHARED)
+        if too_large and not self.program.limits.rows_follow_steps:
+            return RecordCounts(self.program, self.plan).batched(mapped, members)
+        return self, self._kinds(buffers=Out.MAPPED, count=Out.SHARED)
+
+    def _kinds(self, buffers: Out, count: Out) -> tuple[Out, ...]:
+        tape = tape_avals(self.program, self.plan)
+        kinds = jax.tree.map(lambda _: buffers, tape)
+        kinds = kinds._replace(effort=Out.MAPPED, own=Out.MAPPED, count=count, stride=Out.SHARED)
+        return *_all_mapped(self.program.out_avals), *jax.tree.leaves(kinds)
 
     def apart(self) -> Op | None:
         """The sweep may then record each group's tape anew, which needs rows that mean the same whatever the steps."""
         if self.program.limits.rows_follow_steps:
             return None
-        return (
-            RecordOwn(self.program, self.plan) if is_dense(self.program) and not self.dropped else Count(self.program)
-        )
+        return RecordOwn(self.program, self.plan) if is_dense(self.program) else Count(self.program)
 
     def primal(self) -> Op:
         return Run(self.program)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RecordCounts(Record):
+    """For a batch that is too large for the device, or for a plan that was made before it arrived.
+
+    The tape holds no checkpoints, and its count is each member's own number of steps.
+    """
+
+    def evaluate(self, members: Batch, operands: Leaves) -> Leaves:
+        outputs, steps = run_and_count(self.program, members, _unflatten(self.program.avals, operands))
+        return jax.tree.leaves((outputs, zeros_of(tape_avals(self.program, self.plan))._replace(count=steps)))
+
+    def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
+        return self, self._kinds(buffers=Out.SHARED, count=Out.MAPPED)
+
+    def apart(self) -> Op | None:
+        return Count(self.program)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -349,8 +361,12 @@ class Derivative(Op):
         return op, [*range(first), *itertools.chain(*sources)], pick(list(self._places[hole]), open_leaves)
 
     def batched(self, mapped: Mask, members: int) -> tuple[Op, tuple[Out, ...]]:
-        count_is_mapped = mapped[self._places[0].start - 2]
-        return dataclasses.replace(self, stale=self.stale or count_is_mapped), _all_mapped(self.out_avals)
+        """A sweep in lockstep needs one count for all members. Those that bring their own must be recorded anew.
+
+        They do from `RecordCounts`, and from a batched `cond`, which selects each member's tape.
+        """
+        is_mapped = _unflatten(tape_avals(self.program, self.plan), list(mapped[self.num_loop_operands :]))
+        return dataclasses.replace(self, stale=self.stale or is_mapped.count), _all_mapped(self.out_avals)
 
     def apart(self) -> Op | None:
         return None if self.program.limits.rows_follow_steps else dataclasses.replace(self, stale=True)

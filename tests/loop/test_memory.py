@@ -65,6 +65,17 @@ def test_a_sweep_in_parts_with_a_rest():
 
 
 @slow
+def test_a_tape_of_counts_passes_through_cond_and_allows_members_that_take_no_step():
+    def loss(rate, t1):
+        return jax.lax.cond(rate < 2, lambda: solve(decay, 0, t1, 1.0, rate).ys[0], lambda: rate)
+
+    ends = np.arange(len(RATES)) % 3.0
+    with little_room():
+        found = jax.jit(jax.vmap(jax.grad(loss)))(RATES, ends)
+    close(found, np.where(RATES < 2, -ends * np.exp(-RATES * ends), 1))
+
+
+@slow
 @pytest.mark.parametrize("sizes", [(3, 40), (14, 12)])
 def test_nested_batches_in_parts(sizes):
     def loss(member):
