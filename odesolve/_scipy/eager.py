@@ -12,6 +12,7 @@ from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.screens import Bar
 from .._core.types import PyTree
 from .._paths.dense import dense_output
+from .._solvers.stiff.switch import TURNED_STIFF
 from .._terms.nonnegative import Clipping
 from .arguments import DEFAULT_SOLVER, UNTIL_STIFF
 from .callers import WiderPatternError
@@ -108,7 +109,7 @@ class Run:
         self._check, self._bar = Checker(binder), Bar() if job.given.progress else None
         self._follow(job)
         last, given = self.stretches[-1], job.given
-        if given.solver is UNTIL_STIFF and last.code in (_UNFINISHED, _COLLAPSED) and self.events.last is None:
+        if given.solver is UNTIL_STIFF and last.code in (TURNED_STIFF, _COLLAPSED) and self.events.last is None:
             self.earlier, self.t_stiff, saved = (
                 last.counts,
                 last.t,
@@ -122,8 +123,8 @@ class Run:
             self._bar.close()
 
     def _follow(self, job: Job) -> None:
-        run, (t0, t1) = Stretches(job, self._binder.errors, bool(self.events.at_zero)), self.job.given[:2]
-        for stretch in run:
+        t0, t1 = self.job.given[:2]
+        for stretch in Stretches(job, self._binder.errors, bool(self.events.at_zero)):
             self.stretches.append(stretch)
             self.events.add(stretch)
             is_last = bool(stretch.code or stretch.t >= t1 or self.events.last)
@@ -133,7 +134,6 @@ class Run:
                 self._bar.show(min((stretch.t - t0) / (t1 - t0), 0.99))
             if self.events.last is not None:
                 break
-        self.interpolation_cls = run.stepper.interpolation_cls
 
     def count(self, name: str) -> int:
         return self.earlier.get(name, 0) + self.stretches[-1].counts.get(name, 0)
@@ -177,7 +177,8 @@ def _dense(run: Run, t_end: float) -> OdeSolution:
         return np.pad(x[:count], [(0, padded_length(count) - count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
 
     ts, infos = np.r_[given.t0, padded(np.minimum(ends, t_end), np.inf)], jax.tree.map(padded, infos)
-    fields = ts, np.int32(count + 1), infos, run.interpolation_cls, np.int32(1), given.t0, given.y0, padded(full_ends)
+    interpolation_cls = run.stretches[-1].interpolation_cls
+    fields = ts, np.int32(count + 1), infos, interpolation_cls, np.int32(1), given.t0, given.y0, padded(full_ends)
     clipping = None if mask is None else Clipping(mask, np.zeros((), given.t0.dtype))
     return OdeSolution(dense_output(fields, clipping), run.job.sign)
 

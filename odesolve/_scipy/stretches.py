@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,16 @@ class Stretch(NamedTuple):
     negative: np.ndarray  # With `nonnegative`, flags on the components that went below zero.
     code: int
     counts: dict[str, int]
+    interpolation_cls: Any
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Labels:
+    """What a compiled stretch returns beside its arrays."""
+
+    tallies: tuple[str, ...]  # The name of each.
+    interpolation_cls: Any
 
 
 def _all_of(functions: Functions) -> list[Function]:
@@ -74,14 +85,12 @@ def _padded(x: np.ndarray, length: int, value: float) -> np.ndarray:
 class _Stepper:
     """The compiled stretch of all jobs of one form. It keeps none of their numbers."""
 
-    def __init__(self, job: Job, sizes: list[int]) -> None:
+    def __init__(self, job: Job, sizes: list[int], numbers: np.ndarray, arrays: list[Leaves]) -> None:
         given, self.ends = job.given, list(itertools.accumulate(sizes))[:-1]
         self._programs, self._stops = [x.program for x in _all_of(job.functions)], job.functions.stops
         self._job = job._replace(functions=None, given=given._replace(y0=given.y0[:0], t_eval=None))  # type: ignore[arg-type]
         self.advance, self.pace = jax.jit(self._advance), _FIRST_STEPS
-        self.blank: Packed | None = None
-        self.names: tuple[str, ...] = ()
-        self.interpolation_cls: Any = None
+        self.blank = self._blank_state(numbers, arrays)
 
     def _unpacked(self, numbers: Array, arrays: list[Leaves]) -> tuple[Functions, Integrator, Leaves]:
         own, ts, y0, rtol, atol, jump_ts, *rest = jnp.split(numbers, self.ends)
@@ -101,7 +110,7 @@ class _Stepper:
         room = int(np.clip(_NUMBERS // ((y0.size + 1) * (8 if is_dense else 1)), 16, 2**14))
         return functions, Integrator(problem, room=room), [*flags, sign]
 
-    def blank_state(self, numbers: np.ndarray, arrays: list[Leaves]) -> Packed:
+    def _blank_state(self, numbers: np.ndarray, arrays: list[Leaves]) -> Packed:
         def start(*operands: Any) -> Packed:
             state = self._unpacked(*operands)[1].init()
             return Layout.of(state).pack(state)
@@ -125,21 +134,21 @@ class _Stepper:
         if compiled := [x for x in _all_of(functions) if not x.program.is_on_host]:
             named["samples"], tallies["samples"] = sampled(compiled, sign, ends, named["steps"], tallies["steps"])
         parts = point.t[None], ends[1][1], *(() if carry.balance is None else carry.balance.negative)
-        self.names, self.interpolation_cls = tuple(tallies), integrator.problem.solver.interpolation_cls
+        labels = _Labels(tuple(tallies), integrator.problem.solver.interpolation_cls)
         summary = jnp.concatenate([cast(x, ends[1][1].dtype) for x in parts])
-        return list(layout.pack(State(point, carry))), named, summary, jnp.stack([*tallies.values()])
+        return list(layout.pack(State(point, carry))), named, summary, jnp.stack([*tallies.values()]), labels
 
 
 _steppers: dict[Hashable, _Stepper] = {}
 
 
-def _stepper(job: Job, sizes: list[int]) -> _Stepper:
+def _stepper(job: Job, sizes: list[int], *operands: Any) -> _Stepper:
     given, functions = job.given, job.functions
     static = map(key_of, (given.solver, given.sparsity, given.mass_matrix, given.nonnegative))
     flags = given.first_step is None, not given.min_step, given.locates_switches, given.y0.dtype, *job[3:]
     arrays = [(x.program, *[(y.shape, y.dtype) for y in x.arrays]) for x in _all_of(functions)]
     key = *static, *flags, *arrays, *functions.stops, *sizes, default_platform(), chosen_backend()
-    return remembered(_steppers, key, functools.partial(_Stepper, job, sizes))
+    return remembered(_steppers, key, functools.partial(_Stepper, job, sizes, *operands))
 
 
 def _kept(buffer: PyTree, count: int) -> PyTree:
@@ -164,15 +173,13 @@ class Stretches:
             np.concatenate(parts, dtype=given.t0.dtype),
             [x.arrays for x in _all_of(job.functions)],
         )
-        self.stepper = _stepper(job, list(map(len, parts)))
-        if self.stepper.blank is None:
-            self.stepper.blank = self.stepper.blank_state(self._numbers, self._arrays)
+        self._stepper = _stepper(job, list(map(len, parts)), self._numbers, self._arrays)
 
     def _run(self, state: Packed | None, attempts: int) -> tuple[Packed, Stretch]:
-        numbers, stepper, size = self._numbers, self.stepper, self._job.given.y0.size
+        numbers, stepper, size = self._numbers, self._stepper, self._job.given.y0.size
         numbers[:3] = state is None, attempts, self._window // 2 if len(self._ts) > self._window else self._window + 1
-        state, rows, summary, tallies = stepper.advance(numbers, self._arrays, state or stepper.blank)
-        summary, counts = np.asarray(summary), dict(zip(stepper.names, np.asarray(tallies).tolist(), strict=True))
+        state, rows, summary, tallies, labels = stepper.advance(numbers, self._arrays, state or stepper.blank)
+        summary, counts = np.asarray(summary), dict(zip(labels.tallies, np.asarray(tallies).tolist(), strict=True))
         if self._errors:
             raise self._errors[0]
         if self._window:
@@ -181,11 +188,12 @@ class Stretches:
         if not self._job.given.keeps_steps:
             del rows["steps"]
         rows = {name: _kept(x, counts[name]) for name, x in rows.items()}
-        return state, Stretch(rows, summary[0].real, summary[1 : 1 + size], summary[1 + size :], counts["code"], counts)
+        t, y, negative = summary[0].real, summary[1 : 1 + size], summary[1 + size :]
+        return state, Stretch(rows, t, y, negative, counts["code"], counts, labels.interpolation_cls)
 
     def _next_window(self) -> None:
         self._numbers = self._numbers.copy()
-        self._numbers[slice(*self.stepper.ends[:2])] = _padded(self._ts, self._window, self._job.given.t1)
+        self._numbers[slice(*self._stepper.ends[:2])] = _padded(self._ts, self._window, self._job.given.t1)
 
     def _stretch(self, state: Packed | None, attempts: int, before: int) -> tuple[Packed, Stretch]:
         """One whose last step passed more times than the window holds is run again for the others."""
@@ -199,7 +207,7 @@ class Stretches:
         return following, stretch
 
     def __iter__(self) -> Iterator[Stretch]:
-        given, stepper, state, attempts = self._job.given, self.stepper, None, 0
+        given, stepper, state, attempts = self._job.given, self._stepper, None, 0
         most, pace = np.inf if given.max_steps is None else given.max_steps, stepper.pace
         while True:
             began, limit = time.perf_counter(), int(min(1 if self._is_single else pace, most - attempts))

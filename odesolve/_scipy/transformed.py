@@ -28,7 +28,10 @@ _DROPPED = "`t_events` and `y_events` lack the last {} of the events that did no
 
 
 def solve_transformed(given: Arguments, functions: Functions, is_dense: bool) -> OdeResult:
-    """Where the values are known, as under `grad` alone, the stiff half is compiled only if it is needed."""
+    """Where the values are known, as under `grad` alone, the stiff half is compiled only if it is needed.
+
+    That is when the explicit half turns stiff or fails, since `AutoSwitch` may still get through.
+    """
     if given.t_eval is None:
         raise InputError("Under `jit`, `vmap` or `grad`, `solve_ivp` needs `t_eval`, which fixes the result's shape.")
     if any(stop.after > 1 for stop in functions.stops):

@@ -11,10 +11,13 @@ import pytest
 import scipy.integrate
 from scipy.interpolate import interp1d
 
+import odesolve as ode
 from benchmarks.scripts import SCRIPTS
 from odesolve import solve_ivp
+from odesolve._core.results import code_of
 from odesolve._scipy import stretches
 from odesolve._scipy.recording import operations, rules
+from odesolve._solvers.stiff.switch import TURNED_STIFF, UntilStiff
 from tests.common import close, run_in_child
 from tests.scipy.test_solve_ivp import TIGHT, opaque, untraceable
 
@@ -193,6 +196,22 @@ def test_numbers_that_float32_may_not_hold_bring_a_warning():
 def stiffening(t, y):
     """Solved by cos t, and stiff after t = 2."""
     return -(1e5 if t > 2 else 1) * (y - np.cos(t)) - np.sin(t)
+
+
+def test_turning_stiff_is_told_apart_from_running_out_of_steps():
+    def code(rate):
+        term, controller = ode.ODETerm(lambda t, y, rate: rate * (jnp.cos(t) - y)), ode.PIDController(1e-3, 1e-3)
+        options = {"stepsize_controller": controller, "max_steps": 100, "throw": False}
+        return code_of(ode.diffeqsolve(term, UntilStiff(), 0, 1e3, None, 1.0, jnp.array(rate), **options).result)
+
+    assert code(1e5) == TURNED_STIFF != code(0.1) == code_of(ode.RESULTS.max_steps_reached)
+
+
+def test_a_solve_that_turns_stiff_just_as_its_steps_end_says_that_they_ran_out():
+    for max_steps in range(1, 40):
+        result = solve_ivp(stiffening, (3, 900), [np.cos(3)], max_steps=max_steps)
+        assert result.status == -1 and "maximum number of solver steps" in result.message
+    assert result.njev > 0
 
 
 def test_the_stiff_half_is_compiled_only_when_it_is_needed():

@@ -12,7 +12,7 @@ from jax import Array
 from ..._core.avals import zeros_of
 from ..._core.checks import require_instance
 from ..._core.errors import InputError
-from ..._core.results import RESULTS, SUCCESS, first_failure
+from ..._core.results import SUCCESS
 from ..._core.trees import all_finite, cast, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._paths.local import AbstractLocalInterpolation
@@ -37,6 +37,8 @@ _COMFORTABLE = 0.5
 # While they use this many times as much, that is checked in only one attempt of so many.
 _FAR, _SELDOM = 4, 16
 _LARGEST_SURVEYED = 2**15
+# The code with which `UntilStiff` hands over. No member of `RESULTS` has it, so its caller must solve on.
+TURNED_STIFF = np.int32(-1)
 
 
 class _Memory(NamedTuple):
@@ -346,7 +348,7 @@ class _UntilStiffMethod(ExplicitMethod):
         return trial._replace(
             cache=cache._replace(first_stage=trial.cache, evidence=evidence, window=window),
             retry=_Watch(trial.retry, None, None, None),
-            code=first_failure(SUCCESS, gives_up, RESULTS.max_steps_reached),
+            code=jnp.where(gives_up, TURNED_STIFF, SUCCESS),
         )
 
     def explicit_stages(self, stages: PyTree) -> PyTree:
@@ -357,7 +359,7 @@ class _UntilStiffMethod(ExplicitMethod):
 
 
 class UntilStiff(Tsit5):
-    """The explicit half of `AutoSwitch()`. Where that would switch, it ends the solve with `max_steps_reached`."""
+    """The explicit half of `AutoSwitch()`. Where that would switch, it ends the solve with `TURNED_STIFF`."""
 
     def _bind(self, equation: Equation, accuracy: Accuracy) -> Method:
         """A very large system may never turn stiff, so its pattern is not sought. It is taken for a plane grid."""
