@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from .._core.trees import is_array
+from .._tracing.fingerprint import Same
+from .._tracing.jit import key_of, split_arrays
 from .arguments import NAMED_SOLVERS
 
 Value = TypeVar("Value")
@@ -14,30 +14,14 @@ _KEPT = 128
 _NAMED = frozenset(map(id, NAMED_SOLVERS))
 
 
-class Same:
-    """Equal only for the very same object, which it keeps alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
-
-
-def _of_leaf(x: Any) -> Hashable:
-    if is_array(x):
-        return x.dtype, x.shape, np.asarray(x).tobytes()
-    return (type(x), x) if isinstance(x, Hashable) else Same(x)
-
-
-def key_of(tree: Any) -> Hashable:
+def key_by_value(tree: Any) -> Hashable:
+    """For constants of a program: its arrays count by their values. The key keeps what it names alive."""
     if tree is None or id(tree) in _NAMED:
         return id(tree)
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *map(_of_leaf, leaves)
+    watched: list[Any] = []
+    arrays, skeleton = split_arrays(tree)
+    key = key_of(skeleton, watched)
+    return key, *map(Same, watched), *[(x.dtype, x.shape, np.asarray(x).tobytes()) for x in arrays]
 
 
 def remembered(cache: dict[Hashable, Value], key: Hashable, make: Callable[[], Value]) -> Value:

@@ -23,7 +23,7 @@ from .._loop.native import with_its_loops
 from .._native.choice import chosen_backend
 from .arguments import Arguments
 from .functions import Functions
-from .keys import key_of, remembered
+from .keys import key_by_value, remembered
 from .recording import Function
 from .result import padded_length
 from .samples import sampled
@@ -144,7 +144,7 @@ _steppers: dict[Hashable, _Stepper] = {}
 
 def _stepper(job: Job, sizes: list[int], *operands: Any) -> _Stepper:
     given, functions = job.given, job.functions
-    static = map(key_of, (given.solver, given.sparsity, given.mass_matrix, given.nonnegative))
+    static = map(key_by_value, (given.solver, given.sparsity, given.mass_matrix, given.nonnegative))
     flags = given.first_step is None, not given.min_step, given.locates_switches, given.y0.dtype, *job[3:]
     arrays = [(x.program, *[(y.shape, y.dtype) for y in x.arrays]) for x in _all_of(functions)]
     key = *static, *flags, *arrays, *functions.stops, *sizes, default_platform(), chosen_backend()

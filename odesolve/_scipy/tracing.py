@@ -18,11 +18,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from .._core.trees import cast, is_array, is_traced, pick, put
 from .._core.types import Leaves, PyTree
 from .._tracing.closure import closure_convert
+from .._tracing.fingerprint import Same, fingerprint
 from .._tracing.jaxprs import apply_equation, interpret, opened
 from .._tracing.jit import split_arrays
 from .arguments import Arguments
-from .keys import Same, remembered
-from .probe import has_state
+from .keys import remembered
 from .recording import Caller, Function
 
 
@@ -137,11 +137,30 @@ def _in_order(tree: PyTree) -> PyTree:
     )
 
 
+def _has_state(caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], given: Arguments) -> bool:
+    """Whether a second call changes what `fn` can reach, where a trace would leave tracers.
+
+    An index past the end raises, as JAX would clip it.
+    """
+    states: list[Hashable] = []
+    watched: list[Any] = []
+    for distance in (0, 1e-9):
+        try:
+            with np.errstate(all="ignore"):
+                caller(fn, given.t0 + distance * np.clip(given.t1 - given.t0, -1, 1), given.y0 * (1 + distance), args)
+        except IndexError:
+            raise
+        except Exception:  # It may need JAX's arrays.
+            pass
+        states.append(fingerprint([fn, *args], watched, sees_all=True))
+    return states[0] != states[1]
+
+
 def traced_by_jax(
     caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], given: Arguments, is_eager: bool
 ) -> Function | None:
     """With the numbers in `args` as operands, or failing that as constants."""
-    if is_eager and has_state(lambda t, y: caller(fn, t, y, args), [fn, args], given):
+    if is_eager and _has_state(caller, fn, args, given):
         return None
     operands, rest = split_arrays(_in_order(args), _is_operand)
     if operands and is_eager:

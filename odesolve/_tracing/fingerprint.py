@@ -1,194 +1,301 @@
-"""The state of the plain objects in a pytree, as part of a cache key.
+"""Whether a function is still the same: what it can read, as part of a cache key.
 
-A trace holds whatever a method read from its object at the time. So the key holds every attribute that the user's
-reachable code names. One that it does not name, such as the last solution, may change without a new compilation. A
-library's code is not followed: the state of its objects is what `pickle` would save.
+A trace holds whatever the function read at the time. So the key holds every global, variable of a closure, default and
+attribute that the user's reachable code names. What it does not name, such as the last solution, or only writes to,
+such as a counter, may change without a new compilation. A library's code is not followed: the state of its objects is
+what `pickle` would save.
 """
 
-import dis
 import enum
 import functools
-import hashlib
+import marshal
 import sys
 import sysconfig
 import types
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+
+from .names import SPECIAL, names_in
 
 # Their objects are never a user's model. Any other package's may be, even if it is installed.
 _FRAMEWORKS = frozenset({"equinox", "jax", "jaxlib", "lineax", "numpy", "odesolve", "optimistix"})
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 # Code that names one of these can read any attribute.
 _REFLECTIVE = frozenset({"__dict__", "__getattribute__", "asdict", "astuple", "attrgetter", "getattr", "vars"})
-# Python calls special methods without naming them, but a field has no use for these.
-_IRRELEVANT = frozenset({"__init__", "__new__", "__post_init__", "__check_init__", "__repr__", "__str__"})
 # A base class from any other library may read attributes that the user's code does not name.
-_PLAIN_BASES = frozenset({"abc", "builtins", "typing"})
-_BY_VALUE = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum)
+_PLAIN_BASES = frozenset({"abc", "builtins", "collections.abc", eqx.Module.__module__, "typing"})
+_METHODS = (types.FunctionType, property)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+# Where a library's wrapper, such as `jax.custom_vjp` or `property`, keeps what it was given.
+_WRAPPED = ("__wrapped__", "fget", "func", "args", "keywords", "jvp", "fwd", "bwd")
+PLAIN = frozenset({bool, bytes, complex, float, int, str, type(None)})
+# A NumPy array of so many bytes is compared with a kept copy, which is quicker than hashing it.
+_LARGE = 1024
+_copies: dict[int, tuple[bytes, Any]] = {}
+
+# What an object is, and what it holds besides the attributes that code names.
+Opened = tuple[Any, Sequence[Any]]
 
 
-def codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    """It and those nested in it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes(constant)
+class _Scope(NamedTuple):
+    """The attributes of an object, a class or a module. Each is visited once code names it."""
+
+    entries: Mapping[str, Any]
+    is_own: bool  # If so, code that can read any attribute sees them all.
+    visited: set[str]
 
 
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
-    """All the names that it reads, and the globals among them."""
-    reads = [x for part in codes(code) for x in dis.get_instructions(part) if x.opcode in dis.hasname]
-    names = frozenset(x.argval for x in reads if not x.opname.startswith("STORE"))
-    return names, tuple(sorted({x.argval for x in reads if x.opname == "LOAD_GLOBAL"}))
+class Same:
+    """Equal only for the very same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
 
 
-def _package(x: Any) -> str:
-    """That of a class, function or module."""
-    return str(x.__name__ if isinstance(x, types.ModuleType) else x.__module__).partition(".")[0]
+def identity(x: Any, watched: list[Any]) -> Hashable:
+    """If it is an `id`, then `x` is added to `watched`, and a key that holds it is good only while `x` lives."""
+    if not type(x).__weakrefoffset__:
+        return Same(x)
+    watched.append(x)
+    return id(x)
 
 
 @functools.cache
-def _is_installed(package: str) -> bool:
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    package = _package(module)
     path = getattr(sys.modules.get(package), "__file__", None)
     return package in _FRAMEWORKS or (path.startswith(_INSTALLED) if path else package in sys.stdlib_module_names)
 
 
-def _is_model(x: Any) -> bool:
-    package = _package(type(x))
-    return package not in _FRAMEWORKS and not (package in sys.stdlib_module_names and _is_installed(package))
+@functools.cache
+def is_framework(module: str | None) -> bool:
+    """The standard library counts as one."""
+    package = _package(module)
+    return package in _FRAMEWORKS or (package in sys.stdlib_module_names and _is_installed(package))
 
 
-def _models(leaf: Any) -> list[Any]:
-    """The plain objects that it is, is bound to, or closes over."""
-    kind = type(leaf)
-    if kind is types.FunctionType:
-        return [x for x in _closed_over(leaf) if _is_model(x) and not isinstance(x, eqx.Module)]
-    if kind is types.MethodType:
-        return [leaf.__self__]
-    if kind is functools.partial:
-        return [x for part in (leaf.func, *leaf.args, *leaf.keywords.values()) for x in _models(part)]
-    return [leaf] if _is_model(leaf) else []
+def _home(x: Any) -> str | None:
+    """A decorator gives a function the `__module__` of another, so its globals tell."""
+    if type(x) is types.MethodType:
+        return type(x.__self__).__module__
+    if type(x) is functools.partial:
+        return _home(x.func)
+    return x.__globals__.get("__name__") if type(x) is types.FunctionType else type(x).__module__
 
 
-def _closed_over(fn: types.FunctionType) -> Iterator[Any]:
-    for cell in fn.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # It is not yet bound.
-            continue
+def _contents(x: np.ndarray) -> bytes:
+    """For a large array that has not changed, the same object as before. Python keeps its hash."""
+    if x.nbytes < _LARGE:
+        return x.tobytes()
+    flat: Any = np.asarray(x).ravel("K").view(np.uint8)
+    kept, _ = _copies.get(key := id(x), (b"", None))
+    if len(kept) != len(flat) or not kept.startswith(flat):
+        kept = flat.tobytes()
+        _copies[key] = kept, weakref.ref(x, lambda _, copies=_copies: copies.pop(key, None))  # type: ignore[misc]
+    return kept
 
 
-def _node_classes(structure: Any) -> Iterator[type]:
-    if (data := structure.node_data()) is not None:
-        yield from data[0].__mro__
-    for child in structure.children():
-        yield from _node_classes(child)
-
-
-def fingerprint(structure: Any, leaves: list[Any], watched: list[Any]) -> Hashable:
-    """`None` if it has no plain object. What goes by identity, as JAX's arrays do, is added to `watched`."""
-    if not (models := [x for leaf in leaves for x in _models(leaf)]):
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is not yet bound.
         return None
-    walk = _Walk({_package(type(x)) for x in models} - _FRAMEWORKS, watched)
-    members = [x for kind in _node_classes(structure) if walk.is_users(kind) for x in vars(kind).items()]
-    for x in (*leaves, *(x for name, x in members if isinstance(x, types.FunctionType) and name not in _IRRELEVANT)):
-        walk.token(x)
-    return walk.state()
+
+
+def _attributes(x: Any) -> Mapping[str, Any]:
+    slotted = [kind for kind in type(x).__mro__ if "__slots__" in vars(kind)]
+    slots = [name for kind in slotted for name, y in vars(kind).items() if type(y) is types.MemberDescriptorType]
+    own = getattr(x, "__dict__", {})
+    return own | {name: getattr(x, name, None) for name in slots} if slots else own
+
+
+def fingerprint(roots: list[Any], watched: list[Any], classes: Iterable[type] = (), sees_all: bool = False) -> Hashable:
+    """What the `roots`, and instances of the `classes`, can read. If it `sees_all`, also what they can write."""
+    walk = _Walk(roots, watched, sees_all)
+    for kind in classes:
+        walk.pending += walk.methods(kind)
+    return walk.tokens()
+
+
+def has_state(x: Any) -> bool:
+    """Whether it is worth a fingerprint: it reaches the user's code or objects, or it is a library's mutable holder."""
+    walk = _Walk([x], [], False)
+    walk.tokens()
+    return walk.has_met_user or isinstance(x, functools.partial | types.SimpleNamespace | set)
 
 
 class _Walk:
-    """`packages` count as the user's, beside whatever is not installed."""
+    """It visits each object once. The packages of its roots count as the user's, beside whatever is not installed."""
 
-    def __init__(self, packages: set[str], watched: list[Any]) -> None:
-        self.packages, self.watched = packages - {"builtins"}, watched
-        self.names: set[str] = set()
-        self.places: dict[int, int] = {}
-        self.found: list[tuple[Any, set[str]]] = []  # Each object, and which of its parts have been read.
+    def __init__(self, roots: list[Any], watched: list[Any], sees_all: bool) -> None:
+        self.roots, self.watched, self.sees_all = roots, watched, sees_all
+        self.pending = list(roots)
+        self.names: set[str] = set()  # The attributes that the user's code reads.
+        self.scopes: dict[int, _Scope] = {}
+        self.has_met_user = False
 
-    def is_users(self, x: Any) -> bool:
-        return (package := _package(x)) in self.packages or not _is_installed(package)
+    def tokens(self) -> Hashable:
+        """A name found late may be an attribute of an object met early, so go round until nothing is new."""
+        tokens: list[Hashable] = []
+        seen: dict[int, tuple[int, Any]] = {}  # It keeps each object alive, so that no `id` is used again.
+        while True:
+            for x in self.pending:
+                if type(x) in PLAIN:
+                    tokens.append(marshal.dumps(x, 2))  # Unlike `==`, it tells 0.0 from -0.0, and matches NaN.
+                elif id(x) in seen:
+                    tokens.append(seen[id(x)][0])
+                else:
+                    seen[id(x)] = len(seen), x
+                    label, parts = _OPENERS.get(type(x), _Walk._other)(self, x)
+                    tokens.append((label, len(parts)))
+                    self.pending += parts
+            self.pending = self._newly_named(tokens) if self.scopes else []
+            if not self.pending:
+                return tuple(tokens)
 
-    def token(self, x: Any) -> Any:
-        if isinstance(x, _BY_VALUE):
-            return type(x), repr(x)
-        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
-            return x.dtype, x.shape, hashlib.sha1(x.tobytes(), usedforsecurity=False).digest()
+    def _newly_named(self, tokens: list[Hashable]) -> list[Any]:
+        values: list[Any] = []
+        shows_all = self.sees_all or not self.names.isdisjoint(_REFLECTIVE)
+        for place, (scope, is_own, visited) in enumerate(self.scopes.values()):
+            names = {x for x in scope if x[:2] != "__"} if shows_all and is_own else scope.keys() & self.names
+            if new := sorted(names - visited):
+                visited.update(new)
+                tokens.append((place, *new))
+                values += map(scope.get, new)
+        return values
+
+    def _add_scope(self, owner: Any, scope: Mapping[str, Any], is_own: bool) -> None:
+        self.scopes.setdefault(id(owner), _Scope(scope, is_own, set()))
+
+    def _is_users(self, module: str | None) -> bool:
+        if is_framework(module):
+            return False
+        return not _is_installed(module) or any(_package(_home(x)) == _package(module) for x in self.roots)
+
+    def _bases(self, kind: type) -> tuple[list[type], bool]:
+        """The user's classes among it and its bases, and whether a library's base may read what they do not name."""
+        bases = [x for x in kind.__mro__ if x.__module__ not in _PLAIN_BASES]
+        own = [x for x in bases if self._is_users(x.__module__)]
+        return own, len(own) < len(bases)
+
+    def methods(self, kind: type) -> list[Any]:
+        """The user's that can be called without being named: by Python, or by a library's base class."""
+        found: list[Any] = []
+        own, has_library_base = self._bases(kind)
+        for base in own:
+            self._add_scope(base, members := vars(base), not _is_installed(base.__module__))
+            found += map(members.get, sorted(SPECIAL.intersection(members)))
+            if has_library_base:
+                found += [x for name, x in members.items() if name[:2] != "__" and type(x) in _METHODS]
+        return found
+
+    def _function(self, x: types.FunctionType) -> Opened:
+        scope = x.__globals__
+        if not self._is_users(scope.get("__name__")):
+            return identity(x, self.watched), (vars(x).get("__wrapped__"),)
+        names = names_in(x.__code__, self.sees_all)
+        self.has_met_user = True
+        self.names |= names.attributes
+        if vars(x):
+            self._add_scope(x, vars(x), True)
+        parts = [x.__defaults__, x.__kwdefaults__, *map(scope.get, names.globals), *map(sys.modules.get, names.imports)]
+        if x.__closure__:
+            parts += [_cell_contents(x.__closure__[i]) for i in names.cells]
+        return x.__code__, parts
+
+    def _module(self, x: types.ModuleType) -> Opened:
+        if not is_framework(x.__name__):
+            self._add_scope(x, vars(x), not _is_installed(x.__name__))
+        return x, ()
+
+    def _sequence(self, x: Any) -> Opened:
+        """A long table of numbers is read in one go."""
+        if len(x) > 8 and PLAIN.issuperset(map(type, x)):
+            return (type(x), marshal.dumps(tuple(x), 2)), ()
+        return type(x), tuple(x)
+
+    def _dict(self, x: Any) -> Opened:
+        return type(x), (tuple(x), tuple(x.values()))
+
+    def _array(self, x: np.ndarray) -> Opened:
+        """One that cannot be written to need not be read, however large it is."""
+        if x.dtype.hasobject:
+            return x.shape, x.ravel().tolist()
+        owner, form = x.base if isinstance(x.base, np.ndarray) else x, (x.dtype, x.shape, x.strides)
+        if x.nbytes >= _LARGE and not (x.flags.writeable or owner.flags.writeable):
+            return (form, identity(owner, self.watched), x.ctypes.data), ()
+        return (form, _contents(x)), (x.mask,) if hasattr(x, "mask") else ()
+
+    def _other(self, x: Any) -> Opened:
+        kind = type(x)
         if isinstance(x, jax.Array):
-            return self._identity(x)
-        if (place := self.places.setdefault(id(x), len(self.found))) == len(self.found):
-            self.found.append((x, set()))
-        return None, place
+            return identity(x, self.watched), ()
+        if isinstance(x, type):
+            constructors = [vars(base).get(name) for base in self._bases(x)[0] for name in _CONSTRUCTORS]
+            return x, self.methods(x) + constructors
+        if isinstance(x, np.ndarray):
+            return self._array(x)
+        if isinstance(x, np.generic):
+            return (x.dtype, x.tobytes()), ()
+        if isinstance(x, enum.Enum | float | int | str):
+            return (kind, repr(x)), ()
+        if isinstance(x, types.ModuleType):
+            return self._module(x)
+        if self._is_users(kind.__module__):
+            return self._instance(x)
+        if eqx.Module in kind.__mro__:
+            return kind, tuple(vars(x).values())
+        return self._of_library(x)
 
-    def state(self) -> Hashable:
-        """A name found late may be an attribute of an object met early, so go round until no name is new."""
-        tokens: list[Any] = []
-        known = -1
-        while known < len(self.names):
-            known = len(self.names)
-            for place, (x, read) in enumerate(self.found):
-                if not read:
-                    read.add("")
-                    label, contents = self._opened(x)
-                    tokens.append((label, *map(self.token, contents)))
-                for name, value in [pair for pair in self._attributes(x) if pair[0] not in read]:
-                    read.add(name)
-                    tokens.append((place, name, self.token(value)))
-        return tuple(tokens)
+    def _instance(self, x: Any) -> Opened:
+        self.has_met_user = True
+        self._add_scope(x, attributes := _attributes(x), True)
+        parts = self.methods(type(x))
+        if self._bases(type(x))[1]:
+            parts.append(attributes)
+        if isinstance(x, dict | list | set | tuple):
+            parts.append(dict(x) if isinstance(x, dict) else tuple(x))
+        return type(x), parts
 
-    def _identity(self, x: Any) -> int:
-        if type(x).__weakrefoffset__:
-            self.watched.append(x)
-        return id(x)
-
-    def _opened(self, x: Any) -> tuple[Any, list[Any]]:
-        """What it is, and what it holds besides the user's attributes."""
-        if isinstance(x, types.FunctionType) and self.is_users(x):
-            names, used = _names(x.__code__)
-            self.names |= names
-            return x.__code__, [x.__defaults__, x.__kwdefaults__, *_closed_over(x), *map(x.__globals__.get, used)]
-        if isinstance(x, type | types.ModuleType):
-            return self._identity(x), []
-        if isinstance(x, Mapping):
-            return type(x), [*x.keys(), *x.values()]
-        if isinstance(x, list | tuple | set | frozenset):
-            return type(x), list(x)
-        if self.is_users(type(x)):
-            return type(x), []
-        if isinstance(x, types.MethodType):
-            return type(x), [x.__func__, x.__self__]
-        wrapped = [getattr(x, name) for name in ("fget", "func", "__wrapped__") if name in dir(x)]
-        if isinstance(x, types.FunctionType) or (callable(x) and _package(type(x)) in ("jax", "jaxlib")):
-            return self._identity(x), [*wrapped, getattr(x, "args", None), getattr(x, "keywords", None)]
-        return self._pickled(x, wrapped)
-
-    def _pickled(self, x: Any, wrapped: list[Any]) -> tuple[Any, list[Any]]:
+    def _of_library(self, x: Any) -> Opened:
+        kind, attributes = type(x), getattr(x, "__dict__", ())
+        wrapped = [getattr(x, name, None) for name in _WRAPPED if name in attributes or hasattr(kind, name)]
+        if issubclass(kind, Iterator) or (callable(x) and _package(kind.__module__) in ("jax", "jaxlib")):
+            return identity(x, self.watched), wrapped
         try:
             parts = x.__reduce_ex__(4)
         except Exception:  # A lock or a file raises `TypeError`, and a library what it likes.
-            return self._identity(x), wrapped
+            return identity(x, self.watched), wrapped
         if isinstance(parts, str):
             return parts, wrapped
-        return type(x), [*wrapped, *(list(part) if isinstance(part, Iterator) else part for part in parts[1:5])]
+        items = [list(part or ()) for part in parts[3:5]]
+        return kind, [*wrapped, *parts[1:3], *items]
 
-    def _attributes(self, x: Any) -> Iterator[tuple[str, Any]]:
-        """Those of the user's object, class or module that the code names."""
-        is_instance = not isinstance(x, type | types.ModuleType)
-        if not self.is_users(type(x) if is_instance else x):
-            return
-        shows_all = is_instance and not self.names.isdisjoint(_REFLECTIVE)
-        parents = (x if isinstance(x, type) else type(x)).__mro__
-        shows_all |= is_instance and not all(self.is_users(kind) or _package(kind) in _PLAIN_BASES for kind in parents)
-        if not isinstance(x, type):
-            yield from (pair for pair in getattr(x, "__dict__", {}).items() if shows_all or pair[0] in self.names)
-        for parent in filter(self.is_users, parents):
-            for name, value in vars(parent).items():
-                is_special = name.startswith("__") and isinstance(value, types.FunctionType)
-                if isinstance(value, types.MemberDescriptorType) and is_instance and (shows_all or name in self.names):
-                    yield name, getattr(x, name, None)
-                elif name in self.names or (is_special and is_instance and name not in _IRRELEVANT):
-                    yield f"{parent.__name__}.{name}", value
+
+# The commonest types, which need no further tests.
+_OPENERS: dict[type, Any] = {
+    **dict.fromkeys((frozenset, list, set, tuple), _Walk._sequence),
+    **dict.fromkeys((dict, types.MappingProxyType), _Walk._dict),
+    **dict.fromkeys((np.ufunc, types.MemberDescriptorType), lambda _, x: (x, ())),
+    functools.partial: lambda _, x: (functools.partial, (x.func, x.args, x.keywords)),
+    np.ndarray: _Walk._array,
+    types.FunctionType: _Walk._function,
+    types.MethodType: lambda _, x: (types.MethodType, (x.__func__, x.__self__)),
+    types.ModuleType: _Walk._module,
+}

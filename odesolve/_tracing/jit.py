@@ -4,7 +4,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,11 @@ from .._core.avals import mesh_of
 from .._core.materialise import materialise
 from .._core.trees import is_array, is_traced
 from .._core.types import Leaves, PyTree
-from .fingerprint import fingerprint
+from .fingerprint import PLAIN, fingerprint, has_state, identity, is_framework
 
 _CACHE_SIZE = 512
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
-_PLAIN = frozenset({bool, int, float, complex, str, type(None)})
 
 
 @jax.tree_util.register_static
@@ -43,21 +42,41 @@ def split_arrays(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> 
     return [x for x, kept in zip(leaves, static, strict=True) if kept is None], Skeleton(structure, static)
 
 
+class _Form:
+    """Where the skeletons that differ only in their objects' state hold the user's code and data."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        nodes = list(_nodes(skeleton.structure))
+        self.classes = [kind for kind in dict.fromkeys(kind for kind, _ in nodes) if not is_framework(kind.__module__)]
+        self.statics = [static for _, static in nodes if has_state(static)]
+        self.places = [i for i, leaf in enumerate(skeleton.leaves) if has_state(leaf)]
+
+
+# A form lasts as long as a key that holds it.
+_forms: weakref.WeakValueDictionary[Any, _Form] = weakref.WeakValueDictionary()
+
+
+def _nodes(structure: Any) -> Iterator[tuple[type, Any]]:
+    if (data := structure.node_data()) is not None:
+        yield data
+    for child in structure.children():
+        yield from _nodes(child)
+
+
 def _token(leaf: Any, watched: list[Any]) -> Any:
-    """Stand in for a static leaf in a cache key. Objects that go by identity are added to `watched`."""
+    """Which object a leaf is, whatever its state."""
     kind = type(leaf)
     if kind is types.MethodType:
         return _token(leaf.__func__, watched), _token(leaf.__self__, watched)
-    if kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
-        watched.append(leaf)
-        return id(leaf)
-    return kind, leaf
+    return identity(leaf, watched) if kind.__hash__ in (object.__hash__, None) else (kind, leaf)
 
 
-def _key(skeleton: Skeleton, watched: list[Any]) -> Any:
-    structure, leaves = skeleton.structure, skeleton.leaves
-    state = fingerprint(structure, [x for x in leaves if type(x) not in _PLAIN], watched)
-    return structure, state, *[(type(x), x) if type(x) in _PLAIN else _token(x, watched) for x in leaves]
+def key_of(skeleton: Skeleton, watched: list[Any]) -> Hashable:
+    """Equal for two skeletons that give the same trace, for as long as all that is added to `watched` lives."""
+    tokens = [(type(x), x) if type(x) in PLAIN else _token(x, watched) for x in skeleton.leaves]
+    form = _forms.get(key := (skeleton.structure, *tokens)) or _forms.setdefault(key, _Form(skeleton))
+    roots = [skeleton.leaves[i] for i in form.places] + form.statics
+    return form, fingerprint(roots, watched, form.classes) if roots or form.classes else None
 
 
 class _Entry:
@@ -99,14 +118,14 @@ def _missing_mesh(arrays: Leaves) -> Any:
 def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Compile `fn` with its array arguments traced and all other leaves static.
 
-    An entry goes when any function in its key does. A call that has an unhashable leaf, or closes over a tracer, is
-    compiled but not kept. A plain object that has changed is compiled for again.
+    An entry goes when any function in its key does. A call that closes over a tracer, or has no key, is compiled but
+    not kept. A function is compiled for again once anything that it reads has changed.
     """
     cache: dict[Hashable, _Entry] = {}
 
     def remember(entry: _Entry, skeleton: Skeleton) -> None:
         watched: list[Any] = []
-        key = _key(skeleton, watched)  # Anew, since a method may have changed its object, as by counting its calls.
+        key = key_of(skeleton, watched)  # Anew, since tracing may have changed something, as by filling a cache.
         if len(cache) >= _CACHE_SIZE:
             cache.pop(next(iter(cache.copy())), None)
         entry.watchers = [weakref.ref(x, lambda _: cache.pop(key, None)) for x in watched]
@@ -119,8 +138,8 @@ def cached_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
             with jax.sharding.use_abstract_mesh(mesh):
                 return call(*args)
         try:
-            entry = cache.get(_key(skeleton, []))
-        except TypeError:
+            entry = cache.get(key_of(skeleton, []))
+        except Exception:  # A library's object may raise anything when it is hashed, compared or read.
             entry = _Entry(fn)
         if entry is None:
             entry = _Entry(fn)

@@ -209,7 +209,7 @@ def test_turning_stiff_is_told_apart_from_running_out_of_steps():
 
 def test_a_solve_that_turns_stiff_just_as_its_steps_end_says_that_they_ran_out():
     for max_steps in range(1, 40):
-        result = solve_ivp(stiffening, (3, 900), [np.cos(3)], max_steps=max_steps)
+        result = solve_ivp(stiffening, (3, 900), [np.cos(3)], max_steps=max_steps, rtol=1e-6)
         assert result.status == -1 and "maximum number of solver steps" in result.message
     assert result.njev > 0
 

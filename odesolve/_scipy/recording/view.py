@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._tracing.fingerprint import codes
+from ..._tracing.names import codes
 from . import operations
 from .builtins import REFUSED, REPLACED, WITH_VIEW, import_module
 from .graph import SideEffectError
