@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import odesolve
+from odesolve._stored import HOMES
 
 project = html_title = "odesolve"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -66,7 +67,9 @@ def _write_reference(folder: Path) -> None:
     pages: dict[str, list[str]] = {title: [] for title in (*_ORDER, *_PAGES)}
     names = [name for name in odesolve.__all__ if callable(getattr(odesolve, name))]
     for name in sorted(names, key=lambda x: ([*_FIRST, x].index(x), x.startswith("Abstract"), x.lower())):
-        module = getattr(odesolve, name).__module__.removeprefix("odesolve.")
+        # Sphinx orders a class's members by the source of its `__module__`, which is `odesolve` for `pickle`.
+        getattr(odesolve, name).__module__ = HOMES[name]
+        module = HOMES[name].removeprefix("odesolve.")
         pages[next(title for title, starts in _PAGES.items() if module.startswith(starts))].append(_entry(name))
     files = {title: title.lower().replace(" ", "-") for title in pages}
     pages["API"], files["API"] = [".. toctree::\n   :maxdepth: 1\n", *(f"   {x}" for x in files.values())], "index"
