@@ -5,6 +5,7 @@ smooth curve, and it is rejected if the worst of them would matter. Once such a 
 knot to knot. They always do in a table that is being differentiated, since each entry then has its own derivative.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ from jax import Array, lax
 from .._control.controller import Error
 from .._control.norm import Measured, Norm, Taken
 from .._core.derivatives import is_differentiated
-from .._core.random import scattered
 from .._core.times import Times, beside, eps
 from .._core.trees import any_of, cast, stop_gradient
 from .._core.types import Packed, Scalar
@@ -34,6 +34,9 @@ _WIDEST = 0.1
 # So many attempts after a knot are still short because of it, and do not count against `max_steps`. A stiff method may
 # have to work up from its lowest order.
 _RECOVERY, _STIFF_RECOVERY = 8, 64
+# A table that is smooth over some steps ahead need not be looked at in those. So many is the most.
+_FARTHEST = 8
+_GOLDEN = (5**0.5 - 1) / 2
 _ORDER = 5  # The power to which the error is raised, so that the usual controller shortens a step in proportion to it.
 
 
@@ -42,6 +45,18 @@ class Following(NamedTuple):
     gap: Array  # Between the last two.
     counts: Array  # For each place, how many more of its knots are to end a step.
     calm: Scalar  # Attempts since the last that a table shortened.
+    smooth_until: Array
+    ahead: Array  # How many steps to look ahead next. Below 1 it is none.
+
+
+class _Look(NamedTuple):
+    """At the rows of a step, and of so many `ahead` of it."""
+
+    is_wanted: Scalar
+    ahead: Array
+    smooth_until: Array
+    size: Array  # Of the step's error.
+    are_near: Array  # For each place, whether it is rough and the step spans few of its rows.
 
 
 class Knots(Source, Norm):
@@ -71,7 +86,8 @@ class Knots(Source, Norm):
 
     def init(self, y0: Packed) -> Following:
         zero = jnp.zeros_like(self._t1)
-        return Following(zero - np.inf, zero, jnp.zeros(len(self._places), np.int32), np.int32(self._recovery))
+        counts = jnp.zeros(len(self._places), np.int32)
+        return Following(zero - np.inf, zero, counts, np.int32(self._recovery), zero - np.inf, zero + 1)
 
     def mode(self, state: Following) -> None:
         return None
@@ -107,7 +123,25 @@ class Knots(Source, Norm):
     def measure(self, state: Following, taken: Taken, error: Error) -> Measured:
         if not self._columns:
             return Measured(error, state)
-        times, states = _inside(taken.step), list(map(_between, taken.start.y, taken.trial.y1))
+        none = jnp.zeros(len(self._places), bool)
+        is_wanted = (taken.step.t1 > state.smooth_until) | (not self._is_timed.all())
+        first = _Look(is_wanted, state.ahead, state.smooth_until, jnp.zeros_like(error.size), none)
+        look = repeat(lambda x: x.is_wanted, functools.partial(self._looked, taken), first)
+        begins = (look.size >= 1) & look.are_near & self._is_timed
+        state = state._replace(
+            knot=jnp.where(jnp.any(begins), -np.inf, state.knot),
+            counts=jnp.where(begins, np.int32(_FOLLOWED), state.counts),
+            calm=jnp.where(look.size > error.size, 0, state.calm),
+            smooth_until=look.smooth_until,
+            ahead=look.ahead,
+        )
+        return Measured(error.raised_to(look.size), state)
+
+    def _looked(self, taken: Taken, look: _Look) -> _Look:
+        """If something rough lies ahead, the step's own rows are to be looked at next."""
+        step, looks_ahead = taken.step, (look.ahead >= 1) & bool(self._is_timed.all())
+        end = jnp.where(looks_ahead, jnp.minimum(step.t1 + look.ahead * (step.t1 - step.t0), self._t1), step.t1)
+        times, states = _inside(step.t0, end), list(map(_between, taken.start.y, taken.trial.y1))
         spans = [self._tables.rows_read(place, times, states) for place in self._places[: len(self._columns)]]
         counts = jnp.stack([jnp.max(high - low) for low, high in spans])
 
@@ -115,19 +149,15 @@ class Knots(Source, Norm):
             outliers = [columns.outlier(*span) for columns, span in zip(self._columns, spans, strict=True)]
             flags = [is_significant(x, self._rtol) & (n > 0) for x, n in zip(outliers, counts, strict=True)]
             are_rough = jnp.stack(list(map(jnp.any, flags)))
-            size = when(jnp.any(are_rough), lambda _: self._size(taken, times, outliers, flags, counts), none[0])
-            return size, are_rough
+            is_due = jnp.any(are_rough) & ~looks_ahead
+            return when(is_due, lambda _: self._size(taken, times, outliers, flags, counts), none[0]), are_rough
 
-        size, are_rough = when(jnp.any(counts > 0), examined, (jnp.zeros_like(error.size), counts < 0))
-        begins = jnp.pad((size >= 1) & are_rough & (counts <= _FOLLOWED), (0, len(self._places) - len(spans)))
-        begins &= self._is_timed
-        state = Following(
-            jnp.where(jnp.any(begins), -np.inf, state.knot),
-            state.gap,
-            jnp.where(begins, np.int32(_FOLLOWED), state.counts),
-            jnp.where(size > error.size, 0, state.calm),
-        )
-        return Measured(error.raised_to(size), state)
+        size, are_rough = when(jnp.any(counts > 0), examined, (look.size, counts < 0))
+        is_rough = jnp.any(are_rough)
+        ahead = jnp.where(looks_ahead, jnp.where(is_rough, 0.25, 1.5 * look.ahead), 1.1 * look.ahead)
+        are_near = jnp.pad(are_rough & (counts <= _FOLLOWED), (0, len(self._places) - len(spans)))
+        smooth_until = jnp.where(is_rough, -np.inf, end)
+        return _Look(is_rough & looks_ahead, jnp.minimum(ahead, _FARTHEST), smooth_until, size, are_near)
 
     def _size(self, taken: Taken, times: Bounds, outliers: list[Outlier], flags: list[Array], counts: Array) -> Array:
         """The error of missing the flagged outliers, from what they do to the rate at the two ends of the step."""
@@ -156,15 +186,14 @@ class Knots(Source, Norm):
 def _row(outlier: Outlier, departs: Array) -> Array:
     """Each column departs by a little more than it does, so that two equal spikes cannot cancel."""
     departure = outlier.value - outlier.smooth
-    factor = 1 + 0.25 * abs(scattered(outlier.width, 0.6))
+    factor = 1 + np.arange(1, len(departure) + 1) * _GOLDEN % 1 / 2
     return outlier.smooth + jnp.where(departs, cast(factor, departure.dtype) * departure, 0)
 
 
-def _inside(step: Interval) -> Bounds:
+def _inside(t0: Array, t1: Array) -> Bounds:
     """A step that ends at a knot, to within rounding, does not span it."""
-    length = step.t1 - step.t0
-    margin = jnp.minimum(4 * eps(length) * (abs(step.t0) + abs(step.t1)), 0.5 * length)
-    return Bounds(step.t0 + margin, step.t1 - margin)
+    margin = jnp.minimum(4 * eps(t0) * (abs(t0) + abs(t1)), 0.5 * (t1 - t0))
+    return Bounds(t0 + margin, t1 - margin)
 
 
 def _between(a: Array, b: Array) -> Array | Bounds:

@@ -28,6 +28,7 @@ class Outlier(NamedTuple):
     smooth: Array  # What the curve has there.
     width: Array  # Of all departures together, in rows that depart as far as this one.
     variation: Array  # Of the column.
+    bend: Array  # The curve's largest second difference from row to row.
 
 
 class Columns:
@@ -58,30 +59,31 @@ class Columns:
         if len(low) == 1:
             return self._outlier(low[0], high[0])
         each = jax.vmap(self._outlier)(low, high)
-        worst = lax.argmax(abs(each.value - each.smooth), 0, np.int32)
-        return jax.tree.map(lambda x: jnp.take_along_axis(x, worst[None], 0)[0], each)
+        return Outlier(*_at_largest(abs(each.value - each.smooth), each))
 
     def _extremes(self) -> Outlier:
         """So short a table cannot show that it is smooth."""
         rows = self._block(np.int32(0), self._rows)  # type: ignore[arg-type]
-        lowest, highest = (jnp.take_along_axis(rows, f(rows.real, 0)[None], 0)[0] for f in (jnp.argmin, jnp.argmax))
+        lowest, highest = (_at_largest(sign * rows.real, [rows])[0] for sign in (-1, 1))
         variation = abs(highest - lowest)
-        return Outlier(highest, lowest, jnp.full_like(variation, self._rows), variation)
+        return Outlier(highest, lowest, jnp.full_like(variation, self._rows), variation, 0 * variation)
 
     def _outlier(self, low: Array, high: Array) -> Outlier:
         first = jnp.clip(jnp.minimum(low - 1, (low + high - _WINDOW) // 2 + 1), 0, self._rows - _WINDOW)
         last = jnp.clip(high + 1, first + _WINDOW - 1, self._rows - 1)
         curve = self._curve(first, last)
+        samples = curve.differences[0]
 
         def scan(carry: tuple[Array, _Departures]) -> tuple[Array, _Departures]:
             start = jnp.minimum(carry[0], last + 1 - _WINDOW)
             values = self._block(start, _WINDOW)
             return carry[0] + _WINDOW, carry[1].adding(values, values - curve.at(self._positions(start, first)))
 
-        zeros = jnp.zeros_like(curve.values, shape=(_WINDOW, curve.values.shape[1]))
+        zeros = jnp.zeros_like(samples, shape=(_WINDOW, samples.shape[1]))
         none = _Departures(zeros, zeros, zeros.real, zeros.real)
         found = repeat(lambda carry: carry[0] <= last, scan, (first, none))[1]
-        return found.worst(jnp.max(abs(curve.values - curve.values[:1]), 0))
+        variation, rows = jnp.max(abs(samples - samples[:1]), 0), cast(last - first, zeros.real.dtype)
+        return Outlier(*found.worst(), variation, 2 * jnp.max(abs(curve.differences[2]), 0) / (rows * rows))
 
     def _positions(self, start: Array, first: Array) -> Array:
         """Of a block of rows, from the row `first`."""
@@ -98,6 +100,12 @@ class Columns:
         return _Polynomial.through(cast(nodes - nodes[0], real_dtype(self._dtype)), values)
 
 
+def _at_largest(sizes: Array, arrays: Sequence[Array]) -> list[Array]:
+    """From each column of the `arrays`, the entry in the row where `sizes` is largest."""
+    is_chosen = lax.broadcasted_iota(np.int32, sizes.shape, 0) == lax.argmax(sizes, 0, np.int32)[None]
+    return [jnp.sum(jnp.where(is_chosen, x, 0), 0) for x in arrays]
+
+
 def _rows_from(x: Array, start: Array, length: int, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
 
@@ -107,22 +115,21 @@ class _Polynomial(NamedTuple):
 
     nodes: Array
     scale: Array
-    values: Array
-    differences: list[Array]
+    differences: list[Array]  # The divided ones of each order, from the values upwards.
 
     @classmethod
     def through(cls, nodes: Array, values: Array) -> "_Polynomial":
         scale = 1 / nodes[-1]
-        nodes, column, differences = scale * nodes, values, [values[:1]]
+        nodes, column, differences = scale * nodes, values, [values]
         for order in range(1, len(nodes)):
             column = (column[1:] - column[:-1]) / cast(nodes[order:] - nodes[:-order], values.dtype)[:, None]
-            differences.append(column[:1])
-        return cls(nodes, scale, values, differences)
+            differences.append(column)
+        return cls(nodes, scale, differences)
 
     def at(self, positions: Array) -> Array:
         x, value = (self.scale * positions)[:, None], self.differences[-1]
         for i in reversed(range(len(self.differences) - 1)):
-            value = self.differences[i] + cast(x - self.nodes[i], value.dtype) * value
+            value = self.differences[i][:1] + cast(x - self.nodes[i], value.dtype) * value
         return value
 
 
@@ -141,15 +148,15 @@ class _Departures(NamedTuple):
         largest, value = select(size > abs(self.largest), (departures, values), self[:2])
         return _Departures(largest, value, self.total + size, self.squares + size * size)
 
-    def worst(self, variation: Array) -> Outlier:
-        place = lax.argmax(abs(self.largest), 0, np.int32)[None]
-        departure, value = (jnp.take_along_axis(x, place, 0)[0] for x in self[:2])
+    def worst(self) -> tuple[Array, Array, Array]:
+        departure, value = _at_largest(abs(self.largest), self[:2])
         area = jnp.maximum(jnp.sqrt(self.squares.sum(0)), _SPREAD * self.total.sum(0))
-        return Outlier(value, value - departure, jnp.fmax(area / abs(departure), 1), variation)
+        return value, value - departure, jnp.fmax(area / abs(departure), 1)
 
 
 def is_significant(outlier: Outlier, rtol: Array) -> Array:
-    """For each column, whether it departs by more than its rounding, and than a tenth of `rtol` of its variation."""
+    """For each column, whether it departs by more than its rounding, a part of `rtol` and a part of any knot's kink."""
     share = jnp.maximum(0.1 * cast(rtol, outlier.width.dtype), 500 * eps(outlier.width))
+    allowed = share * outlier.variation + 0.05 * outlier.bend
     noise = 16 * eps(outlier.width) * abs(outlier.value)
-    return abs(outlier.value - outlier.smooth) > jnp.nan_to_num(share * outlier.variation, posinf=0) + noise
+    return abs(outlier.value - outlier.smooth) > jnp.where(allowed < np.inf, allowed, 0) + noise
