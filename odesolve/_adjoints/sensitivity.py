@@ -21,9 +21,9 @@ from .._core.types import Packed, PyTree, Scalar
 from .._driver.problem import Problem, Sensitivity
 from .._driver.replay import Replayed
 from .._events.source import Room
-from .._loop.build import Heeding
-from .._loop.heeding import Heeder, heed
+from .._loop.build import Revision
 from .._loop.program import Inputs, Recalled
+from .._loop.revising import Reviser, revisable
 from .._solvers.method import Accuracy, Method, Point
 from .._solvers.tableau import ButcherTableau
 from .._terms.base import is_term
@@ -69,7 +69,7 @@ class _Marking(Sensitivity):
         trial, recalled = taken.trial, taken.recalled
         filtered = Partial(*closure_convert(lambda x: self.method.filtered(x or [], trial), trial.error))
         plain = Judged(error, self.init([]), False, recalled.past and zeros_like(trial.stages.coefficients))
-        judged = heed(Control.widen, plain, taken.before, recalled, filtered, taken.attempts)
+        judged = revisable(Control.widen, plain, taken.before, recalled, filtered, taken.attempts)
         is_held_down = judged.standing.held_down > state.held_down
         is_spare = bool(self.spare_steps) and is_held_down & (state.held_down < self.spare_steps)
         trial = trial._replace(cache=self.method.told(trial.cache, judged.is_stiff))
@@ -88,7 +88,7 @@ class _Marking(Sensitivity):
             y = self.method.dynamics.consistent(t, y)[0]
         return Point(t, list(y), self.method.restart(t, y, point.memory), point.integrals)
 
-    def heeding(self, replay: Callable[[Method, Point, Recalled], Replayed]) -> Heeding:
+    def revision(self, replay: Callable[[Method, Point, Recalled], Replayed]) -> Revision:
         def functions(point: Point, recalled: Recalled) -> Functions:
             step = replay(self.method, point, recalled._replace(choice=recalled.choice.attempt))
             return Functions(Replayed(self._first(point), [], [], None), step, self._rate(point.t, point.y))  # type: ignore[arg-type]
@@ -99,7 +99,7 @@ class _Marking(Sensitivity):
         budget = _UNBOUNDED_BUDGET if self.max_steps is None else (self.max_steps + self.spare_steps) // 2
         traits = _Traits(budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
         limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
-        return Heeding(functions, limits, functools.partial(_plan, traits))
+        return Revision(functions, limits, functools.partial(_plan, traits))
 
 
 def _rate(method: Method, func: Callable[..., PyTree], t: Array, y: Packed) -> PyTree:
@@ -122,7 +122,7 @@ class _Traits(NamedTuple):
     explicit: ButcherTableau | None
 
 
-def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Heeder | None:
+def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Reviser | None:
     stand_in = StandIn(functions, given, active, traits.is_ode)
     if stand_in.is_zero or not functions.step.out_avals.error:
         return None

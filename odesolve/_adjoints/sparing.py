@@ -39,7 +39,7 @@ class _Turn(NamedTuple):
 
 class SparingControl(Control):
     # A gradient in many weights averages many errors, and no one entry of it matters.
-    leeway, heeds_shares = 4.0, False
+    leeway, weighs_shares = 4.0, False
 
     def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
         settings, log = super().start(inputs, operands)

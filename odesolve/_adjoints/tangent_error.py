@@ -17,8 +17,8 @@ from .._core.times import Times, eps
 from .._core.trees import cast, put, scale, select
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._driver.replay import Replayed
-from .._loop.heeding import Heeder
 from .._loop.program import Inputs, Recalled
+from .._loop.revising import Reviser
 from .._solvers.method import Interval, Point
 from .._solvers.stages import exceeds_stability_fraction
 from .._solvers.tableau import ButcherTableau
@@ -77,11 +77,11 @@ class Check(NamedTuple):
         return (self.own < 1) | self.is_forced
 
 
-class Control(Heeder):
+class Control(Reviser):
     """`budget` is how many attempts the tangent may shorten. `explicit` is that of a method that can turn stiff."""
 
     leeway = 1.0  # It multiplies the slack.
-    heeds_shares = True  # Whether one input's small share of the tangent matters.
+    weighs_shares = True  # Whether one input's small share of the tangent matters.
 
     def __init__(self, stand_in: StandIn, budget: int, explicit: ButcherTableau | None) -> None:
         self.stand_in, self.budget, self.explicit = stand_in, budget, explicit
@@ -95,7 +95,7 @@ class Control(Heeder):
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
         log = Log(tangent, sizes, zero, jnp.int32(0), jnp.int32(0), jnp.array(False), row)
         yardstick = Yardstick.of(
-            operands, sizes.peaks, unit, weight, self.leeway, self.heeds_shares and stand_in.is_mixed
+            operands, sizes.peaks, unit, weight, self.leeway, self.weighs_shares and stand_in.is_mixed
         )
         most = jnp.maximum(1e8 * unit, float(jnp.finfo(unit.dtype).max) ** 0.4)
         return Settings(inputs.params, direction, operands, yardstick, most), log

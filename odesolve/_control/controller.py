@@ -167,7 +167,7 @@ def _innermost(passed: PyTree, fresh: PyTree, clips: int) -> PyTree:
     return inner
 
 
-def _heeding(hint: Hint, error: Error) -> Hint:
+def _bounded(hint: Hint, error: Error) -> Hint:
     """A hint is about the method's own error. A larger one from elsewhere bounds the next step too."""
     hint = hint._replace(shrinks=hint.shrinks | error.is_foreign)
     if hint.aim is None or hint.most is None:
@@ -214,6 +214,6 @@ class PID(Controller):
 
     def _adapt(self, step: Interval, y0: Packed, trial: Trial, error: Error, own: PyTree) -> tuple[Any, ...]:
         hint = trial.hint._replace(order=self.order if trial.hint.order is None else trial.hint.order)
-        hint = hint if error.is_foreign is False else _heeding(hint, error)
+        hint = hint if error.is_foreign is False else _bounded(hint, error)
         (*verdict, result), length = self._packed._judged(step, error.size, hint, own)
         return *verdict, code_of(result), length

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._control.adapter import bind_controller
-from .._control.creep import Creeping, WholeFloats
+from .._control.subfloat import SubFloatSteps
 from .._core.avals import in_shard_map
 from .._core.derivatives import is_differentiated
 from .._core.direction import directed
@@ -43,7 +43,7 @@ from .parts import Parts
 from .positivity import NEGATIVE, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike, with_void_rows
 from .progress import NoProgressMeter
-from .replay import renewed_aid, replay_attempt
+from .replay import renewed_factors, replay_attempt
 from .saveat import interpolates, is_sub
 from .step import Driver
 
@@ -110,8 +110,8 @@ class Integrator:
         integrals = NoIntegrals()
         if bound.integrand is not None:
             integrals = Integrals(bound.integrand, method, problem.solver.order(terms) or 1)
-        may_creep = controller.resolves_lengths and method.heeds_lag and self.equation.has_field
-        pace = Pace(controller, Creeping(times) if may_creep else WholeFloats(), parts.finish, method.dynamics)
+        has_subfloats = controller.resolves_lengths and method.takes_lag and self.equation.has_field
+        pace = Pace(controller, SubFloatSteps(times) if has_subfloats else None, parts.finish, method.dynamics)
         output = Output(saveat, method, times, room or most or 0, locator, integrals)
         self.driver = Driver(method, pace, locator, norms, integrals, output, self._counter(method, controller))
 
@@ -207,8 +207,8 @@ class Integrator:
             return locator.in_context(locator.modes(carry.states), point, past, lambda: driver.step(point, carry, past))
 
         def as_recorded(fn: Callable[..., PyTree], point: Point, recalled: Recalled) -> PyTree:
-            record, aid, past = recalled
-            return locator.in_context(record.attempt.modes, point, past, lambda: fn(driver, point, record, aid))
+            record, reused, past = recalled
+            return locator.in_context(record.attempt.modes, point, past, lambda: fn(driver, point, record, reused))
 
         return Loop(
             cond,
@@ -216,9 +216,9 @@ class Integrator:
             functools.partial(as_recorded, Driver.replay),
             [x.buffer if pause is None else replace(x.buffer, is_padded=False) for x in output.recorders],
             output.require_memory,
-            None if sensitivity is None else sensitivity.heeding(functools.partial(replay_attempt, driver)),
+            None if sensitivity is None else sensitivity.revision(functools.partial(replay_attempt, driver)),
             None if self._display is None else Meter(self._display, lambda point, _: driver.counter.progress(point.t)),
-            functools.partial(as_recorded, renewed_aid),
+            functools.partial(as_recorded, renewed_factors),
             self._past_avals,
         )
 

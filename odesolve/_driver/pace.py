@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._control.controller import Controller, Error, Verdict
-from .._control.creep import Creep, WholeFloats
 from .._control.norm import Taken
+from .._control.subfloat import SubFloat, SubFloatSteps
 from .._core.results import SUCCESS
 from .._core.times import eps
 from .._core.trees import either, select
@@ -24,21 +24,24 @@ class Pacing(NamedTuple):
     t_end: Array  # Where the next attempt is to end, unless a source ends it sooner.
     is_retry: Scalar | None  # Whether the last attempt was rejected, if the state can jump.
     controller: PyTree
-    creep: Creep | None
+    subfloat: SubFloat | None
 
 
 @dataclass(frozen=True)
 class Pace:
     controller: Controller
-    creeping: WholeFloats
+    subfloats: SubFloatSteps | None
     finish: Finish
     dynamics: Dynamics
 
     def init(self, y0: Packed, passed: PyTree, changes_state: bool) -> tuple[Pacing, int]:
         """Also how often it evaluated the field. `passed` is the user's state of the controller."""
         t_end, state, evaluations = self.controller.init(y0, self.dynamics.rate, passed)
-        t_end = self.finish.stretched(self.controller.times.t0, self.creeping.first_end(t_end))
-        return Pacing(t_end, False if changes_state else None, state, self.creeping.init()), evaluations
+        subfloat = None
+        if self.subfloats is not None:
+            t_end, subfloat = self.subfloats.first_end(t_end), self.subfloats.init()
+        t_end = self.finish.stretched(self.controller.times.t0, t_end)
+        return Pacing(t_end, False if changes_state else None, state, subfloat), evaluations
 
     def wanted(self, pacing: Pacing, start: Point, pending: Pending) -> Interval:
         """After a jump in the state, the controller chooses a first step again."""
@@ -49,11 +52,18 @@ class Pace:
             t_end = self.finish.stretched(start.t, t_end, is_fresh)
         return Interval(start.t, t_end, pending.after_jump)
 
+    def with_true_length(self, step: Interval, pacing: Pacing) -> Interval:
+        if self.subfloats is None or pacing.subfloat is None:
+            return step
+        return self.subfloats.lagging(step, pacing.subfloat)
+
     def judge(self, pacing: Pacing, taken: Taken, error: Error, failure: Scalar) -> tuple[Verdict, Pacing]:
         """A `failure` other than success is the `RESULTS` code of the step's start."""
         verdict = self.controller.judge(taken.step, taken.start.y, taken.trial, error, pacing.controller)
-        verdict, creep = self.creeping.revised(verdict.unless_failed(failure), taken.step, pacing.creep)
-        return verdict, pacing._replace(creep=creep)
+        verdict, subfloat = verdict.unless_failed(failure), pacing.subfloat
+        if self.subfloats is not None and subfloat is not None:
+            verdict, subfloat = self.subfloats.revised(verdict, taken.step, subfloat)
+        return verdict, pacing._replace(subfloat=subfloat)
 
     def after(self, pacing: Pacing, taken: Taken, verdict: Verdict, t: Array, change: Change) -> tuple[Pacing, Scalar]:
         """Once the solve is at `t`; also a `RESULTS` code. The controller learns nothing from a step that was cut."""
@@ -66,7 +76,7 @@ class Pace:
         if self.controller.is_adaptive and change.is_cut is not False:
             t_end = _onward(taken, verdict, t, change, t_end)
         is_retry = None if pacing.is_retry is None else ~verdict.accepted
-        return Pacing(t_end, is_retry, state, pacing.creep), code
+        return Pacing(t_end, is_retry, state, pacing.subfloat), code
 
 
 def _onward(taken: Taken, verdict: Verdict, t: Array, change: Change, t_end: Array) -> Array:

@@ -39,8 +39,8 @@ class Sensitivity(Norm):
         """Whether the derivative used up the steps of a solve that ended with `code`, and whether it is singular."""
         raise NotImplementedError
 
-    def heeding(self, replay: Callable[..., PyTree]) -> Any:
-        """The loop's `Heeding`. `replay` is `replay_attempt` without its driver."""
+    def revision(self, replay: Callable[..., PyTree]) -> Any:
+        """The loop's `Revision`. `replay` is `replay_attempt` without its driver."""
         raise NotImplementedError
 
 

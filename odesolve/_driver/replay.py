@@ -29,12 +29,13 @@ def _begun(driver: Driver, method: Method, point: Point, attempt: Attempt) -> tu
 
 def replay_attempt(driver: Driver, method: Method, point: Point, recalled: Recalled) -> Replayed:
     """For the error of the derivative. The choice that it recalls is an `Attempt`."""
-    attempt, aid, past = recalled
+    attempt, reused, past = recalled
     point = point._replace(t=stop_gradient(point.t))
 
     def again() -> Replayed:
         start, step = _begun(driver, method, point, attempt)
-        taken = driver.taken(method, start, step, method.aided_replay(step, start.y, start.memory, attempt.choice, aid))
+        trial = method.replay_reusing(step, start.y, start.memory, attempt.choice, reused)
+        taken = driver.taken(method, start, step, trial)
         trial, quadrature = taken.trial, taken.quadrature
         end = Point(point.t, list(trial.y1), trial.memory, driver.integrals.at(step, quadrature, step.t1))
         of_integrals = quadrature.error if quadrature else []
@@ -45,9 +46,9 @@ def replay_attempt(driver: Driver, method: Method, point: Point, recalled: Recal
     return driver.locator.in_context(attempt.modes, point, past, again)
 
 
-def renewed_aid(driver: Driver, point: Point, record: Record, aid: PyTree) -> PyTree:
-    """The aid for a replay, from that of the step after."""
-    if not aid:
-        return aid
+def renewed_factors(driver: Driver, point: Point, record: Record, reused: PyTree) -> PyTree:
+    """What a replay reuses, from that of the step after."""
+    if not reused:
+        return reused
     start, step = _begun(driver, driver.method, point, record.attempt)
-    return driver.method.renewed(step, start.y, start.memory, record.attempt.choice, aid)
+    return driver.method.renewed(step, start.y, start.memory, record.attempt.choice, reused)

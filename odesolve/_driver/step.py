@@ -38,13 +38,13 @@ class Driver:
         # Aim where the controller wants, but stop at the first time that a source knows ahead.
         wanted = self.pace.wanted(carry.pacing, start, carry.pending)
         step, due, states = self.locator.clip(wanted, start, carry.states)
-        step = self.pace.creeping.lagging(step, carry.pacing.creep)
+        step = self.pace.with_true_length(step, carry.pacing)
 
         # Take the step, and note what a replay would need to take it again.
         trial = self.method.attempt(step, start.y, start.memory, carry.cache)
         trial = trial._replace(y1=select(step.is_empty, list(start.y), list(trial.y1)))
         attempt = Attempt(carry.pending, modes, step.t1, step.lag, trial.choice)
-        recalled = Recalled(attempt, self.method.aid(trial.cache, True), past)
+        recalled = Recalled(attempt, self.method.reusable(trial.cache, True), past)
         taken = self.taken(self.method, start, step, trial)
         taken = taken._replace(before=point, wanted_end=wanted.t1, recalled=recalled, attempts=carry.counts.attempts)
 
@@ -79,9 +79,9 @@ class Driver:
             meter=self.counter.metered(carry.meter, point.t),
         )
         record = Record(attempt, self.pace.controller.place(carry.pacing.controller), stop, is_completed, nudges)
-        return Step(point, after, Decision(record, accepted, spans), feeds, self.method.aid(trial.cache, False))
+        return Step(point, after, Decision(record, accepted, spans), feeds, self.method.reusable(trial.cache, False))
 
-    def replay(self, point: Point, record: Record, aid: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
+    def replay(self, point: Point, record: Record, reused: PyTree) -> tuple[Point, tuple[PyTree, ...]]:
         """An accepted step again. This is what is differentiated."""
         attempt, modes = record.attempt, record.attempt.modes
         start, _ = self.locator.start(self.method, point, attempt.pending, modes)
@@ -90,7 +90,7 @@ class Driver:
         free_end = self.pace.controller.moving_end(start.t, record.place)
         step = self.locator.moving(step, start.y, modes, record.stop, free_end)
 
-        trial = self.method.aided_replay(step, start.y, start.memory, attempt.choice, aid)
+        trial = self.method.replay_reusing(step, start.y, start.memory, attempt.choice, reused)
         taken = self.taken(self.method, start, step, trial)
         segment = self._segment(taken, modes, record.stop, self.locator.arrival(taken, modes, record.stop))
         return self._next_point(segment, trial, record.nudges), self.output.feeds(segment, record.is_completed)

@@ -15,6 +15,7 @@ from .pencil import DensePencil, MatrixFreePencil, Pencil
 from .sparse import BandedPencil, TiledPencil
 from .tiling import tiling_of
 
+# Up to this size a dense LU is so quick that no pattern is looked for.
 LARGEST_ALWAYS_DENSE = 48
 # A pattern that is fuller than this saves nothing.
 GREATEST_FILL = 1 / 3

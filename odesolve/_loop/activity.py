@@ -78,7 +78,7 @@ def _analyse(program: Program, given: Inputs) -> Activity:
     )
 
     def replay(params: PyTree, state: PyTree, past: PyTree) -> PyTree:
-        return program.replay(params, state, program.unaided(choice, past))
+        return program.replay(params, state, program.afresh(choice, past))
 
     def row_mask(i: int) -> PyTree:
         args = inputs.row_params[i], feeds[i], read_row(inputs.row_inputs[i], 0)
@@ -101,7 +101,7 @@ def observed(program: Program, activity: Activity, outputs: PyTree) -> Activity:
     active = activity.inputs.state
     if state != active and sum(jax.tree.leaves(active)) > 1:
         avals = program.avals.inputs
-        choice = Recalled(program.decision_avals.choice, program.aid_avals, None)
+        choice = Recalled(program.decision_avals.choice, program.reused_avals, None)
         replay, constants = closure_convert(program.replay, avals.params, avals.state, choice)
         feeds = [
             jax.tree.map(lambda _, r=r: any(jax.tree.leaves(r)), f) for f, r in zip(activity.feeds, rows, strict=True)

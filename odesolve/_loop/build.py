@@ -15,11 +15,10 @@ from .._core.types import PyTree, Scalar
 from .._native.choice import chosen_backend
 from .._tracing.closure import closure_convert
 from .._tracing.widening import with_constants_widened
-from .heeding import Heeder, pass_values, unheeding
 from .ops import Run
 from .program import (
     UNSET,
-    BoundHeeding,
+    BoundRevision,
     Constants,
     Inputs,
     Limits,
@@ -31,6 +30,7 @@ from .program import (
     Step,
     Stream,
 )
+from .revising import Reviser, pass_values, without_marks
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,19 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Heeding:
-    """How a loop's decisions heed its derivative: see `heeding.py`.
+class Revision:
+    """How a loop's decisions change when it is differentiated: see `revising.py`.
 
     Attributes:
-        functions: `(state, recalled)` to a named tuple. The heeder gets a function for each of its entries.
-        operands: Arrays for the heeder's `start`.
+        functions: `(state, recalled)` to a named tuple. The reviser gets a function for each of its entries.
+        operands: Arrays for the reviser's `start`.
         plan: `(the functions, flags on the inputs that are differentiated, flags on those that have a tangent at some
-            step, whether the loop holds a collective)` to a `Heeder`, or `None`. It must hold no tracers.
+            step, whether the loop holds a collective)` to a `Reviser`, or `None`. It must hold no tracers.
     """
 
     functions: Callable[[PyTree, PyTree], Any]
     operands: PyTree
-    plan: Callable[..., Heeder | None]
+    plan: Callable[..., Reviser | None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Loop:
     buffers: Sequence[Buffer] = ()
     # It sees the rows' types before anything is allocated.
     check_rows: Callable[[Sequence[PyTree]], None] = lambda _: None
-    heeding: Heeding | None = None
+    revision: Revision | None = None
     meter: Meter | None = None
     renew: Callable[[PyTree, PyTree], PyTree] = lambda *_: None  # It takes what `replay` does.
     past_avals: PyTree = None  # Those of the last buffer, if steps read it.
@@ -110,16 +110,16 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
     state, control, row_inputs = vary((state, control, tuple(buffer.inputs for buffer in loop.buffers)), axes)
     cond, cond_constants = convert(loop.cond, state, control)
     decide, decide_constants = convert(loop.decide, state, control, loop.past_avals)
-    step, plain, heeding = decide.out_avals, unheeding(decide), None
-    # Traced together they share their constants, so a heeder knows which of them are differentiated.
-    together = loop.replay, loop.renew, *([] if loop.heeding is None else [loop.heeding.functions])
-    recalled = Recalled(step.decision.choice, step.aid, loop.past_avals)
+    step, plain, revision = decide.out_avals, without_marks(decide), None
+    # Traced together they share their constants, so a reviser knows which of them are differentiated.
+    together = loop.replay, loop.renew, *([] if loop.revision is None else [loop.revision.functions])
+    recalled = Recalled(step.decision.choice, step.reused, loop.past_avals)
     joint, params = convert(lambda *x: [fn(*x) for fn in together], state, recalled)
     replay = joint.part(0)
-    if loop.heeding is not None:
+    if loop.revision is not None:
         rest = joint.part(2)
         parts = type(rest.out_avals)(*map(rest.part, range(len(rest.out_avals))))
-        heeding = BoundHeeding(decide, parts, loop.heeding.plan)
+        revision = BoundRevision(decide, parts, loop.revision.plan)
     first_inputs = jax.tree.map(lambda aval: mapped_aval(aval.shape[0], 0, aval), avals_of(row_inputs))
     rows = [convert(b.row, feed, x) for b, feed, x in zip(loop.buffers, step.feeds, first_inputs, strict=True)]
 
@@ -129,14 +129,14 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         meter = Meter(loop.meter.display, lambda fixed, *carry: progress(fixed.meter, *carry))
 
     inputs = Inputs(params, state, tuple(constants for _, constants in rows), row_inputs)
-    of_heeding = None if loop.heeding is None else vary(strong(loop.heeding.operands), axes)
-    operands = Operands(inputs, Constants(cond_constants, decide_constants, meter_constants, of_heeding), control)
+    of_revision = None if loop.revision is None else vary(strong(loop.revision.operands), axes)
+    operands = Operands(inputs, Constants(cond_constants, decide_constants, meter_constants, of_revision), control)
     functions = (cond, plain, replay, *(row for row, _ in rows))
     program = Program(
         cond=lambda fixed, *carry: cond(fixed.cond, *carry),
         decide=lambda fixed, *carry: plain.with_rule(pass_values, fixed.decide, *carry),
         replay=replay,
-        renew=joint.part(1) if jax.tree.leaves(step.aid) else lambda *_: step.aid,
+        renew=joint.part(1) if jax.tree.leaves(step.reused) else lambda *_: step.reused,
         streams=tuple(
             Stream(
                 buffer.length,
@@ -148,14 +148,14 @@ def _trace(loop: Loop, state: PyTree, control: PyTree, limits: Limits, axes: Axe
         ),
         avals=avals_of(operands),
         decision_avals=step.decision,
-        aid_avals=step.aid,
+        reused_avals=step.reused,
         reads_past=loop.past_avals is not None,
         limits=limits,
         effects=frozenset().union(*(fn.jaxpr.effects for fn in functions)),
         varying=axes,
         jaxprs=tuple(fn.jaxpr for fn in functions),
         backend=chosen_backend(),
-        heeding=heeding,
+        revision=revision,
         meter=meter,
     )
     return program, operands

@@ -57,7 +57,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
 
     def decide(fixed: PyTree, state: PyTree, control: PyTree, past: PyTree) -> Step:
         step = program.decide(fixed[0], state[0], control, past and past[0])
-        (_, tangents), replayed = replay(fixed[1], state, Recalled(step.decision.choice, step.aid, past))
+        (_, tangents), replayed = replay(fixed[1], state, Recalled(step.decision.choice, step.reused, past))
         feeds = tuple((feed, pair[1]) for feed, pair in zip(step.feeds, replayed, strict=True))
         return step._replace(state=(step.state, select(step.decision.moved, tangents, state[1])), feeds=feeds)
 
@@ -79,7 +79,7 @@ def tangent_program(program: Program, activity: Activity) -> Program:
         renew=lambda params, state, x: program.renew(params[0], state[0], x._replace(past=x.past and x.past[0])),
         streams=tuple(tangent_stream(i, stream) for i, stream in enumerate(program.streams)),
         avals=with_tangents(program.avals, program.avals.inputs, mask),
-        heeding=None,
+        revision=None,
     )
 
 
@@ -91,7 +91,7 @@ def only_if(program: Program, operands: Operands, wanted: Scalar) -> tuple[Progr
         cond=lambda fixed, *carry: fixed[1] & program.cond(fixed[0], *carry),
         decide=lambda fixed, *carry: program.decide(fixed[0], *carry),
         avals=avals_of(gated),
-        heeding=None,
+        revision=None,
     )
     return replaced, gated
 
@@ -102,8 +102,8 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
     def decide(fixed: PyTree, state: PyTree, position: Scalar, past: PyTree) -> Step:
         params, _, decisions = fixed
         decision = read_decision(program, decisions, position)
-        new_state, feeds = program.replay(params, state, recalled := program.unaided(decision.choice, past))
-        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds, recalled.aid)
+        new_state, feeds = program.replay(params, state, recalled := program.afresh(decision.choice, past))
+        return Step(select(decision.moved, new_state, state), position + 1, decision, feeds, recalled.reused)
 
     fixed = (operands.inputs.params, tape.count, tape.decisions)
     following = Operands(operands.inputs, fixed, jnp.zeros_like(tape.count))
@@ -112,6 +112,6 @@ def follow_log(program: Program, operands: Operands, tape: Tape) -> tuple[Progra
         cond=lambda fixed, _, position: position < fixed[1],
         decide=decide,
         avals=avals_of(following),
-        heeding=None,
+        revision=None,
     )
     return replaced, following

@@ -24,11 +24,11 @@ from .activity import Activity, analyse, observed
 from .batch import Batch, Out
 from .derived import follow_log, only_if, tangent_program, with_tangents
 from .forward import record, record_again, run, run_and_count, side_by_side
-from .heeding import heedful
 from .op import Op
 from .program import Operands, Outputs, Program, is_matrix
 from .pullback import Pool
 from .reverse import Sweep
+from .revising import revised
 from .survey import is_dense
 from .tape import TAPE_BYTES, Plan, Tape, empty_tape, make_plan, room_for_tape, tape_avals, writable
 
@@ -75,7 +75,7 @@ class Run(Op):
         mask, tangents = _perturbed_inputs(self.program, tangents)
         if not tangents:
             return self(*primals), [None] * count
-        program, operands = heedful(self.program, mask, _unflatten(self.program.avals, primals))
+        program, operands = revised(self.program, mask, _unflatten(self.program.avals, primals))
         fused = RunWithTangents(program, mask, analyse(self.program, mask))
         outputs = fused(*jax.tree.leaves(operands), *tangents)
         out_tangents = outputs[len(fused.primal().out_avals) :]

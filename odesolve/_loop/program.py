@@ -3,8 +3,9 @@
 Each step is written twice. `decide` takes it for the first time, and is never differentiated. `replay`
 takes it again from the recorded `choice`, and defines its derivative.
 
-`replay` also gets an aid, such as the factors of a matrix, which only saves it work and is never recorded. It comes
-from `decide` in forward mode, the sweep passes it from step to step through `renew`, and otherwise it is zeros.
+`replay` also gets something to reuse, such as the factors of a matrix, which only saves it work and is never recorded.
+It comes from `decide` in forward mode, the sweep passes it from step to step through `renew`, and otherwise it is
+zeros.
 
 Both may read the past: the rows that earlier steps wrote to the last stream. As no row changes, the sweep reads them
 from the final buffer and adds to its cotangent, and no checkpoint holds them.
@@ -53,7 +54,7 @@ class Constants(NamedTuple):
     cond: PyTree
     decide: PyTree
     meter: PyTree
-    heeding: PyTree
+    revision: PyTree
 
 
 class Operands(NamedTuple):
@@ -87,7 +88,7 @@ class Recalled(NamedTuple):
     """What a replay gets besides the state."""
 
     choice: PyTree
-    aid: PyTree
+    reused: PyTree
     past: PyTree
 
 
@@ -96,7 +97,7 @@ class Step(NamedTuple):
     control: PyTree
     decision: Decision
     feeds: tuple[PyTree, ...]  # For each stream, what its rows are computed from.
-    aid: PyTree = None  # For a replay of this step.
+    reused: PyTree = None  # For a replay of this step.
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,10 +125,10 @@ class Meter:
 
 
 @dataclass(frozen=True, eq=False)
-class BoundHeeding:
-    """A `Heeding` whose functions hold no arrays."""
+class BoundRevision:
+    """A `Revision` whose functions hold no arrays."""
 
-    decide: Converted  # With its calls of `heed`.
+    decide: Converted  # With its calls of `revisable`.
     functions: PyTree  # Each takes what `replay` does.
     plan: Callable[..., Any]
 
@@ -137,18 +138,18 @@ class Program:
     cond: Callable[[PyTree, PyTree, PyTree], Scalar]  # (fixed, state, control)
     decide: Callable[[PyTree, PyTree, PyTree, PyTree], Step]  # (fixed, state, control, past)
     replay: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, tuple[PyTree, ...]]]  # (params, state, Recalled)
-    renew: Callable[[PyTree, PyTree, PyTree], PyTree]  # The same arguments, to the aid for that step.
+    renew: Callable[[PyTree, PyTree, PyTree], PyTree]  # The same arguments, to what that step reuses.
     streams: tuple[Stream, ...]
     avals: Operands
     decision_avals: Decision
-    aid_avals: PyTree
+    reused_avals: PyTree
     reads_past: bool
     limits: Limits
     effects: frozenset[Any]
     varying: Axes
     jaxprs: tuple[Jaxpr, ...]  # Of the functions as they were first traced.
     backend: Backend
-    heeding: BoundHeeding | None = None
+    revision: BoundRevision | None = None
     meter: Meter | None = None
 
     def seen_through(self, unwrap: Callable[..., tuple[PyTree, PyTree, PyTree]]) -> dict[str, Any]:
@@ -159,8 +160,8 @@ class Program:
             "meter": meter and Meter(meter.display, lambda *arguments: meter.progress(*unwrap(*arguments))),
         }
 
-    def unaided(self, choice: PyTree, past: PyTree) -> Recalled:
-        return Recalled(choice, zeros_of(self.aid_avals), past)
+    def afresh(self, choice: PyTree, past: PyTree) -> Recalled:
+        return Recalled(choice, zeros_of(self.reused_avals), past)
 
     def past_in(self, streams: Sequence[PyTree]) -> PyTree:
         """The entry of the stream that steps read, among one for each."""

@@ -66,11 +66,11 @@ class Sweep:
 
         def visit(state: PyTree, decision: Decision, carry: tuple[_Gradients, Scalar, PyTree]) -> PyTree:
             recalled = Recalled(decision.choice, carry[2], tape.past)
-            recalled = recalled._replace(aid=self.program.renew(self.operands.inputs.params, state, recalled))
+            recalled = recalled._replace(reused=self.program.renew(self.operands.inputs.params, state, recalled))
             own = [*rows[:-1], carry[0].past] if self.program.reads_past else rows
-            return *self._step(state, decision._replace(choice=recalled), own, *carry[:2]), recalled.aid
+            return *self._step(state, decision._replace(choice=recalled), own, *carry[:2]), recalled.reused
 
-        init = start, any_nonzero(state), zeros_of(self.program.aid_avals)
+        init = start, any_nonzero(state), zeros_of(self.program.reused_avals)
         gradients, *_ = visit_backwards(self.program, plan, self.members, self.operands, tape, visit, init)
         return jax.tree.leaves(gradients._replace(past=[]))
 

@@ -127,7 +127,7 @@ class _Revolve:
             moved = self.members.any(step.decision.moved) if self._decides_again else jnp.array(True)
             return step.state, step.control, step.decision, moved
         decision = read_decision(self.program, refill.stack.tape.decisions, refill.position)
-        recalled = self.program.unaided(decision.choice, self.past)
+        recalled = self.program.afresh(decision.choice, self.past)
         state, _ = self.program.replay(self.operands.inputs.params, refill.state, recalled)
         return select(decision.moved if self.members else True, state, refill.state), None, None, jnp.array(True)
 

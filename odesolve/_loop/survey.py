@@ -27,6 +27,7 @@ _DENSE_PRODUCT = 512
 _MOST_IN_LANES, _FEWEST_LANES = 20_000, 4
 # A meter counts the members that are done. It follows a smaller batch in time, which takes lockstep.
 _FEWEST_COUNTED = 16
+# Workers keep each member's gradient of what all share. Beyond this size XLA, which sums as it goes, is taken.
 _MOST_SUMMED_BYTES = 2**25
 # The lanes of a dense step fill a cache line.
 _DENSE_LANE_BYTES = 64

@@ -31,6 +31,7 @@ TAPE_BYTES = 4 * 2**20
 MAX_DEFAULT_SLOTS = 4096
 # The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
 ASSUMED_STEPS = 4096
+# This holds about 50,000 decisions. If there may be more, a sweep over a thinned tape makes them again.
 LOG_BYTES = 2**20
 # A control is heavy from this size, as one that holds factors is. Deciding again is then dear, so a log may be so
 # many times the size of the tape: a kernel touches only the rows that it uses.

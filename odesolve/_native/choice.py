@@ -25,7 +25,7 @@ def _checked(name: str, source: str) -> Backend:
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     """Choose what compiles the solves that are called within a `with` block, in this thread.
 
-    `"auto"` takes odesolve's own compiler on CPU where it is the faster, and XLA elsewhere. `"xla"` always takes XLA.
+    `"auto"` takes odesolve's own compiler on CPU unless arrays are large, and XLA elsewhere. `"xla"` always takes XLA.
     `"native"` raises where the own compiler cannot be used, with the reason. The environment variable
     `ODESOLVE_BACKEND` sets the default.
 

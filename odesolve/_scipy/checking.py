@@ -8,6 +8,7 @@ import numpy as np
 from .functions import Binder, Source
 from .samples import TIME, VALUES
 
+# The trace is checked in so many of the pieces between switches. Each check is a call of Python.
 _MOST_PIECES = 64
 
 

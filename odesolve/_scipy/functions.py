@@ -12,7 +12,7 @@ from .._linalg.choice import LARGEST_ALWAYS_DENSE
 from .._linalg.pattern import Pattern, sparse
 from . import callers
 from .arguments import Arguments
-from .host import Guest, on_host_with_tracers
+from .host import HostFunction, on_host_with_tracers
 from .recording import (
     Caller,
     Function,
@@ -87,7 +87,7 @@ class Binder:
         self.compiled: dict[str, tuple[Source, Recorded]] = {}
         self.reasons: dict[str, str] = {}
         self.errors: list[BaseException] = []
-        self._guests: list[Guest] = []
+        self._host_functions: list[HostFunction] = []
         self._told = 0
         for source in (field, *self.events):
             if not callable(source.fn):
@@ -148,8 +148,8 @@ class Binder:
         if not self.is_eager:
             return on_host_with_tracers(caller, fn, args, shape, dtype)
         self.call(source, self.given.t0, y0)  # A plain mistake in the function raises here, with its own traceback.
-        self._guests.append(Guest(caller, fn, args, self.errors))
-        return self._guests[-1].function(shape, dtype)
+        self._host_functions.append(HostFunction(caller, fn, args, self.errors))
+        return self._host_functions[-1].function(shape, dtype)
 
     def _call_back_readers(self) -> None:
         """A function that is called back may change anything."""

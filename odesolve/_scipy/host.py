@@ -84,7 +84,7 @@ def on_host_with_tracers(caller: Caller, fn: Any, args: Any, shape: tuple[int, .
     return Function(program, np.zeros(0), operands)
 
 
-class Guest:
+class HostFunction:
     """A function that a compiled program knows only by its number, so that one program serves them all.
 
     After it has raised, it gives NaN, which ends the solve. The error is then raised again as it was.
@@ -92,7 +92,7 @@ class Guest:
 
     def __init__(self, caller: Caller, fn: Any, args: Any, errors: list[BaseException]) -> None:
         self.caller, self.fn, self.args, self.errors, self.number = caller, fn, args, errors, next(_numbers) % 2**31
-        _guests[self.number] = self
+        _host_functions[self.number] = self
 
     def function(self, shape: tuple[int, ...], dtype: np.dtype) -> Function:
         return Function(_program(shape, dtype), np.zeros(0), [np.int32(self.number)])
@@ -100,7 +100,7 @@ class Guest:
 
 @contextlib.contextmanager
 def passing_on_interrupts() -> Iterator[None]:
-    """Ctrl-C may strike a callback outside its `Guest`. The runtime then reports it as an error of its own."""
+    """Ctrl-C may strike a callback outside its `HostFunction`. The runtime then reports it as an error of its own."""
     try:
         yield
     except Exception as error:
@@ -109,19 +109,19 @@ def passing_on_interrupts() -> Iterator[None]:
         raise
 
 
-_guests: weakref.WeakValueDictionary[int, Guest] = weakref.WeakValueDictionary()
+_host_functions: weakref.WeakValueDictionary[int, HostFunction] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def _call_guest(t: Any, y: np.ndarray, number: np.ndarray) -> Any:
-    guest = _guests.get(int(number))
-    if guest is None or guest.errors:  # A solve that was interrupted may still be running.
+def _call_function(t: Any, y: np.ndarray, number: np.ndarray) -> Any:
+    function = _host_functions.get(int(number))
+    if function is None or function.errors:  # A solve that was interrupted may still be running.
         return np.nan
     try:
-        return guest.caller(guest.fn, t, y, guest.args)
+        return function.caller(function.fn, t, y, function.args)
     except BaseException as error:  # Ctrl-C too.
-        guest.errors.append(error)
+        function.errors.append(error)
         return np.nan
 
 
-_program = functools.lru_cache(64)(functools.partial(_OnHost, _call_guest))
+_program = functools.lru_cache(64)(functools.partial(_OnHost, _call_function))

@@ -142,7 +142,7 @@ class SubclassDense(PublicDense):
 class ExplicitMethod(Method):
     """Its cache is the next first stage, if the method is first-same-as-last. It has no memory."""
 
-    heeds_lag = True
+    takes_lag = True
 
     def __init__(
         self,

@@ -61,7 +61,7 @@ class Interval(NamedTuple):
     horizon: Scalar | None = None  # The last time before the next jump.
     beyond_jump: Scalar | None = None  # The float beyond a jump at which it ends, and otherwise `t1`.
     is_empty: Scalar = False  # A step of no length gives a derivative to the time of an impulse, or to `t1 == t0`.
-    lag: Scalar | None = None  # How much shorter it is than `t1 - t0`. That is zero, unless it creeps between floats.
+    lag: Scalar | None = None  # How much shorter it is than `t1 - t0`. That is zero, unless it is below one float.
 
     @classmethod
     def over(cls, t0: Scalar, t1: Scalar, lag: Scalar | None) -> "Interval":
@@ -164,7 +164,7 @@ class Method(abc.ABC):
     dense: Dense
     is_stiff = False
     spare_steps = 0  # How many of its steps do not count against `max_steps`.
-    heeds_lag = False  # Whether it steps by `Interval.length`, if its equation has a field.
+    takes_lag = False  # Whether it steps by `Interval.length`, if its equation has a field.
     explicit: ButcherTableau | None = None  # That of its explicit steps, if it gives them up when they are unstable.
 
     @abc.abstractmethod
@@ -182,18 +182,18 @@ class Method(abc.ABC):
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
         """An attempt again, in the form that is differentiated. Its error is yet to be `filtered`."""
 
-    def aid(self, cache: PyTree, is_rough: bool) -> PyTree:
+    def reusable(self, cache: PyTree, is_rough: bool) -> PyTree:
         """What the derivative of an attempt can use of the `cache` that it left. Zeros like it are valid too.
 
         A derivative `is_rough` if only the size of its error is wanted.
         """
         return None
 
-    def renewed(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: PyTree) -> PyTree:
-        """The aid for a replay, from that of a neighbouring step."""
-        return aid
+    def renewed(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, reused: PyTree) -> PyTree:
+        """What a replay reuses, from that of a neighbouring step."""
+        return reused
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: PyTree) -> Trial:
+    def replay_reusing(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, reused: PyTree) -> Trial:
         return self.replay(step, y0, memory, choice)
 
     def explicit_stages(self, stages: PyTree) -> PyTree:

@@ -104,7 +104,7 @@ class PolynomialDense(Dense):
 
 class StiffMethod(Method):
     dynamics: StiffDynamics
-    is_stiff = heeds_lag = True
+    is_stiff = takes_lag = True
     needs_exact_derivatives: ClassVar[bool] = False
     error_order: Scalar
     run_up = 0  # The steps that it takes to find its stride.

@@ -18,7 +18,7 @@ from ..._tracing.flow import branch, when
 from ..method import Accuracy, Hint, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix
-from .iterating import Aid, IteratingMethod, Stage
+from .iterating import IteratingMethod, ReusedFactors, Stage
 
 _HIGHEST = 5
 _ORDERS = np.arange(1, _HIGHEST + 1, dtype=np.int32)
@@ -71,7 +71,7 @@ class BDFMethod(IteratingMethod):
     """Its memory is a `History`, and its stages are the differences at the step's end."""
 
     usage = 1.6, 0.14, 0.03
-    largest_unaided, run_up = 8, 40
+    largest_afresh, run_up = 8, 40
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy, is_free: bool = False) -> None:
         super().__init__(equation, accuracy, LinearAlgebra(solver.linear_solver, solver.preconditioner, is_free))
@@ -188,10 +188,12 @@ class BDFMethod(IteratingMethod):
     def linearised_at(self, step: Interval, y0: Array, memory: History, choice: _Choice) -> tuple[Array, Array, Array]:
         return step.t0, y0, self.length(step) / read_row(cast(_ALPHA, y0.dtype), choice.order - 1)
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: History, choice: _Choice, aid: Aid | None) -> Trial:
+    def replay_reusing(
+        self, step: Interval, y0: Packed, memory: History, choice: _Choice, reused: ReusedFactors | None
+    ) -> Trial:
         y = self.flat.ravel(y0)
         differences, stage = self._predicted(step, y, self._restarted(step, y, memory), choice.order)
-        correction = stage.differentiable(choice.correction, aid)
+        correction = stage.differentiable(choice.correction, reused)
         return self._taken(step, differences, stage, choice._replace(correction=correction))
 
     def restart(self, t: Scalar, y: Packed, memory: History) -> History:

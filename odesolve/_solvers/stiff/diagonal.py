@@ -26,7 +26,7 @@ from ..method import Accuracy, Interval, Trial, Work
 from ..root_finder import FromController, VeryChord, with_tolerances
 from ..tableau import ButcherTableau, MultiButcherTableau
 from .base import Cache, mix, node_times
-from .iterating import NEGLIGIBLE, Aid, IteratingMethod, Stage
+from .iterating import NEGLIGIBLE, IteratingMethod, ReusedFactors, Stage
 
 Field = Callable[[Array, Array], Array]
 # (the stage's index, its equation, a guess, a state) to its root and the next state.
@@ -247,9 +247,11 @@ class DiagonalMethod(IteratingMethod):
         gamma = float(self.tableau.a_diagonal[-1])  # type: ignore[index]
         return step.t0 + 0.5 * step.length, y0 + 0.5 * mix(self.tableau.b_sol, choice), gamma * self.length(step)
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array, aid: Aid | None) -> Trial:
+    def replay_reusing(
+        self, step: Interval, y0: Packed, memory: PyTree, choice: Array, reused: ReusedFactors | None
+    ) -> Trial:
         def recorded(i: Scalar, stage: Stage, *_: Any) -> tuple[Array, None]:
-            return stage.differentiable(read_row(choice, i), aid), None
+            return stage.differentiable(read_row(choice, i), reused), None
 
         y = self.flat.ravel(y0)
         first = self._first_increment(step, y)

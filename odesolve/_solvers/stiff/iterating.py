@@ -35,7 +35,7 @@ _ROUGHER = 30
 ROUGH = Effort(0.01, 10)
 
 
-class Aid(NamedTuple):
+class ReusedFactors(NamedTuple):
     """Factors for a nearby point and step length, with which a derivative's linear systems are solved by iteration."""
 
     jacobian: PyTree
@@ -69,18 +69,18 @@ class Stage(NamedTuple):
     def residual(self, z: Array) -> Array:
         return self.system.mass_times(z + self.offset) - self.h * self.system(self.t, self.state(z))
 
-    def differentiable(self, root: Array, aid: Aid | None) -> Array:
-        return root_of(_residual, _solve, root, (self, aid))
+    def differentiable(self, root: Array, reused: ReusedFactors | None) -> Array:
+        return root_of(_residual, _solve, root, (self, reused))
 
 
-def _residual(z: Array, aided: tuple[Stage, Aid | None]) -> Array:
-    return aided[0].residual(z)
+def _residual(z: Array, pair: tuple[Stage, ReusedFactors | None]) -> Array:
+    return pair[0].residual(z)
 
 
-def _solve(z: Array, aided: tuple[Stage, Aid | None], b: Array) -> Array:
-    stage, aid = aided
+def _solve(z: Array, pair: tuple[Stage, ReusedFactors | None], b: Array) -> Array:
+    stage, reused = pair
     system, point, tau = stage.system.for_derivatives(), (stage.t, stage.state(z)), stage.gamma * stage.h
-    if aid is None:
+    if reused is None:
         return system.solve_linearised(*point, tau, b)
     times = jax.linearize(functools.partial(system, stage.t), point[1])[1]
 
@@ -91,9 +91,9 @@ def _solve(z: Array, aided: tuple[Stage, Aid | None], b: Array) -> Array:
         def exact(b: Array) -> Array:
             return system.solve(system.factor(system.jacobian(*point), tau), b, transposed=transposed)
 
-        nearby = aid.refinement(tau, lambda b: system.solve(aid.factors, b, ROUGH, transposed))
+        nearby = reused.refinement(tau, lambda b: system.solve(reused.factors, b, ROUGH, transposed))
         how = Refinement(oriented(operator, b, transposed), nearby, exact, system.scales(point))
-        return refined(how, b, aid.reduction, transposed)
+        return refined(how, b, reused.reduction, transposed)
 
     return linear_solve(operator, b, iterate)
 
@@ -108,12 +108,12 @@ def opposes(change: Array, residual: Array) -> Scalar:
 
 
 class IteratingMethod(StiffMethod):
-    largest_unaided = LARGEST_ALWAYS_DENSE  # Up to this size, a derivative factorises anew in every step.
+    largest_afresh = LARGEST_ALWAYS_DENSE  # Up to this size, a derivative factorises anew in every step.
 
     @property
     def _is_aided(self) -> bool:
         traits = self.system.traits
-        is_dear = self.flat.size > self.largest_unaided and traits.pencil.cost > 0
+        is_dear = self.flat.size > self.largest_afresh and traits.pencil.cost > 0
         return is_dear and self.is_adaptive and self.equation.has_field and traits.has_both_modes
 
     @property
@@ -121,31 +121,33 @@ class IteratingMethod(StiffMethod):
         """How far the linear systems of a derivative are solved."""
         return jnp.clip(0.1 * jnp.min(self.system.rtol), self.flat.eps**0.7, 1e-4)
 
-    def aid(self, cache: Cache, is_rough: bool) -> Aid | None:
+    def reusable(self, cache: Cache, is_rough: bool) -> ReusedFactors | None:
         reduction = self.reduction * (_ROUGHER if is_rough else 1)
-        return Aid(*cache.reuse[:3], jnp.int32(0), reduction) if self._is_aided else None
+        return ReusedFactors(*cache.reuse[:3], jnp.int32(0), reduction) if self._is_aided else None
 
     @abc.abstractmethod
     def linearised_at(self, step: Interval, y0: Array, memory: PyTree, choice: PyTree) -> tuple[Array, Array, Array]:
         """A time and a state in a recorded step, and its τ."""
 
-    def renewed(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, aid: Aid) -> Aid:
+    def renewed(
+        self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree, reused: ReusedFactors
+    ) -> ReusedFactors:
         (t, y, tau), system = (
             self.linearised_at(step, self.flat.ravel(y0), memory, choice),
             self.system.for_derivatives(),
         )
-        is_outdated = aid.life <= 0
+        is_outdated = reused.life <= 0
 
-        def refactored(old: Aid) -> Aid:
+        def refactored(old: ReusedFactors) -> ReusedFactors:
             jacobian = when(is_outdated, lambda _: system.jacobian(t, y), old.jacobian)
             return old._replace(jacobian=jacobian, factors=self.factors(system, jacobian, tau), tau=tau)
 
-        new = when(is_outdated | ~(abs(tau - aid.tau) <= _AID_SLACK * aid.tau), refactored, aid)
-        life = jnp.where(step.after_jump, 0, jnp.where(is_outdated, _AID_LIFE, aid.life) - 1)
+        new = when(is_outdated | ~(abs(tau - reused.tau) <= _AID_SLACK * reused.tau), refactored, reused)
+        life = jnp.where(step.after_jump, 0, jnp.where(is_outdated, _AID_LIFE, reused.life) - 1)
         return new._replace(life=cast(life, np.int32), reduction=self.reduction)
 
     def replay(self, step: Interval, y0: Packed, memory: PyTree, choice: PyTree) -> Trial:
-        return self.aided_replay(step, y0, memory, choice, None)
+        return self.replay_reusing(step, y0, memory, choice, None)
 
     @property
     def lifetime(self) -> float:  # type: ignore[override]

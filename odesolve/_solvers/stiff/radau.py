@@ -22,7 +22,7 @@ from ..._tracing.flow import when
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method
 from .base import Cache, PolynomialDense, mix, node_times
-from .iterating import ROUGH, Aid, IteratingMethod, opposes
+from .iterating import ROUGH, IteratingMethod, ReusedFactors, opposes
 
 _DATA = read_method("radau5")
 _C, _A, _T, _T_INVERSE, _ERROR = (numbers(_DATA[key]) for key in ("c", "A", "T", "T_inv", "error_weights"))
@@ -48,8 +48,8 @@ def _residual(z: Array, step: _Collocation) -> Array:
     return step.combined(z, [step.system(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)])
 
 
-def _aided_residual(z: Array, aided: tuple[_Collocation, Aid | None]) -> Array:
-    return _residual(z, aided[0])
+def _residual_of_pair(z: Array, pair: tuple[_Collocation, ReusedFactors | None]) -> Array:
+    return _residual(z, pair[0])
 
 
 def _factors(system: System, jacobian: PyTree, tau: Array) -> PyTree:
@@ -65,11 +65,11 @@ def _decoupled(system: System, factors: PyTree, right: Array, effort: Effort, tr
     return mix(back, jnp.stack([system.solve(factors[0], first, effort, transposed), pair.real, sign * pair.imag]))
 
 
-def _solve(z: Array, aided: tuple[_Collocation, Aid | None], b: Array) -> Array:
+def _solve(z: Array, pair: tuple[_Collocation, ReusedFactors | None], b: Array) -> Array:
     """With each stage's own Jacobian, by a few iterations that `_decoupled` preconditions."""
-    step, aid = aided
+    step, reused = pair
     system, points = step.system.for_derivatives(), [(t, step.y0 + row) for t, row in zip(step.times, z, strict=True)]
-    if aid is None:
+    if reused is None:
         products: list[Linear] = [functools.partial(system.times, system.jacobian(*point)) for point in points]
     else:
         products = [jax.linearize(functools.partial(system, t), y)[1] for t, y in points]
@@ -81,15 +81,15 @@ def _solve(z: Array, aided: tuple[_Collocation, Aid | None], b: Array) -> Array:
         frozen, middle, h = stop_gradient((system, points[1], step.h))
         return _factors(frozen, frozen.jacobian(*middle), h / _REAL)
 
-    own = factored() if aid is None else None
+    own = factored() if reused is None else None
 
     def iterate(b: Array, transposed: bool) -> Array:
         times = oriented(operator, b, transposed)
-        if aid is None:
+        if reused is None:
             return _by_gmres(system.frozen(), own, times, b, transposed)
-        nearby = aid.refinement(step.h / _REAL, lambda b: _decoupled(system, aid.factors, b, ROUGH, transposed))
+        nearby = reused.refinement(step.h / _REAL, lambda b: _decoupled(system, reused.factors, b, ROUGH, transposed))
         exact, scales = lambda b: _by_gmres(system, factored(), times, b, transposed), system.scales(points[1])[None]
-        return refined(Refinement(times, nearby, exact, scales), b, aid.reduction, transposed)
+        return refined(Refinement(times, nearby, exact, scales), b, reused.reduction, transposed)
 
     return linear_solve(operator, b, iterate)
 
@@ -183,9 +183,11 @@ class RadauMethod(IteratingMethod):
     def linearised_at(self, step: Interval, y0: Array, memory: PyTree, choice: Array) -> tuple[Array, Array, Array]:
         return node_times(step, _C)[1], y0 + choice[1], self.length(step) / _REAL
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: PyTree, choice: Array, aid: Aid | None) -> Trial:
+    def replay_reusing(
+        self, step: Interval, y0: Packed, memory: PyTree, choice: Array, reused: ReusedFactors | None
+    ) -> Trial:
         problem = self._collocation(step, y0)
-        z = root_of(_aided_residual, _solve, choice, (problem, aid))
+        z = root_of(_residual_of_pair, _solve, choice, (problem, reused))
         y1, error = problem.y0 + z[2], self._unfiltered(step, problem.y0, z)
         return Trial(self.flat.unravel(y1), None, z, self.flat.unravel(error))
 

@@ -20,14 +20,14 @@ from ..._tracing.flow import branch, when
 from ..method import Accuracy, Interval, Trial, Work
 from .base import Cache, mix
 from .bdf import BDFMethod, History
-from .iterating import Aid
+from .iterating import ReusedFactors
 from .rosenbrock import RosenbrockMethod
 
 
 class RelayMethod(BDFMethod):
     """It carries the count of its steps. A Rosenbrock step is recorded as one of order 0."""
 
-    spare_steps = 2048
+    spare_steps = 2048  # Those of BDF, before Rodas5P takes over. That bounds the loss where BDF is slow.
 
     def __init__(self, solver: Any, equation: Equation, accuracy: Accuracy, second: RosenbrockMethod) -> None:
         super().__init__(solver, equation, accuracy)
@@ -61,12 +61,14 @@ class RelayMethod(BDFMethod):
         stages = mix(self._to_differences, trial.stages)
         return {"y1": trial.y1, "memory": memory, "stages": stages, "error": trial.error}
 
-    def renewed(self, step: Interval, y0: Packed, memory: History, choice: Any, aid: Aid) -> Aid:
-        return when(choice.order > 0, lambda x: super(RelayMethod, self).renewed(step, y0, memory, choice, x), aid)
+    def renewed(self, step: Interval, y0: Packed, memory: History, choice: Any, reused: ReusedFactors) -> ReusedFactors:
+        return when(choice.order > 0, lambda x: super(RelayMethod, self).renewed(step, y0, memory, choice, x), reused)
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: History, choice: Any, aid: Aid | None) -> Trial:
+    def replay_reusing(
+        self, step: Interval, y0: Packed, memory: History, choice: Any, reused: ReusedFactors | None
+    ) -> Trial:
         def by_bdf() -> tuple[PyTree, ...]:
-            return super(RelayMethod, self).aided_replay(step, y0, memory, choice, aid)[:4]
+            return super(RelayMethod, self).replay_reusing(step, y0, memory, choice, reused)[:4]
 
         def by_rosenbrock() -> tuple[PyTree, ...]:
             return tuple(self._as_bdf(self.second.replay(step, y0, None, None), memory).values())

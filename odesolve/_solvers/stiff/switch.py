@@ -121,7 +121,7 @@ class _EitherDense(Dense):
 
 
 class _SwitchMethod(Method):
-    is_stiff = heeds_lag = True
+    is_stiff = takes_lag = True
 
     def __init__(self, nonstiff: ExplicitMethod, stiff: StiffMethod, order: Scalar) -> None:
         self.nonstiff, self.stiff, self.order, self.payoff = nonstiff, stiff, order, payoff_of(nonstiff, stiff)
@@ -219,21 +219,21 @@ class _SwitchMethod(Method):
     def told(self, cache: _Cache, is_stiff: Scalar) -> _Cache:
         return cache._replace(has_stiff_derivative=is_stiff)
 
-    def aid(self, cache: _Cache, is_rough: bool) -> PyTree:
-        return self.stiff.aid(cache.stiff, is_rough)
+    def reusable(self, cache: _Cache, is_rough: bool) -> PyTree:
+        return self.stiff.reusable(cache.stiff, is_rough)
 
-    def renewed(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, aid: PyTree) -> PyTree:
+    def renewed(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, reused: PyTree) -> PyTree:
         step = self._restarting(step, memory, choice[0])
-        return when(choice[0], lambda aid: self.stiff.renewed(step, y0, memory.history, choice[1], aid), aid)
+        return when(choice[0], lambda reused: self.stiff.renewed(step, y0, memory.history, choice[1], reused), reused)
 
     def replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree) -> Trial:
-        return self.aided_replay(step, y0, memory, choice, None)
+        return self.replay_reusing(step, y0, memory, choice, None)
 
-    def aided_replay(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, aid: PyTree) -> Trial:
+    def replay_reusing(self, step: Interval, y0: Packed, memory: _Memory, choice: PyTree, reused: PyTree) -> Trial:
         is_stiff, own = choice
         step = self._restarting(step, memory, is_stiff)
         nonstiff = zeros_unless(~is_stiff, lambda: self.nonstiff.replay(step, y0, None, None)[:4])
-        stiff = zeros_unless(is_stiff, lambda: self.stiff.aided_replay(step, y0, memory.history, own, aid)[:4])
+        stiff = zeros_unless(is_stiff, lambda: self.stiff.replay_reusing(step, y0, memory.history, own, reused)[:4])
         return self._joined(is_stiff, memory, Trial(*nonstiff), Trial(*stiff))
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:

@@ -1,8 +1,8 @@
 """Letting a loop decide otherwise when it is being differentiated.
 
-`decide` is traced once, before that is known. It marks values with `heed`, which leaves them alone in a plain run. The
-JVP rule swaps in a program in which a `Heeder` revises them. A heeder never sees the true tangent: that is unknown in
-reverse mode, and decisions that read it would make it nonlinear. It is told only which inputs have one.
+`decide` is traced once, before that is known. It marks values with `revisable`, which leaves them alone in a plain run.
+The JVP rule swaps in a program in which a `Reviser` revises them. A reviser never sees the true tangent: that is
+unknown in reverse mode, and decisions that read it would make it nonlinear. It is told only which inputs have one.
 """
 
 import abc
@@ -24,10 +24,10 @@ from .activity import analyse
 from .program import Constants, Inputs, Operands, Program, Step
 
 Revise = Callable[..., tuple[PyTree, PyTree]]
-"""`(heeder, settings, log, value, *context)` to the value that stands, and the next log."""
+"""`(reviser, settings, log, value, *context)` to the value that stands, and the next log."""
 
 
-class Heeder(abc.ABC):
+class Reviser(abc.ABC):
     """It holds no arrays. Its `settings` stay the same throughout a run, and its `log` passes from step to step."""
 
     @abc.abstractmethod
@@ -35,80 +35,80 @@ class Heeder(abc.ABC):
         """The settings and the first log."""
 
 
-def heed(revise: Revise, value: PyTree, *context: PyTree) -> PyTree:
+def revisable(revise: Revise, value: PyTree, *context: PyTree) -> PyTree:
     """`value`, or in a differentiated loop what `revise` makes of it. Call it outside any branch or inner loop."""
     leaves, structure = jax.tree.flatten((value, context))
     if axes := varying_axes(leaves):
         leaves = vary([jax.numpy.asarray(x) for x in leaves], axes)
-    outputs = _heed_p.bind(*leaves, revise=revise, structure=structure, count=len(jax.tree.leaves(value)))
+    outputs = _revisable_p.bind(*leaves, revise=revise, structure=structure, count=len(jax.tree.leaves(value)))
     return jax.tree.unflatten(jax.tree.structure(value), outputs)
 
 
-_heed_p = Primitive("odesolve_heed")
-_heed_p.multiple_results = True
-_heed_p.def_abstract_eval(lambda *avals, count, **_: avals[:count])
+_revisable_p = Primitive("odesolve_revisable")
+_revisable_p.multiple_results = True
+_revisable_p.def_abstract_eval(lambda *avals, count, **_: avals[:count])
 
 
-def _unheeded(equation: JaxprEqn) -> Any:
+def _unrevised(equation: JaxprEqn) -> Any:
     return jax.make_jaxpr(lambda *x: x[: len(equation.outvars)])(*(x.aval for x in equation.invars))
 
 
-INLINED[_heed_p.name] = _unheeded
+INLINED[_revisable_p.name] = _unrevised
 
 
-def unheeding(decide: Converted) -> Converted:
-    """`decide` for a plain run, with nothing that only a heeder would read. Call it `with_rule(pass_values)`."""
+def without_marks(decide: Converted) -> Converted:
+    """`decide` for a plain run, with nothing that only a reviser would read. Call it `with_rule(pass_values)`."""
     jaxpr = decide.jaxpr
-    if not any(equation.primitive is _heed_p for equation in jaxpr.eqns):
+    if not any(equation.primitive is _revisable_p for equation in jaxpr.eqns):
         return decide
-    equations = [x.replace(invars=x.invars[: len(x.outvars)]) if x.primitive is _heed_p else x for x in jaxpr.eqns]
+    equations = [x.replace(invars=x.invars[: len(x.outvars)]) if x.primitive is _revisable_p else x for x in jaxpr.eqns]
     jaxpr = partial_eval.dce_jaxpr(jaxpr.replace(eqns=equations), True, instantiate=True)[0]
     return dataclasses.replace(decide, jaxpr=jaxpr)
 
 
 def pass_values(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    return operands if equation.primitive is _heed_p else apply_equation(equation, operands)
+    return operands if equation.primitive is _revisable_p else apply_equation(equation, operands)
 
 
-def heedful(program: Program, mask: Mask, operands: Operands) -> tuple[Program, Operands]:
-    """The program to differentiate in the flagged inputs, and its operands. Its outputs end with the heeder's log."""
-    if ("heedful", mask) not in program.memo:
-        program.memo["heedful", mask] = _heedful(program, mask)
-    if (found := program.memo["heedful", mask]) is None:
+def revised(program: Program, mask: Mask, operands: Operands) -> tuple[Program, Operands]:
+    """The program to differentiate in the flagged inputs, and its operands. Its outputs end with the reviser's log."""
+    if ("revised", mask) not in program.memo:
+        program.memo["revised", mask] = _revised(program, mask)
+    if (found := program.memo["revised", mask]) is None:
         return program, operands
     derived, start = found
-    settings, log = start(*stop_gradient((operands.inputs, operands.fixed.heeding)))
+    settings, log = start(*stop_gradient((operands.inputs, operands.fixed.revision)))
     return derived, Operands(operands.inputs, (operands.fixed, settings), (operands.control, log))
 
 
-def _heedful(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTree]] | None:
-    if (heeding := program.heeding) is None:
+def _revised(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTree]] | None:
+    if (revision := program.revision) is None:
         return None
     avals = program.avals
     given = jax.tree.unflatten(jax.tree.structure(avals.inputs), mask)
-    heeder = heeding.plan(heeding.functions, given, analyse(program, mask).inputs, bool(program.axis_names))
-    if heeder is None:
+    reviser = revision.plan(revision.functions, given, analyse(program, mask).inputs, bool(program.axis_names))
+    if reviser is None:
         return None
 
     def varying_start(*arguments: PyTree) -> PyTree:
-        settings, log = jax.tree.map(jax.numpy.asarray, heeder.start(*arguments))
+        settings, log = jax.tree.map(jax.numpy.asarray, reviser.start(*arguments))
         return settings, vary(log, program.varying)
 
-    start, constants = closure_convert(varying_start, avals.inputs, avals.fixed.heeding, hoist=False)
+    start, constants = closure_convert(varying_start, avals.inputs, avals.fixed.revision, hoist=False)
 
     def decide(fixed: tuple[Constants, PyTree], state: PyTree, carried: PyTree, past: PyTree) -> Step:
         (own, settings), (control, log) = fixed, carried
 
         def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
             nonlocal log
-            if equation.primitive is not _heed_p:
+            if equation.primitive is not _revisable_p:
                 return apply_equation(equation, operands)
             value, context = equation.params["structure"].unflatten(map(jax.numpy.asarray, operands))
-            value, log = equation.params["revise"](heeder, settings, log, value, *context)
+            value, log = equation.params["revise"](reviser, settings, log, value, *context)
             outputs = [cast(x, v.aval.dtype) for x, v in zip(jax.tree.leaves(value), equation.outvars, strict=True)]  # type: ignore[attr-defined]
             return vary(outputs, program.varying)
 
-        step = heeding.decide.with_rule(apply, own.decide, state, control, past)
+        step = revision.decide.with_rule(apply, own.decide, state, control, past)
         return step._replace(control=(step.control, log))
 
     settings, log = avals_of(start.out_avals)
@@ -117,6 +117,6 @@ def _heedful(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTre
         **program.seen_through(lambda fixed, state, carried: (fixed[0], state, carried[0])),
         decide=decide,
         avals=Operands(avals.inputs, (avals.fixed, settings), (avals.control, log)),
-        heeding=None,
+        revision=None,
     )
     return derived, lambda *arguments: start(constants, *arguments)
