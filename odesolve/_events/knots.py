@@ -27,7 +27,8 @@ from .._solvers.method import Accuracy, Interval, Method, Point
 from .._tracing.flow import repeat, when
 from .source import MOST_SPARE_STEPS, Arrival, Change, Source
 
-# If a step that is rejected spans no more than so many rows, then so many knots end a step.
+# If a step that is rejected spans no more than so many rows, their knots end the next steps. If the table was rough
+# just before too, so many knots do.
 _FOLLOWED = 32
 # An outlier counts for at most this share of a step. The method's own estimate sees a wider one.
 _WIDEST = 0.1
@@ -56,7 +57,7 @@ class _Look(NamedTuple):
     ahead: Array
     smooth_until: Array
     size: Array  # Of the step's error.
-    are_near: Array  # For each place, whether it is rough and the step spans few of its rows.
+    rows: Array  # For each place, how many the step spans if it is rough there, and otherwise 0.
 
 
 class Knots(Source, Norm):
@@ -123,14 +124,15 @@ class Knots(Source, Norm):
     def measure(self, state: Following, taken: Taken, error: Error) -> Measured:
         if not self._columns:
             return Measured(error, state)
-        none = jnp.zeros(len(self._places), bool)
+        none = jnp.zeros(len(self._places), np.int32)
         is_wanted = (taken.step.t1 > state.smooth_until) | (not self._is_timed.all())
         first = _Look(is_wanted, state.ahead, state.smooth_until, jnp.zeros_like(error.size), none)
         look = repeat(lambda x: x.is_wanted, functools.partial(self._looked, taken), first)
-        begins = (look.size >= 1) & look.are_near & self._is_timed
+        begins = (look.size >= 1) & (look.rows > 0) & (look.rows <= _FOLLOWED) & self._is_timed
+        followed = jnp.where(state.calm < 2, np.int32(_FOLLOWED), look.rows + 1)
         state = state._replace(
             knot=jnp.where(jnp.any(begins), -np.inf, state.knot),
-            counts=jnp.where(begins, np.int32(_FOLLOWED), state.counts),
+            counts=jnp.where(begins, followed, state.counts),
             calm=jnp.where(look.size > error.size, 0, state.calm),
             smooth_until=look.smooth_until,
             ahead=look.ahead,
@@ -155,9 +157,9 @@ class Knots(Source, Norm):
         size, are_rough = when(jnp.any(counts > 0), examined, (look.size, counts < 0))
         is_rough = jnp.any(are_rough)
         ahead = jnp.where(looks_ahead, jnp.where(is_rough, 0.25, 1.5 * look.ahead), 1.1 * look.ahead)
-        are_near = jnp.pad(are_rough & (counts <= _FOLLOWED), (0, len(self._places) - len(spans)))
+        rows = jnp.pad(jnp.where(are_rough, counts, 0), (0, len(self._places) - len(spans)))
         smooth_until = jnp.where(is_rough, -np.inf, end)
-        return _Look(is_rough & looks_ahead, jnp.minimum(ahead, _FARTHEST), smooth_until, size, are_near)
+        return _Look(is_rough & looks_ahead, jnp.minimum(ahead, _FARTHEST), smooth_until, size, rows)
 
     def _size(self, taken: Taken, times: Bounds, outliers: list[Outlier], flags: list[Array], counts: Array) -> Array:
         """The error of missing the flagged outliers, from what they do to the rate at the two ends of the step."""

@@ -53,7 +53,7 @@ class Columns:
         return self._joined([_rows_from(x, start, length, axis) for x, axis in self._tables])
 
     def outlier(self, low: Array, high: Array) -> Outlier:
-        """Among the rows from `low` to `high` and their neighbours, for each of some spans."""
+        """Among the rows from `low` to `high` and some after them, for each of some spans."""
         if self._rows < _WINDOW:
             return self._extremes()
         if len(low) == 1:
@@ -69,7 +69,7 @@ class Columns:
         return Outlier(highest, lowest, jnp.full_like(variation, self._rows), variation, 0 * variation)
 
     def _outlier(self, low: Array, high: Array) -> Outlier:
-        first = jnp.clip(jnp.minimum(low - 1, (low + high - _WINDOW) // 2 + 1), 0, self._rows - _WINDOW)
+        first = jnp.clip(low - 1, 0, self._rows - _WINDOW)
         last = jnp.clip(high + 1, first + _WINDOW - 1, self._rows - 1)
         curve = self._curve(first, last)
         samples = curve.differences[0]
