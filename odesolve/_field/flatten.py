@@ -15,10 +15,9 @@ from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import (
     CONTINUOUS,
     Environment,
-    Rule,
     apply_equation,
+    called,
     callee,
-    interpret,
     opened,
     scan_counts,
     upstream,
@@ -124,9 +123,8 @@ def _stops_gradient(equation: JaxprEqn) -> bool:
     return is_users and any(map(_is_users_stop, walk([equation])))
 
 
-def _call(closed: Any, operands: Leaves, rule: Rule | None = None) -> Leaves:
-    jaxpr, constants = opened(closed)
-    return interpret(jaxpr, [*constants, *operands], rule or _apply)
+def _call(closed: Any, operands: Leaves) -> Leaves:
+    return called(closed, operands, _apply)
 
 
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
@@ -143,7 +141,7 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if name in PLAIN_CALLS:
             return _call(callee(equation), operands)
         if name == "cond" and not equation.effects:
-            return every_branch(equation.params["branches"], operands[0], operands[1:])
+            return _every_branch(equation.params["branches"], operands[0], operands[1:])
         if name == "scan" and 0 < equation.params["length"] <= _LONGEST_UNROLLED:
             return _unrolled(equation, operands)
     return apply_equation(equation, operands)
@@ -155,13 +153,13 @@ def _copysign(size: Array, sign: Array) -> Array:
     return jnp.where(sign == 0, at_zero, jnp.where(sign < 0, -abs(at_zero), abs(at_zero)))
 
 
-def every_branch(branches: Sequence[Any], index: Array, operands: Leaves, rule: Rule = _apply) -> Leaves:
+def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Leaves:
     """As `vmap` does it."""
 
     def gated(x: Any, i: int) -> Any:
         return odesolve_gate(index == i, x) if is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) else x
 
-    results = [_call(branch, [gated(x, i) for x in operands], rule) for i, branch in enumerate(branches)]
+    results = [_call(branch, [gated(x, i) for x in operands]) for i, branch in enumerate(branches)]
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
 
 

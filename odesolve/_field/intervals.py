@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from .._core.trees import cast
 from .._core.types import Leaves
-from .._tracing.jaxprs import apply_equation, callee, interpret, opened
+from .._tracing.jaxprs import apply_equation, called, callee, opened
 from .._tracing.primitives import CALLS, RISING
 from .stairs import library_function
 
@@ -182,7 +182,6 @@ def bounded(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     if (rule := _rule(equation)) is not None:
         return [rule(lambda *x: apply_equation(equation, list(x))[0], *map(as_bounds, operands))]
     if equation.primitive.name in CALLS:
-        jaxpr, constants = opened(callee(equation))
-        return interpret(jaxpr, [*constants, *operands], bounded)
+        return called(callee(equation), operands, bounded)
     ends = (apply_equation(equation, list(end)) for end in zip(*map(as_bounds, operands), strict=True))
     return list(map(Bounds, *ends))

@@ -12,9 +12,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from .._core.trees import cast, is_traced, stop_gradient
 from .._core.types import Leaves, Packed
 from .._tracing.closure import Converted, closure_convert
-from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, callee, interpret, opened, upstream, walk
+from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, upstream, walk
 from .._tracing.primitives import CALLS, READS
-from .flatten import every_branch, is_gate, is_marked_continuous, is_transparent
+from .flatten import is_marked_continuous, is_transparent
 from .intervals import Bounds, as_bounds, bounded
 from .stairs import Division, stairs_of
 
@@ -22,7 +22,7 @@ from .stairs import Division, stairs_of
 _PERIODIC = frozenset({"atan2", "cos", "rem", "sin", "tan"})
 
 
-class Read(NamedTuple):
+class MovingRead(NamedTuple):
     equation: JaxprEqn
     axis: int  # Of the table, along which the place moves.
     index: Any  # The variable that holds the place.
@@ -36,7 +36,7 @@ class Read(NamedTuple):
 class Place(NamedTuple):
     """The reads that follow from one search or rounding, as those of a spline's coefficients do."""
 
-    reads: list[Read]
+    reads: list[MovingRead]
     axes: dict[Any, int]  # The variable of each table of values, and its axis.
     abscissa: Any  # The variable of the table that the search is in, or `None`.
     equations: list[JaxprEqn]  # Those that compute the index from the time and the state.
@@ -55,11 +55,11 @@ def _opening(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
 
     def applied() -> Sequence[Any]:
         if has_reads and name in CALLS:
-            jaxpr, constants = opened(callee(equation))
-            return interpret(jaxpr, [*constants, *operands], _opening)
+            return called(callee(equation), operands, _opening)
         if has_reads and name == "cond" and not equation.effects:
-            return every_branch(equation.params["branches"], operands[0], operands[1:], _opening)
-        return operands[1:] if is_gate(equation) else apply_equation(equation, operands)
+            results = [called(branch, operands[1:], _opening) for branch in equation.params["branches"]]
+            return [lax.select_n(operands[0], *cases) for cases in zip(*results, strict=True)]
+        return apply_equation(equation, operands)
 
     if is_marked_continuous(equation) or (has_reads and name in CALLS and not is_transparent(equation)):
         with jax.named_scope(CONTINUOUS):
@@ -95,7 +95,7 @@ class TimeTables:
         self._rate = jaxpr.outvars[: len(flat.out_avals[0])]
         self._of_rate = upstream(jaxpr.eqns, self._rate)
         self._makers = {id(x): equation for equation in jaxpr.eqns for x in equation.outvars}
-        groups: dict[frozenset[int], list[Read]] = {}
+        groups: dict[frozenset[int], list[MovingRead]] = {}
         for read in filter(None, map(self._read, jaxpr.eqns)):
             origins = frozenset(map(id, filter(_makes_index, self._moving(upstream(jaxpr.eqns, [read.index])))))
             groups.setdefault(origins or frozenset([id(read.index)]), []).append(read)
@@ -107,7 +107,7 @@ class TimeTables:
     def _moving(self, equations: Iterable[JaxprEqn]) -> list[JaxprEqn]:
         return [x for x in equations if any(map(self._moves, x.outvars))]
 
-    def _read(self, equation: JaxprEqn) -> Read | None:
+    def _read(self, equation: JaxprEqn) -> MovingRead | None:
         """If the place moves along several axes, it is followed along the longest."""
         if equation.primitive.name not in READS or isinstance(table := equation.invars[0], Literal):
             return None
@@ -116,14 +116,15 @@ class TimeTables:
             axes, maker = equation.params["dimension_numbers"].start_index_map, self._makers.get(id(indices[0]))
             is_joined = maker and maker.primitive.name == "concatenate" and len(maker.invars) == len(axes)
             parts = maker.invars if is_joined else indices * len(axes)  # type: ignore[union-attr]
-            found = [Read(equation, x, indices[0], i) for i, x in enumerate(axes) if id(parts[i]) in self._by_time]
+            moving = [i for i, part in enumerate(parts) if id(part) in self._by_time]
+            found = [MovingRead(equation, axes[i], indices[0], i) for i in moving]
         else:
-            found = [Read(equation, axis, x, None) for axis, x in enumerate(indices) if id(x) in self._by_time]
+            found = [MovingRead(equation, axis, x, None) for axis, x in enumerate(indices) if id(x) in self._by_time]
         if self._moves(table) or not equation.outvars[0].aval.size:  # type: ignore[attr-defined]
             return None
         return max(found, key=lambda x: table.aval.shape[x.axis], default=None)  # type: ignore[attr-defined]
 
-    def _place(self, reads: list[Read]) -> Place:
+    def _place(self, reads: list[MovingRead]) -> Place:
         equations = upstream(self._jaxpr.eqns, [reads[0].index])
         moving, searched = self._moving(equations), {id(x) for equation in equations for x in equation.invars}
         axes = {x.table: x.axis for x in reads}

@@ -58,14 +58,19 @@ def interpret(jaxpr: Jaxpr, operands: Sequence[Any], rule: Rule) -> Leaves:
     return environment.read(jaxpr.outvars)
 
 
+def called(closed: Any, operands: Sequence[Any], rule: Rule) -> Leaves:
+    """The same for a jaxpr that may hold its own constants, as that of a call or a branch does."""
+    jaxpr, constants = opened(closed)
+    return interpret(jaxpr, [*constants, *operands], rule)
+
+
 def inlining(rule: Rule) -> Rule:
     """`rule`, applied also within calls of jitted functions, which disappear."""
 
     def apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if equation.primitive.name != "jit":
             return rule(equation, operands)
-        inner = equation.params["jaxpr"]
-        return interpret(inner.jaxpr, [*inner.consts, *operands], apply)
+        return called(callee(equation), operands, apply)
 
     return apply
 
