@@ -44,7 +44,7 @@ _CHOSEN = {
     "batches": r"^4,096 Lorenz to|in C$|gradients, 20|rober",
     "ensemble": r"^From|memory",
     "events": r"^100 bounces|against none",
-    "switches": r"list of times.*stepping|in the state",
+    "switches": r"list of times.*stepping|in the state|spikes",
     "delays": r"^Mackey–Glass, against",
     "driven": r"^Euler–Maruyama, (1 path$|4,096)|adaptive",
     "first": r": (Lorenz|Lotka–Volterra gradient|`hires` with BDF)$",

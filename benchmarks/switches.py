@@ -57,6 +57,18 @@ def _call(lib: Any, field: Any, t1: float, y0: Any, jump_ts: Any, options: dict[
     return functools.partial(jax.jit(run), jnp.asarray(y0))
 
 
+def forced(period: float, **options: Any) -> Callable[[], Array]:
+    """A store that follows ten years of hourly data, which are a sine of this period."""
+    hours = np.arange(87_601.0)
+
+    def run(table: Array) -> Array:
+        term = odesolve.ODETerm(lambda t, y, table: (jnp.interp(t, hours, table) - y) / (period / 10))
+        options["stepsize_controller"] = odesolve.PIDController(1e-5, 1e-5)
+        return odesolve.diffeqsolve(term, odesolve.Tsit5(), 0, hours[-1], None, 0.0, table, **options).ys
+
+    return functools.partial(jax.jit(run), jnp.sin(2 * np.pi / period * hours))
+
+
 def switches() -> Iterator[Row]:
     for name, dosing in _DOSINGS.items():
         calls = {
@@ -72,3 +84,6 @@ def switches() -> Iterator[Row]:
         {"located": rattling(odesolve), "crossed": rattling(odesolve, locate_switches=False)}
     ).values()
     yield versus("10 switches in the state, against stepping across them", located, crossed)
+    for name, period in ("month", 730), ("decade", 87_600):
+        times = race({"searched": forced(period), "plain": forced(period, locate_switches=False)})
+        yield costing(f"Searching ten years of hourly data for spikes, with a cycle a {name}", *times.values(), 1.1)

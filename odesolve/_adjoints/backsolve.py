@@ -261,7 +261,9 @@ def _solve_back(
     problem = Problem(
         term, solver, start, end, dt0, state, None, SaveAt(t1=True), controller, backwards.max_steps, resume, None, None
     )
-    outcome = backwards.integrate(problem._replace(locates_switches=backwards.locates_switches), None)
+    followed = tuple(pick(saved.equation.field.args[0], flags))
+    problem = problem._replace(locates_switches=backwards.locates_switches, followed=followed)
+    outcome = backwards.integrate(problem, None)
     reached, code = read_row(outcome.ys, 0), outcome.code
     if isinstance(controller, AbstractAdaptiveStepSizeController):
         allowed = 0.1 * largest((expected, state[0])) + 100 * cast(controller.atol, float)

@@ -3,8 +3,11 @@
 import warnings
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Jaxpr
 
+from .._core.trees import cast
 from .._core.types import Leaves
 from .._field.tables import Read, find_reads
 from .direction import alternating, smooth
@@ -44,4 +47,9 @@ def change_of(read: Read, tables: Leaves, by_entry: Leaves) -> Leaves:
     """How a group moves. Steps end at the knots of one that is read by time alone, so each entry can move by itself."""
     if read.is_dense_output or (read.by_state and read.rows > _SHORT):
         return [smooth(x, len(tables) == 1 and not read.is_dense_output) for x in tables]
-    return list(map(alternating, by_entry)) if read.by_state else by_entry
+    return [alternating(_at_least_typical(x)) for x in by_entry]
+
+
+def _at_least_typical(change: Array) -> Array:
+    """The size of each entry. One matters no less where its table passes through zero."""
+    return cast(jnp.maximum(abs(change), jnp.mean(abs(change))), change.dtype)

@@ -116,8 +116,8 @@ with warnings.catch_warnings():
         switch_not_located = (
             "The derivative would leave out that a switch in the vector field moves, as the solve stepped across its "
             "jump. That happens if the solution slides along the switch, if a branch is NaN beyond it, if it is an "
-            "`argmax` or lies in a `while_loop`, in an SDE, and with `BacksolveAdjoint`. Smooth the switch, as with "
-            "`jax.nn.sigmoid`, or remove that cause. To take the derivative without that part, pass "
+            "`argmax` or `argsort` or lies in a `while_loop`, in an SDE, and with `BacksolveAdjoint`. Smooth it, as "
+            "with `jax.nn.sigmoid`, or remove that cause. To take the derivative without that part, pass "
             "`locate_switches=False`."
         )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._control.controller import Controller
@@ -13,7 +14,7 @@ from .._core.types import Packed, PyTree
 from .._delays.delays import Delays
 from .._events.breakpoints import Finish, ImpulseTimes, Jumps, StepTimes, given_times
 from .._events.conditions import Conditions
-from .._events.knots import Knots
+from .._events.knots import Controlled, Knots
 from .._events.source import Room, Source
 from .._events.switches.gauge import JumpGauge
 from .._events.switches.missed import MissedSwitches
@@ -112,9 +113,12 @@ class Parts:
             return None
         tables = self._time_tables()
         is_held = self.switches is not None and not self._room.has_rows
-        places = [x for x in tables.places if not (x.is_switch and is_held)]
+        places = [x for x in tables.places if not (x.is_switch and is_held and not x.by_state)]
         guarded = [x for x in places if x.is_in_rate and problem.locates_switches]
-        controlled = [x for x in places if x.inputs and not x.by_state and self.sensitivity]
+        timed, followed = [x for x in places if x.inputs and not x.by_state], set(map(id, problem.followed))
+        controlled: Controlled = [(x, np.True_) for x in timed if not followed.isdisjoint(map(id, x.inputs))]
+        if self.sensitivity is not None:
+            controlled = [(x, is_differentiated(x.inputs)) for x in timed]
         if not (guarded or controlled):
             return None
         return Knots(tables, guarded, controlled, self._method, self._accuracy, self._times, not self._room.has_rows)

@@ -68,6 +68,7 @@ class Problem(NamedTuple):
     nonnegative: PyTree = None  # A mask like the state.
     is_checked: bool = False  # Whether a failure is sure to raise, so that nobody sees its rows.
     is_retraced: Scalar | None = None  # For an adjoint that solves backwards, whether it is going to.
+    followed: tuple[Array, ...] = ()  # In such a backward solve, the arrays whose gradient is part of the state.
 
     @property
     def keywords(self) -> dict[str, Any]:

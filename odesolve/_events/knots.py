@@ -9,20 +9,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._control.controller import Error
 from .._control.norm import Measured, Norm, Taken
-from .._core.derivatives import is_differentiated
 from .._core.times import Times, beside, eps
-from .._core.trees import any_of, cast, stop_gradient
+from .._core.trees import any_of, cast, read_row, scale, stop_gradient
 from .._core.types import Packed, Scalar
 from .._field.intervals import Bounds
 from .._field.outliers import Columns, Outlier, is_significant
-from .._field.places import Place, TimeTables
+from .._field.places import Place, Span, TimeTables
 from .._solvers.method import Accuracy, Interval, Method, Point
 from .._tracing.flow import repeat, when
 from .source import MOST_SPARE_STEPS, Arrival, Change, Source
@@ -39,6 +37,10 @@ _RECOVERY, _STIFF_RECOVERY = 8, 64
 _FARTHEST = 8
 _GOLDEN = (5**0.5 - 1) / 2
 _ORDER = 5  # The power to which the error is raised, so that the usual controller shortens a step in proportion to it.
+
+
+Controlled = Sequence[tuple[Place, Scalar]]
+"""Places, each with whether its tables are differentiated."""
 
 
 class Following(NamedTuple):
@@ -66,15 +68,15 @@ class Knots(Source, Norm):
     name, skips_floats = "knots", True
 
     def __init__(
-        self, tables: TimeTables, guarded: Sequence[Place], controlled: Sequence[Place], method: Method,
+        self, tables: TimeTables, guarded: Sequence[Place], controlled: Controlled, method: Method,
         accuracy: Accuracy, times: Times, has_spare_steps: bool,
     ) -> None:  # fmt: skip
         tables.prepare()
         self._tables, self._dynamics, self._norm = tables, method.dynamics, accuracy.norm
         self._t1, self._recovery = stop_gradient(times.t1), _STIFF_RECOVERY if method.is_stiff else _RECOVERY
-        self._places = [*guarded, *(x for x in controlled if not any(x is y for y in guarded))]
+        self._places = [*guarded, *(x for x, _ in controlled if not any(x is y for y in guarded))]
         self._columns = [self._columns_at(place) for place in guarded]
-        flags = [is_differentiated(x.inputs if any(x is y for y in controlled) else ()) for x in self._places]
+        flags = [next((flag for y, flag in controlled if x is y), np.False_) for x in self._places]
         self._is_timed = np.array([not x.by_state for x in self._places])
         self._always = jnp.stack(flags) & self._is_timed
         self._rtol = accuracy.tightest()[0]
@@ -97,9 +99,9 @@ class Knots(Source, Norm):
         t, are_followed = beside(start.t, 1), self._always | (state.counts > 0)
 
         def has_knot(end: Array) -> Scalar:
-            spans = (self._tables.rows_read(x, Bounds(t, end), start.y) for x in self._places if not x.by_state)
+            spans = (self._tables.span(x, Bounds(t, end), start.y) for x in self._places if not x.by_state)
             flags = are_followed[self._is_timed]
-            return any_of(flag & jnp.any(low < high) for flag, (low, high) in zip(flags, spans, strict=True))
+            return any_of(flag & (span.knots > 0) for flag, span in zip(flags, spans, strict=True))
 
         def found(old: tuple[Array, Array]) -> tuple[Array, Array]:
             knot = _first_time(has_knot, t, start.t + old[1], beside(self._t1, 1))
@@ -144,15 +146,19 @@ class Knots(Source, Norm):
         step, looks_ahead = taken.step, (look.ahead >= 1) & bool(self._is_timed.all())
         end = jnp.where(looks_ahead, jnp.minimum(step.t1 + look.ahead * (step.t1 - step.t0), self._t1), step.t1)
         times, states = _inside(step.t0, end), list(map(_between, taken.start.y, taken.trial.y1))
-        spans = [self._tables.rows_read(place, times, states) for place in self._places[: len(self._columns)]]
-        counts = jnp.stack([jnp.max(high - low) for low, high in spans])
+        spans = [self._tables.span(place, times, states) for place in self._places[: len(self._columns)]]
+        counts = jnp.stack([span.knots for span in spans])
 
         def examined(none: tuple[Array, Array]) -> tuple[Array, Array]:
-            outliers = [columns.outlier(*span) for columns, span in zip(self._columns, spans, strict=True)]
+            outliers = [columns.outlier(*span[:2]) for columns, span in zip(self._columns, spans, strict=True)]
             flags = [is_significant(x, self._rtol) & (n > 0) for x, n in zip(outliers, counts, strict=True)]
             are_rough = jnp.stack(list(map(jnp.any, flags)))
-            is_due = jnp.any(are_rough) & ~looks_ahead
-            return when(is_due, lambda _: self._size(taken, times, outliers, flags, counts), none[0]), are_rough
+
+            def size(_: Array) -> Array:
+                sampled = self._sampled_times(times, taken.start.y, spans, outliers)
+                return self._size(taken, sampled, outliers, flags, counts)
+
+            return when(jnp.any(are_rough) & ~looks_ahead, size, none[0]), are_rough
 
         size, are_rough = when(jnp.any(counts > 0), examined, (look.size, counts < 0))
         is_rough = jnp.any(are_rough)
@@ -161,8 +167,28 @@ class Knots(Source, Norm):
         smooth_until = jnp.where(is_rough, -np.inf, end)
         return _Look(is_rough & looks_ahead, jnp.minimum(ahead, _FARTHEST), smooth_until, size, rows)
 
-    def _size(self, taken: Taken, times: Bounds, outliers: list[Outlier], flags: list[Array], counts: Array) -> Array:
-        """The error of missing the flagged outliers, from what they do to the rate at the two ends of the step."""
+    def _sampled_times(self, times: Bounds, y: Packed, spans: list[Span], outliers: list[Outlier]) -> Array:
+        """The first time at which the tables are read, a guess at that of the worst outlier, and the last time.
+
+        Beyond its ends a table may not be read at all, so a step that comes to an end is sampled at its first knot.
+        """
+        guarded = list(zip(self._places, spans, strict=False))
+
+        def has_knot(end: Array) -> Scalar:
+            found = (self._tables.span(place, Bounds(times.low, end), y) for place, _ in guarded)
+            return any_of(span.knots > 0 for span in found)
+
+        def first_knot(_: Array) -> Array:
+            return jnp.minimum(_first_time(has_knot, times.low, times.low, times.high), times.high)
+
+        is_at_end = any_of((n > 0) & jnp.any((low < 2) | (high > x.rows - 3)) for x, (low, high, n) in guarded)
+        (low, high), outlier = (cast(x[0], times.low.dtype) for x in spans[0][:2]), outliers[0]
+        row = cast(outlier.place[jnp.argmax(abs(outlier.value - outlier.smooth))], low.dtype)
+        guess = times.low + (times.high - times.low) * jnp.clip((row - low) / jnp.maximum(high - low, 1), 0, 1)
+        return jnp.stack([when(is_at_end, first_knot, times.low), guess, times.high])
+
+    def _size(self, taken: Taken, times: Array, outliers: list[Outlier], flags: list[Array], counts: Array) -> Array:
+        """The error of missing the flagged outliers, from what they do to the rate at some `times`."""
         y0, y1, length = list(taken.start.y), list(taken.trial.y1), taken.step.length
 
         def rate(case: Array) -> Packed:
@@ -170,14 +196,15 @@ class Knots(Source, Norm):
             for place, columns, outlier, flag in zip(self._places, self._columns, outliers, flags, strict=False):
                 tables = dict(zip(place.axes, columns.parted(_row(outlier, flag & (case % 2 == 1))), strict=True))
                 rows |= {id(x.equation): tables[x.table] for x in place.reads if place.axes.get(x.table) == x.axis}
-            t, y = jax.tree.map(lambda a, b: jnp.where(case < 2, a, b), (times.low, y0), (times.high, y1))
+            t = read_row(times, case // 2)
+            y = [a + scale((t - taken.step.t0) / length, b - a) for a, b in zip(y0, y1, strict=True)]
             return self._tables.rate_with(rows, t, y)
 
-        rates = lax.map(rate, np.arange(4, dtype=np.int32))
+        rates = lax.map(rate, np.arange(2 * len(times), dtype=np.int32))
         widths = [jnp.max(jnp.where(flag, x.width, 0)) for x, flag in zip(outliers, flags, strict=True)]
         shares = jnp.stack([cast(x, length.dtype) for x in widths]) / cast(jnp.maximum(counts, 1), length.dtype)
         duration = length * jnp.minimum(jnp.max(shares), _WIDEST)
-        changes = [jnp.fmax(abs(x[1] - x[0]), abs(x[3] - x[2])) for x in rates]
+        changes = [functools.reduce(jnp.fmax, abs(x[1::2] - x[::2])) for x in rates]
         if self._dynamics.is_constrained:
             changes = list(map(jnp.fmax, changes, map(abs, self._dynamics.slope(changes))))
         missed = [cast(duration, y.dtype) * cast(x, y.dtype) for x, y in zip(changes, y0, strict=True)]

@@ -64,6 +64,8 @@ def _simplified(equation: JaxprEqn, terms: list[Term]) -> Term | None:
         return known[0] if is_logic or (name == "mul" and known[0] == 0) else None
     if name == "sub":
         return 0.0 if terms[0] == terms[1] else terms[0] if terms[1] == 0 else None
+    if name == "div" and terms[0] == terms[1]:
+        return 1.0
     if terms[:1] == [0] and (name == "div" or (name == "pow" and isinstance(terms[1], float))):
         return 0.0
     return terms[0] if name in ("max", "min") and terms[0] == terms[1] else None

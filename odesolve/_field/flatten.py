@@ -35,6 +35,7 @@ _JUMPING = frozenset(
     _piecewise _where around digitize divmod fix floor_divide fmod heaviside isclose modf rint round trunc
     """.split()  # noqa: SIM905
 )
+_RANKING = frozenset({"argmax", "argmin", "argpartition", "argsort", "lexsort", "top_k"})
 
 
 def is_marked_continuous(equation: JaxprEqn) -> bool:
@@ -53,13 +54,19 @@ def is_transparent(equation: JaxprEqn) -> bool:
     return function in _JUMPING if function else name in PLAIN_CALLS or name in ("cond", "scan", "while")
 
 
+def _ranks(equation: JaxprEqn) -> bool:
+    """Whether it gives the places of the largest or smallest elements."""
+    name = library_function(equation) or equation.primitive.name
+    return name in _RANKING or (name == "sort" and len(equation.outvars) > 1)
+
+
 def jumps(equation: JaxprEqn) -> bool:
     """Whether it, or an operation within it, jumps as a real operand changes."""
     if is_marked_continuous(equation):
         return False
     if library_function(equation) == "copysign":
         return True
-    if stairs_of(equation) or (equation.primitive.name in ("argmax", "argmin") and is_real(equation.invars[0])):
+    if stairs_of(equation) or (_ranks(equation) and any(map(is_real, equation.invars))):
         return True
     if not is_transparent(equation):
         return False

@@ -169,6 +169,13 @@ def can_be_bounded(equation: JaxprEqn, moving: Sequence[bool]) -> bool:
     return True
 
 
+def has_bounds(equation: JaxprEqn) -> bool:
+    """Whether `bounded` has a rule for it, whichever operands move."""
+    if _rule(equation) or equation.primitive.name in RISING | {"iota"}:
+        return True
+    return equation.primitive.name in CALLS and all(map(has_bounds, opened(callee(equation))[0].eqns))
+
+
 def as_bounds(x: Any) -> Bounds:
     return x if isinstance(x, Bounds) else Bounds(x, x)
 

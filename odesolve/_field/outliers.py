@@ -19,6 +19,12 @@ _FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, 9))) / 2
 _WINDOW = 16
 # Departures that are spread over many rows mostly cancel, and the method's own estimate sees them. They count less.
 _SPREAD = 0.1
+# Noise is in every row, so the method sees it. It reaches so many times the typical second difference, by a mean in
+# which a few large ones count for little. And this share of a table's own second differences is lost among its kinks.
+_NOISE, _KINKS = 4.0, 0.05
+# The method also sees rows that only rise or only fall, as rounded data do, by the step's two ends. They depart by up
+# to so many times their largest stair.
+_STAIRS = 1.5
 
 
 class Outlier(NamedTuple):
@@ -27,8 +33,9 @@ class Outlier(NamedTuple):
     value: Array
     smooth: Array  # What the curve has there.
     width: Array  # Of all departures together, in rows that depart as far as this one.
+    place: Array  # Its row.
     variation: Array  # Of the column.
-    bend: Array  # The curve's largest second difference from row to row.
+    usual: Array  # A departure up to which the table's noise, rounding or kinks explain it.
 
 
 class Columns:
@@ -66,24 +73,27 @@ class Columns:
         rows = self._block(np.int32(0), self._rows)  # type: ignore[arg-type]
         lowest, highest = (_at_largest(sign * rows.real, [rows])[0] for sign in (-1, 1))
         variation = abs(highest - lowest)
-        return Outlier(highest, lowest, jnp.full_like(variation, self._rows), variation, 0 * variation)
+        zero = jnp.zeros_like(variation)
+        return Outlier(highest, lowest, jnp.full_like(variation, self._rows), zero + self._rows / 2, variation, zero)
 
     def _outlier(self, low: Array, high: Array) -> Outlier:
         first = jnp.clip(low - 1, 0, self._rows - _WINDOW)
         last = jnp.clip(high + 1, first + _WINDOW - 1, self._rows - 1)
         curve = self._curve(first, last)
-        samples = curve.differences[0]
+        samples = curve.values
 
-        def scan(carry: tuple[Array, _Departures]) -> tuple[Array, _Departures]:
+        def scan(carry: tuple[Array, _Departures, _Changes]) -> tuple[Array, _Departures, _Changes]:
             start = jnp.minimum(carry[0], last + 1 - _WINDOW)
             values = self._block(start, _WINDOW)
-            return carry[0] + _WINDOW, carry[1].adding(values, values - curve.at(self._positions(start, first)))
+            departures = _finite(values - curve.at(self._positions(start, first)), _finite(values, 0))
+            found = carry[1].adding(start, values, departures), carry[2].adding(values, departures)
+            return carry[0] + (_WINDOW - 1), *found
 
         zeros = jnp.zeros_like(samples, shape=(_WINDOW, samples.shape[1]))
-        none = _Departures(zeros, zeros, zeros.real, zeros.real)
-        found = repeat(lambda carry: carry[0] <= last, scan, (first, none))[1]
-        variation, rows = jnp.max(abs(samples - samples[:1]), 0), cast(last - first, zeros.real.dtype)
-        return Outlier(*found.worst(), variation, 2 * jnp.max(abs(curve.differences[2]), 0) / (rows * rows))
+        none = _Departures(zeros, zeros, *[zeros.real] * 3), _Changes(*[zeros.real[1:]] * 2, *[zeros.real[2:]] * 2)
+        end, departures, changes = repeat(lambda carry: carry[0] < last, scan, (first, *none))
+        variation = jnp.max(abs(samples - samples[:1]), 0)
+        return Outlier(*departures.worst(), variation, changes.usual((end - first) // (_WINDOW - 1)))
 
     def _positions(self, start: Array, first: Array) -> Array:
         """Of a block of rows, from the row `first`."""
@@ -115,22 +125,28 @@ class _Polynomial(NamedTuple):
 
     nodes: Array
     scale: Array
-    differences: list[Array]  # The divided ones of each order, from the values upwards.
+    values: Array
+    differences: list[Array]
 
     @classmethod
     def through(cls, nodes: Array, values: Array) -> "_Polynomial":
         scale = 1 / nodes[-1]
-        nodes, column, differences = scale * nodes, values, [values]
+        nodes, column, differences = scale * nodes, values, [values[:1]]
         for order in range(1, len(nodes)):
             column = (column[1:] - column[:-1]) / cast(nodes[order:] - nodes[:-order], values.dtype)[:, None]
-            differences.append(column)
-        return cls(nodes, scale, differences)
+            differences.append(column[:1])
+        return cls(nodes, scale, values, differences)
 
     def at(self, positions: Array) -> Array:
         x, value = (self.scale * positions)[:, None], self.differences[-1]
         for i in reversed(range(len(self.differences) - 1)):
-            value = self.differences[i][:1] + cast(x - self.nodes[i], value.dtype) * value
+            value = self.differences[i] + cast(x - self.nodes[i], value.dtype) * value
         return value
+
+
+def _finite(x: Array, otherwise: Array | int) -> Array:
+    """Repeated knots or padding leave no curve. A row then departs by its whole value."""
+    return jnp.where(jnp.isfinite(x), x, otherwise)
 
 
 class _Departures(NamedTuple):
@@ -138,25 +154,48 @@ class _Departures(NamedTuple):
 
     largest: Array
     value: Array  # The row's own, where that is.
+    start: Array  # Of its block.
     total: Array
     squares: Array
 
-    def adding(self, values: Array, departures: Array) -> "_Departures":
-        """Where repeated knots or padding leave no curve, a row departs by its whole value."""
-        departures = jnp.where(jnp.isfinite(departures), departures, jnp.where(jnp.isfinite(values), values, 0))
+    def adding(self, start: Array, values: Array, departures: Array) -> "_Departures":
         size = abs(departures)
-        largest, value = select(size > abs(self.largest), (departures, values), self[:2])
-        return _Departures(largest, value, self.total + size, self.squares + size * size)
+        new = departures, values, jnp.full_like(size, cast(start, size.dtype))
+        largest, value, start = select(size > abs(self.largest), new, self[:3])
+        return _Departures(largest, value, start, self.total + size, self.squares + size * size)
 
-    def worst(self) -> tuple[Array, Array, Array]:
-        departure, value = _at_largest(abs(self.largest), self[:2])
+    def worst(self) -> tuple[Array, Array, Array, Array]:
+        rows = self.start + lax.broadcasted_iota(self.start.dtype, self.start.shape, 0)
+        departure, value, row = _at_largest(abs(self.largest), (self.largest, self.value, rows))
         area = jnp.maximum(jnp.sqrt(self.squares.sum(0)), _SPREAD * self.total.sum(0))
-        return value, value - departure, jnp.fmax(area / abs(departure), 1)
+        return value, value - departure, jnp.fmax(area / abs(departure), 1), row
+
+
+class _Changes(NamedTuple):
+    """From row to row, for each place in a block and each column."""
+
+    rise: Array  # The largest.
+    fall: Array
+    bends: Array  # The sum of the square roots of the second differences.
+    noise: Array  # The same for the departures from the curve.
+
+    def adding(self, values: Array, departures: Array) -> "_Changes":
+        steps = values[1:] - values[:-1]
+        rise, fall = (abs(steps),) * 2 if jnp.iscomplexobj(values) else (steps, -steps)
+        bends, noise = (jnp.sqrt(abs(x[2:] - 2 * x[1:-1] + x[:-2])) for x in (values, departures))
+        rise, fall = jnp.maximum(self.rise, rise), jnp.maximum(self.fall, fall)
+        return _Changes(rise, fall, self.bends + bends, self.noise + noise)
+
+    def usual(self, blocks: Array) -> Array:
+        rise, fall = self.rise.max(0), self.fall.max(0)
+        bend, noise = ((x.mean(0) / cast(blocks, x.dtype)) ** 2 for x in (self.bends, self.noise))
+        stair = jnp.where((rise == 0) | (fall == 0), rise + fall, 0)
+        return _NOISE * jnp.minimum(bend, noise) + _KINKS * bend + _STAIRS * stair
 
 
 def is_significant(outlier: Outlier, rtol: Array) -> Array:
-    """For each column, whether it departs by more than its rounding, a part of `rtol` and a part of any knot's kink."""
+    """For each column, whether it departs by more than is usual, than its rounding, and than a part of `rtol`."""
     share = jnp.maximum(0.1 * cast(rtol, outlier.width.dtype), 500 * eps(outlier.width))
-    allowed = share * outlier.variation + 0.05 * outlier.bend
+    allowed = share * outlier.variation + outlier.usual
     noise = 16 * eps(outlier.width) * abs(outlier.value)
     return abs(outlier.value - outlier.smooth) > jnp.where(allowed < np.inf, allowed, 0) + noise

@@ -15,8 +15,8 @@ from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, upstream, walk
 from .._tracing.primitives import CALLS, READS
 from .flatten import is_marked_continuous, is_transparent
-from .intervals import Bounds, as_bounds, bounded
-from .stairs import Division, stairs_of
+from .intervals import Bounds, as_bounds, bounded, has_bounds
+from .stairs import Division, Search, stairs_of
 
 # An index that passes through one of these may come back to a row.
 _PERIODIC = frozenset({"atan2", "cos", "rem", "sin", "tan"})
@@ -33,12 +33,21 @@ class MovingRead(NamedTuple):
         return self.equation.invars[0]
 
 
+class Span(NamedTuple):
+    """What a place reads over some time."""
+
+    low: Array  # The first row, for each element.
+    high: Array
+    knots: Array  # The most that any element passes. The two ends of a table count, though no row changes there.
+
+
 class Place(NamedTuple):
     """The reads that follow from one search or rounding, as those of a spline's coefficients do."""
 
     reads: list[MovingRead]
     axes: dict[Any, int]  # The variable of each table of values, and its axis.
     abscissa: Any  # The variable of the table that the search is in, or `None`.
+    searches: list[Any]  # The results of the searches that the index follows from.
     equations: list[JaxprEqn]  # Those that compute the index from the time and the state.
     rows: int
     by_state: bool  # Whether the state has a say in it.
@@ -138,6 +147,7 @@ class TimeTables:
             reads=reads,
             axes={table: axis for table, axis in axes.items() if table is not abscissa},
             abscissa=abscissa,
+            searches=[x.outvars[0] for x in origins if isinstance(stairs_of(x), Search)],
             equations=moving,
             rows=rows,
             by_state=id(reads[0].index) in self._by_state,
@@ -157,13 +167,23 @@ class TimeTables:
     def value(self, table: Any) -> Array:
         return jnp.asarray(self._known.read([table])[0])
 
-    def rows_read(self, place: Place, t: Bounds, y: Sequence[Any]) -> tuple[Array, Array]:
-        """The first and the last row that each element reads within these bounds on the time, and any on the state."""
-        environment, read = self._known.extended(self._arguments, [t, *y]), place.reads[0]
-        environment.run(place.equations, bounded)
-        ends = as_bounds(environment.read([read.index])[0])
+    def span(self, place: Place, t: Bounds, y: Sequence[Any]) -> Span:
+        """Within these bounds on the time, and any on the state."""
+        read = place.reads[0]
+
+        def indices(arguments: Sequence[Any]) -> Leaves:
+            environment = self._known.extended(self._arguments, arguments)
+            environment.run(place.equations, bounded)
+            return environment.read([read.index, *place.searches])
+
+        if all(map(has_bounds, place.equations)):
+            ends, *searches = map(as_bounds, indices([t, *y]))
+        else:  # It is taken to move one way, as the nearest row by `argmin` does.
+            ends, *searches = map(Bounds, *map(indices, zip(t, *map(as_bounds, y), strict=True)))
         a, b = (cast(x if read.column is None else x[..., read.column], np.int32).ravel() for x in ends)
-        return jnp.clip(jnp.minimum(a, b), 0, place.rows - 1), jnp.clip(jnp.maximum(a, b), 0, place.rows - 1)
+        low, high = (jnp.clip(x, 0, place.rows - 1) for x in (jnp.minimum(a, b), jnp.maximum(a, b)))
+        passed = [high - low, *(abs(cast(x.high - x.low, np.int32)).ravel() for x in searches)]
+        return Span(low, high, jnp.max(jnp.concatenate(passed)))
 
     def rate_with(self, rows: dict[int, Array], t: Array, y: Packed) -> Packed:
         """The rate, if some reads found one of the `rows` at every place. They go by the identity of the equation."""

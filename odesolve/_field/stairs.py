@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from .._core.trees import cast
 from .._core.types import Leaves
-from .._tracing.jaxprs import apply_equation, opened
+from .._tracing.jaxprs import apply_equation, opened, walk
 
 _JAX = jax.__path__[0]
 
@@ -158,7 +158,10 @@ def stairs_of(equation: JaxprEqn) -> Stairs | None:
         return Rounding(lax.round, (0.5, 0.5))
     if function == "searchsorted" and len(operands) == 2 and operands[0].aval.size:  # type: ignore[attr-defined]
         return Search(equation) if operands[0].aval.ndim == 1 else None  # type: ignore[attr-defined]
-    return _PRIMITIVES.get(name) or (_FUNCTIONS.get(function) if len(operands) == 2 else None)
+    if function in _FUNCTIONS:  # The parts into which a derivative cuts a function keep its name.
+        has_division = any(x.primitive.name == "rem" for x in walk([equation]))
+        return _FUNCTIONS[function] if len(operands) == 2 and has_division and is_real(equation.outvars[0]) else None
+    return _PRIMITIVES.get(name)
 
 
 def held_value(equation: JaxprEqn, stairs: Stairs, k: Array, operands: Leaves) -> Array:

@@ -160,11 +160,11 @@ def _of_table(name):
     return jit(grad(lambda u: waved(u, 1e-6, lambda t, y, u: TABLES[name][0](t, u))))
 
 
-@paired(rows=[2100, 20_001], solver=[ode.Tsit5(), ode.BDF()])
+@paired(rows=[20_001, 2100], solver=[ode.Tsit5(), ode.BDF()])
 def test_a_table_with_more_rows_than_max_steps_allows(rows, solver):
     ts = np.linspace(0, 10, rows)
     found = grad(waved)(np.sin(ts), 1e-6, lambda t, y, u: jnp.interp(t, ts, u), solver=solver, max_steps=1000)
-    close(found / ts[1], np.r_[0.5, np.ones(rows - 2), 0.5], 1e-2)
+    close(found / ts[1], np.r_[0.5, np.ones(rows - 2), 0.5], 1e-3)
 
 
 def test_the_unit_of_a_table_does_not_matter():

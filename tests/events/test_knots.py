@@ -70,6 +70,10 @@ def test_a_wide_bump_on_a_noisy_trend():
     close(area(interpolated, u), np.trapezoid(u), 1e-2)
 
 
+def test_a_spike_twice_a_day():
+    close(area(interpolated, spike(len(HOURS), *range(500, 5000, 12))), 375, 2e-2)
+
+
 def test_hundreds_of_spikes_do_not_use_up_max_steps():
     close(area(interpolated, spike(len(HOURS), *range(50, 87_000, 174)), max_steps=1000), 500, 2e-2)
 
@@ -78,6 +82,45 @@ def test_hundreds_of_spikes_do_not_use_up_max_steps():
 def test_a_narrow_spike_among_uneven_knots(rows):
     ts = np.sort(np.r_[np.linspace(0, 10, rows - 3), 6.01, 6.011, 6.012])
     close(area(lambda t, u: jnp.interp(t, ts, u), 1000.0 * (ts == 6.011), 10), 1, 1e-6)
+
+
+@paired(rows=[3, 100])
+def test_a_table_that_lies_within_the_solve(rows):
+    ts = np.linspace(3000, 3002, rows)
+    close(area(lambda t, u: jnp.interp(t, ts, u), spike(rows, rows // 2), 9000), 2 / (rows - 1), 1e-6)
+
+
+@slow
+def test_very_uneven_knots():
+    found = jax.jit(lambda ts, u: area(lambda t, u: jnp.interp(t, ts, u), u, ts[-1], ts[0]))
+    for rng in map(np.random.default_rng, range(300)):
+        ts, u = np.cumsum(rng.lognormal(0, 2, 2000)), spike(2000, rng.integers(20, 1980))
+        close(found(ts, u / np.trapezoid(u, ts)), 1, 0.1)
+
+
+@slow
+def test_the_nearest_row():
+    def read(t, u):
+        return u[jnp.argmin(abs(t - HOURS[:200]))]
+
+    close(area(read, spike(200, 77), 199), 1, 1e-6)
+    close(jax.grad(area, 1)(read, np.ones(200), 199), np.r_[0.5, np.ones(198), 0.5], 1e-6)
+
+
+@slow
+def test_a_grid_in_time_and_in_a_state_that_is_at_rest():
+    def field(t, y, u):
+        grid = HOURS[:3000], np.array([-1.0, 100])
+        return jax.scipy.interpolate.RegularGridInterpolator(grid, jnp.stack([u, u], 1))(jnp.stack([t, y]))[0]
+
+    close(solve(field, 0, 2999, 0.0, spike(3000, 2222), controller=LOOSE).ys[0], 1, 1e-6)
+
+
+@slow
+def test_each_entry_of_a_table_by_the_backward_solve():
+    adjoint = ode.BacksolveAdjoint(stepsize_controller=ode.PIDController(1e-3, 1e-6, norm=ode.adjoint_rms_seminorm))
+    found = jax.grad(area, 1)(lambda t, u: jnp.interp(t, HOURS[:200], u), np.ones(200), 199, adjoint=adjoint)
+    close(found, np.r_[0.5, np.ones(198), 0.5], 1e-6)
 
 
 YEAR = np.arange(8761.0)
@@ -120,6 +163,17 @@ def test_steps_span_a_smooth_table(controller, solver):
         return solve(field, 0, END, 0.0, np.sin(HOURS / 1400), controller=controller, solver=solver, **options)
 
     assert solved().stats["num_steps"] <= 1.1 * solved(locate_switches=False).stats["num_steps"]
+
+
+def test_rounding_and_noise_are_left_to_the_method():
+    def steps(u, locates):
+        field = lambda t, y, u: (interpolated(t, u) - y) / 100  # noqa: E731
+        options = {"controller": ode.PIDController(1e-4, 1e-6), "max_steps": 10**5, "locate_switches": locates}
+        return solve(field, 0, END, 10.0, u, **options).stats["num_steps"]
+
+    smooth, counted = 10 + 5 * np.sin(HOURS / 1400), jax.jit(steps, static_argnums=1)
+    for u in smooth.round(1), smooth + 0.1 * np.random.default_rng(0).normal(size=len(HOURS)):
+        assert counted(u, True) <= 1.2 * counted(u, False)
 
 
 def test_a_table_by_the_hour_with_fewer_rows_of_output_than_hours():

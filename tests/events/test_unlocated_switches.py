@@ -53,6 +53,7 @@ def test_a_switch_in_time_is_refused_while_tracing(reason):
 IN_STATE = {
     "sliding": (lambda t, y, s: jnp.where(y < s, 2.0, 0.0) - y, {"controller": LOOSE}),
     "argmax": (lambda t, y, s: 1.0 + jnp.argmax(jnp.stack([s, y])), {}),
+    "argsort": (lambda t, y, s: 1.0 + jnp.argsort(jnp.stack([y, s]))[0], {}),
     "while_loop": (in_a_loop, {}),
     "SDE": (noisy(valve), NOISY),
     "BacksolveAdjoint": (valve, BACKSOLVE),
@@ -93,6 +94,11 @@ KINKS = {
 def test_a_kink_is_no_error(name):
     field, options, slope = KINKS[name]
     close(jax.grad(lambda s: solve(field, 0, 2, 0.0, s, **options).ys[0])(0.5), slope * np.e, 1e-5)
+
+
+def test_a_ramp_and_a_wrapped_angle_by_the_backward_solve():
+    close(jax.grad(lambda s: end(lambda t, y, s: jnp.where(t < s, t / s, 1.0), 0.0, s, **BACKSOLVE))(0.5), -0.5)
+    close(jax.grad(lambda y0: end(lambda t, y, _: y % 7.0, y0, None, **BACKSOLVE))(1.0), np.e)
 
 
 def test_a_jump_far_below_the_tolerance_is_no_error():

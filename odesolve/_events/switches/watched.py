@@ -33,6 +33,7 @@ class Watch(NamedTuple):
     due: Array  # The elements that switched together with the last one, and have yet to take their turn.
     strikes: Array
     travel: Array  # Of the state since each element last switched, in tolerances.
+    ways: Array  # 1 if it then went up, and -1 if down.
     crossings: Array  # For each switch of many elements.
     has_jumped: Array  # Likewise.
 
@@ -57,7 +58,7 @@ class Watcher:
     def first(self, timed: Array, t: Array, y: Packed) -> Watch:
         zeros, none = jnp.zeros(self.size, self.field.dtype), jnp.zeros(self.size, bool)
         strikes, crossings = (jnp.zeros(n, np.int32) for n in (self.size, len(self._are_fixed)))
-        watch = Watch(zeros, none, strikes, jnp.full_like(t, np.inf, shape=self.size), crossings, crossings > 0)
+        watch = Watch(zeros, none, strikes, jnp.full_like(t, np.inf, shape=self.size), zeros, crossings, crossings > 0)
         return self._settled(watch, timed, t, y, none)
 
     def _settled(self, watch: Watch, timed: Array, t: Array, y: Packed, kept: Array) -> Watch:
@@ -106,11 +107,7 @@ class Watcher:
         """With each element on the level that the state is on, or only the `first` if they take turns."""
         is_off, is_first = self.margins(watch, timed, *end) < 0, np.arange(self.size, dtype=np.int32) == first
         kept = self._is_differentiated & (first >= 0) & is_off & ~is_first & ~self.is_fixed
-        flips = is_off & ~kept
-        penalty = cast(sum(count * cast(watch.travel < most, np.int32) for most, count in _PENALTIES), np.int32)
-        strikes = jnp.where(flips, jnp.where(penalty > 0, watch.strikes + penalty, 0), watch.strikes)
-        watch = watch._replace(strikes=strikes, travel=jnp.where(flips, 0, watch.travel))
-        new = self._settled(watch, timed, *end, kept)
+        new = _with_strikes(self._settled(watch, timed, *end, kept), watch.levels)
         if not self._members:
             return new
         jumps = self._gauge.jumps(Levels(timed, watch.levels), Levels(timed, new.levels), *end)
@@ -141,3 +138,17 @@ class Watcher:
         moving = moving_root(margins, index, t, taken.step.t0)
         t = jnp.where(jnp.asarray(self.is_fixed)[index], t, moving) if self.is_fixed.any() else moving
         return t, path(t)
+
+
+def _with_strikes(watch: Watch, old_levels: Array) -> Watch:
+    """For each element that has just gone back the way that it came."""
+    ways = jnp.nan_to_num(jnp.sign(watch.levels - old_levels))
+    penalty = cast(sum(count * cast(watch.travel < most, np.int32) for most, count in _PENALTIES), np.int32)
+    is_struck, flips = (penalty > 0) & (ways * watch.ways < 0), ways != 0
+    strikes = jnp.where(flips, jnp.where(is_struck, watch.strikes + penalty, 0), watch.strikes)
+    return watch._replace(
+        levels=jnp.where(strikes >= _STRIKES, np.nan, watch.levels),
+        strikes=strikes,
+        travel=jnp.where(flips, 0, watch.travel),
+        ways=jnp.where(flips, ways, watch.ways),
+    )
