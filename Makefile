@@ -29,10 +29,10 @@ test-portable: $(READY)
 		tests/released tests/core tests/loop tests/native tests/scipy tests/linalg/test_solvers.py \
 		tests/adjoints/test_adjoints.py tests/api/test_ensemble.py tests/api/test_failure.py tests/control \
 		tests/delays/test_derivatives.py tests/driver/test_events.py tests/driver/test_progress.py \
-		tests/events/test_state_switches.py tests/paths/test_data.py tests/replace/test_install.py \
+		tests/events tests/paths/test_data.py tests/replace/test_install.py \
 		tests/solvers/test_subclasses.py tests/stiff/test_dae.py tests/stiff/test_linear_algebra.py \
 		tests/stochastic/test_convergence.py tests/terms tests/adjoints/test_as_if_in_the_state.py \
-		tests/events/test_endings.py tests/stiff/test_strays.py
+		tests/stiff/test_strays.py
 
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(PYTEST) --optimised -m xla
