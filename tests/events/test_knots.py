@@ -65,9 +65,9 @@ def test_every_family(solver):
 
 @pytest.mark.xla
 def test_a_wide_bump_on_a_noisy_trend():
-    base = 1e-3 * np.sin(HOURS / 9000) + 1e-7 * np.random.default_rng(0).normal(size=len(HOURS))
+    base = 1e-3 * np.sin(HOURS / 9000) + 1e-10 * np.random.default_rng(0).normal(size=len(HOURS))
     u = base + np.exp(-(((HOURS - 51_000) / 40) ** 2))
-    close(area(interpolated, u), np.trapezoid(u), 1e-2)
+    close(area(interpolated, u, controller=ode.PIDController(1e-6, 1e-6)), np.trapezoid(u), 1e-3)
 
 
 def test_a_spike_twice_a_day():
