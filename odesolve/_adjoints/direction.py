@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, Literal
 
 from .._core.norms import largest
-from .._core.random import scattered
+from .._core.random import fractions, scattered
 from .._core.times import eps
 from .._core.trees import any_nonzero, cast, pick, put, scale
 from .._core.types import Leaves
@@ -29,7 +29,6 @@ _REACH = 10
 # would then have less than this share of a say.
 _LEAST_SHARE = 0.03
 _ULPS = 1000  # An influence may lose so many to cancellation.
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 def magnitude(x: Array) -> Array:
@@ -145,11 +144,6 @@ def makes_kernels(jaxpr: Jaxpr) -> list[bool]:
                 continue
         sources.update(x for x in operands if not isinstance(x, Literal))
     return [x in sources for x in jaxpr.invars]
-
-
-def fractions(count: int) -> np.ndarray:
-    """They fall evenly between 0 and 1, and in step with no period."""
-    return np.arange(1, count + 1) * _GOLDEN % 1
 
 
 def _change(speed: Array, param: Array, slopes: Array) -> Array:

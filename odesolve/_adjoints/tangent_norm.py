@@ -1,13 +1,11 @@
 """The size of the stand-in tangent's local error, as if its equation were part of the state. 1 is the tolerance."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.norms import largest
+from .._core.norms import largest, least_entry
 from .._core.times import eps
 from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
@@ -39,8 +37,7 @@ class Limits(NamedTuple):
     forces_dtmin: Scalar
 
     def tightest(self) -> list[Array]:
-        minima = ([cast(jnp.min(x), self.t0.dtype) for x in jax.tree.leaves(x)] for x in (self.rtol, self.atol))
-        return [functools.reduce(jnp.minimum, x) for x in minima]
+        return [least_entry(x, self.t0.dtype) for x in (self.rtol, self.atol)]
 
     def for_each(self, arrays: Packed) -> list[list[Array]]:
         """`rtol` and `atol` for those of the state, and the tightest for any integrals after them."""

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from .trees import cast, widest_dtype
 from .types import PyTree
@@ -25,3 +26,7 @@ def largest(tree: PyTree) -> Array:
     """The largest magnitude of any component; zero if there is none."""
     sizes = [cast(jnp.max(abs(x), initial=0), float) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.maximum, sizes, jnp.zeros(()))
+
+
+def least_entry(tree: PyTree, dtype: DTypeLike) -> Array:
+    return functools.reduce(jnp.minimum, [cast(jnp.min(x), dtype) for x in jax.tree.leaves(tree)])

@@ -23,6 +23,7 @@ Words = tuple[Any, Any]
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+_GOLDEN = (5**0.5 - 1) / 2
 # Threefry-2×32 passes the BigCrush tests from 13 rounds. A key that the user chose, such as 0 or 1, gets the usual 20.
 _KEY_ROUNDS, _SAMPLE_ROUNDS = 20, 13
 # A minimax fit of √2 erf⁻¹(u) / u in w = −log(1 − u²) on [0, 16.1], with a relative error of 1.4e-8.
@@ -93,3 +94,8 @@ def scattered(like: Array, salt: float) -> Array:
     xp = np if like.size <= 4096 else jnp  # A small one is best a constant, which takes no time to compile.
     wave = xp.sin((xp.arange(like.size, dtype=np.float32) % 1009 + np.float32(salt)) ** 2).reshape(like.shape)
     return jnp.zeros_like(like) + (wave + 0.5 * xp.sign(wave)).astype(like.dtype)
+
+
+def fractions(count: int) -> np.ndarray:
+    """They fall evenly between 0 and 1, and in step with no period."""
+    return np.arange(1, count + 1) * _GOLDEN % 1

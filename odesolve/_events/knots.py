@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from .._control.controller import Error
 from .._control.norm import Measured, Norm, Taken
+from .._core.random import fractions
 from .._core.times import Times, beside, eps
 from .._core.trees import any_of, cast, read_row, scale, stop_gradient
 from .._core.types import Packed, Scalar
@@ -35,7 +36,6 @@ _WIDEST = 0.1
 _RECOVERY, _STIFF_RECOVERY = 8, 64
 # A table that is smooth over some steps ahead need not be looked at in those. So many is the most.
 _FARTHEST = 8
-_GOLDEN = (5**0.5 - 1) / 2
 _ORDER = 5  # The power to which the error is raised, so that the usual controller shortens a step in proportion to it.
 
 
@@ -215,7 +215,7 @@ class Knots(Source, Norm):
 def _row(outlier: Outlier, departs: Array) -> Array:
     """Each column departs by a little more than it does, so that two equal spikes cannot cancel."""
     departure = outlier.value - outlier.smooth
-    factor = 1 + np.arange(1, len(departure) + 1) * _GOLDEN % 1 / 2
+    factor = 1 + fractions(len(departure)) / 2
     return outlier.smooth + jnp.where(departs, cast(factor, departure.dtype) * departure, 0)
 
 

@@ -1,7 +1,6 @@
 """A solver bound to an equation, as the driver steps it."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._core.norms import rms_norm
+from .._core.norms import least_entry, rms_norm
 from .._core.times import beside
 from .._core.trees import cast, either, select
 from .._core.types import Packed, PyTree, Scalar
@@ -39,8 +38,7 @@ class Accuracy(NamedTuple):
     def tightest(self) -> list[Scalar]:
         """The least `rtol` and the least `atol` of any component, in the dtype of the time."""
         assert self.tolerances is not None
-        parts = ([cast(jnp.min(x), jnp.result_type(self.t1)) for x in jax.tree.leaves(x)] for x in self.tolerances())
-        return [functools.reduce(jnp.minimum, x) for x in parts]
+        return [least_entry(x, jnp.result_type(self.t1)) for x in self.tolerances()]
 
 
 class Point(NamedTuple):
