@@ -62,7 +62,7 @@ def check_estimate(problem: Problem) -> None:
         raise InputError("`estimate_error` gives the error of `ys`, but `saveat` has no times. Add `ts` or `t1=True`.")
 
 
-def _midpoints(ts: Array) -> Array:
+def midpoints(ts: Array) -> Array:
     return (ts[1:] + ts[:-1]) / 2
 
 
@@ -79,7 +79,7 @@ def _finer_controller(problem: Problem) -> AbstractStepSizeController:
     controller: Any = problem.controller
     if isinstance(controller, StepTo):
         ts = jnp.asarray(controller.ts)
-        return replace_fields(controller, ts=jnp.append(jnp.stack([ts[:-1], _midpoints(ts)], 1).ravel(), ts[-1]))
+        return replace_fields(controller, ts=jnp.append(jnp.stack([ts[:-1], midpoints(ts)], 1).ravel(), ts[-1]))
     if not isinstance(controller, AbstractAdaptiveStepSizeController):
         return controller
     eps = max(float(jnp.finfo(real_dtype(jnp.result_type(x, 1.0))).eps) for x in jax.tree.leaves(problem.y0) or [1.0])
@@ -92,7 +92,7 @@ def _finer_controller(problem: Problem) -> AbstractStepSizeController:
     if not (times := [cast(x, problem.t0.dtype) for x in given if x is not None]):
         return finer
     ts = stop_gradient(jnp.sort(jnp.concatenate([*times, jnp.stack([problem.t0, problem.t1])])))
-    return ClipStepSizeController(finer, jnp.where(ts[1:] > ts[:-1], _midpoints(ts), np.inf))  # type: ignore[arg-type]
+    return ClipStepSizeController(finer, jnp.where(ts[1:] > ts[:-1], midpoints(ts), np.inf))  # type: ignore[arg-type]
 
 
 def _has_own_rows(sub: SubSaveAt, problem: Problem) -> bool:

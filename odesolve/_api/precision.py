@@ -9,7 +9,6 @@ import numpy as np
 from .._control.base import AbstractAdaptiveStepSizeController
 from .._core.errors import warn
 from .._core.trees import is_traced, real_dtype, widest_dtype
-from .._core.types import Leaves
 from .._driver.problem import Problem
 
 _SWITCH = 'Switch to float64 with `jax.config.update("jax_enable_x64", True)` at the start, and pass float64 values'
@@ -55,18 +54,6 @@ def _check_tolerance(name: str, tolerance: float, size: float, dtype: np.dtype) 
 
 def check_rtol(rtol: Any, dtype: np.dtype) -> None:
     _check_tolerance("rtol", _smallest(rtol), 1, real_dtype(dtype))
-
-
-def check_range(arrays: Leaves, dtype: np.dtype) -> None:
-    """For a SciPy program, whose units were chosen with float64 in mind. A cube is common, as in gravity."""
-    sizes = np.concatenate([[1], *(abs(x).ravel() for x in arrays if not is_traced(x))])
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    if real_dtype(dtype) == np.float32 and (sizes.max() > 5e12 or sizes.min() < 1e-30):
-        extreme = sizes.max() if sizes.max() > 5e12 else sizes.min()
-        warn(
-            f"Under a transform this solve is in float32, whose range of 1e-38 to 3e38 a product with its number "
-            f"{extreme:.1e} may leave unnoticed. {_SWITCH}, or choose units in which the numbers are nearer to 1."
-        )
 
 
 def attainable_rtol(rtol: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from .._core.density import is_mostly_zero
 from .._core.dtypes import promote_state
 from .._core.overrides import replace_fields
 from .._core.platform import default_platform
@@ -17,7 +18,6 @@ from .._core.types import Leaves, PyTree
 from .._driver.problem import Problem
 from .._linalg.choice import LARGEST_ALWAYS_DENSE
 from .._linalg.mass import SparseMass, sparse_mass
-from .._linalg.products import is_mostly_zero
 from .._solvers.stiff.methods import is_stiff
 from .._terms.base import ODETerm
 from .._terms.sparsity import WithMass, given_sparsity, pattern_of_mass

@@ -17,3 +17,8 @@ def host_device() -> Any:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
+
+
+def has_doubles() -> bool:
+    """Whether anything can run in float64. A TPU has none, so it leaves that to the CPU if JAX has one."""
+    return default_platform() != "tpu" or host_device() is not None

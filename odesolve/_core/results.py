@@ -120,6 +120,11 @@ with warnings.catch_warnings():
             "with `jax.nn.sigmoid`, or remove that cause. To take the derivative without that part, pass "
             "`locate_switches=False`."
         )
+        beyond_float32 = (
+            "A number in the vector field left the range of float32, 1e-38 to 3e38, by enough to change the solution. "
+            'Turn on float64 with `jax.config.update("jax_enable_x64", True)` at the start, or choose units in which '
+            "the numbers are nearer to 1."
+        )
 
 
 # Diffrax's older name. As a member of its own it would have another number.

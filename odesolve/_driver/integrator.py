@@ -259,7 +259,7 @@ class Integrator:
             directed(self.equation.direction, point.t),
             looks_stiff,
             driver.output.events(ending, last, code == code_of(RESULTS.event_occurred)),
-            self._stats(carry),
+            self.stats(carry),
             driver.output.integrals(ending),
         )
         if self.problem.is_checked:
@@ -291,12 +291,13 @@ class Integrator:
             return False
         return is_differentiated(t) & is_driven_by_noise(conditions, t, *self.driver.output.event_rows(ending, last))
 
-    def _stats(self, carry: Carry) -> dict[str, PyTree]:
+    def stats(self, carry: Carry) -> dict[str, PyTree]:
         stats = {}
         if self._parts.switches:
             stats["num_located_switches"] = cast(carry.states["switches"].count, int)
-        if self.problem.event is not None and self.problem.event._drops_overflow:
-            stats["num_events"] = carry.states["events"].count
+        if self.problem.event is not None and self.problem.event._is_scipys:
+            seen = carry.states["events"]
+            stats |= {"num_events": seen.count, "fired_at_start": seen.start.has_fired}
         if Positivity.name in carry.states:
             stats[NEGATIVE] = self.equation.layout.unpack(self.negative(carry))
         return stats

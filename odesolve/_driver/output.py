@@ -143,7 +143,7 @@ class Output:
         rows, count = ending.filled[self._events]
         # An event that stops the solve before its first step has passed no recorder.
         rows = write_if((count == 0) & (last >= 0), rows, 0, row)
-        if self._conditions.event._drops_overflow:
+        if self._conditions.event._is_scipys:
             rows = write_if((count == len(rows[0])) & (last >= 0), rows, len(rows[0]) - 1, row)
         return rows
 

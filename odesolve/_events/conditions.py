@@ -34,12 +34,20 @@ class Hit(NamedTuple):
     at_root: Scalar  # If not, a jump in the state carried it across zero as the step began, or no root is sought.
 
 
+class Start(NamedTuple):
+    """As in SciPy, an element that starts at zero fires there if the first step moves it in its direction."""
+
+    is_open: Array  # For each element, until that step.
+    has_fired: Array
+
+
 class Seen(NamedTuple):
     """What the conditions carry from step to step."""
 
     signs: Signs
     count: Scalar  # Of the events so far.
     fired: Scalar  # The element that ended the last step, or -1.
+    start: "Start | None"
 
 
 class Conditions(Source):
@@ -100,7 +108,7 @@ class Conditions(Source):
         )
 
     def init(self, y0: Packed) -> Seen:
-        return Seen(signs_at(jnp.zeros(len(self._reals), self._dtype)), np.int32(0), np.int32(-1))
+        return Seen(signs_at(jnp.zeros(len(self._reals), self._dtype)), np.int32(0), np.int32(-1), None)
 
     def begin(self, state: Seen, first: Interval, y0: Packed) -> tuple[Seen, Scalar]:
         """A real condition that starts at zero does not fire there. A true boolean stops the solve at once."""
@@ -110,7 +118,8 @@ class Conditions(Source):
         if self.has_reals:
             signs = when(jnp.any(at_root), lambda old: self._leaving(t, y, length, old, at_root, 0), signs)
         fired = self._true_boolean(t, y, self._stops[self._booleans])
-        return Seen(signs, state.count, fired), first_failure(SUCCESS, fired >= 0, RESULTS.event_occurred)
+        start = Start(at_root, jnp.zeros_like(at_root)) if self.event._is_scipys else None
+        return Seen(signs, state.count, fired, start), first_failure(SUCCESS, fired >= 0, RESULTS.event_occurred)
 
     def mode(self, state: Seen) -> Scalar | None:
         return state.fired if self.changes_state else None
@@ -157,9 +166,19 @@ class Conditions(Source):
         fired = hit.index >= 0
         y = branch(self.finds_roots and root >= 0, lambda: taken.path()(t), lambda: list(end[1]))
         code = first_failure(SUCCESS, accepted & jnp.any(jnp.isnan(signs.values)), RESULTS.nonfinite_condition)
+        start = state.start and self._started(state, signs, t > taken.step.t0)
+        if start is not None:
+            code = first_failure(code, accepted & jnp.any(start.has_fired & self._stops), RESULTS.event_occurred)
         change = Change(is_pinned=fired, state_jumps=fired, code=self._code(code, hit.index, piles_up, state.count))
-        seen = select(accepted, Seen(signs, state.count + cast(fired, np.int32), hit.index), state)
+        seen = select(accepted, Seen(signs, state.count + cast(fired, np.int32), hit.index, start), state)
         return Found(root, t, y, seen, hit, change)
+
+    def _started(self, seen: Seen, signs: Signs, has_moved: Scalar) -> Start:
+        """After a step that ends with these `signs`."""
+        (is_open, has_fired), held = seen.start, seen.signs.held  # type: ignore[misc]
+        heading = jnp.where(held != 0, held, jnp.sign(signs.values))
+        fires = is_open & has_moved & (heading * self._ways.astype(heading.dtype) >= 0)
+        return Start(is_open & ~has_moved, has_fired | fires)
 
     def _code(self, code: Scalar, index: Scalar, piles_up: Scalar, count: Scalar) -> Scalar:
         fired = index >= 0
@@ -168,7 +187,7 @@ class Conditions(Source):
         stops = read_row(jnp.asarray(self._stops), jnp.maximum(index, 0))
         code = first_failure(code, fired & stops, RESULTS.event_occurred)
         code = first_failure(code, fired & piles_up, RESULTS.events_piled_up)
-        if self.event._drops_overflow:
+        if self.event._is_scipys:
             return code
         return first_failure(code, fired & (count >= self.event.max_events), RESULTS.max_events_reached)
 

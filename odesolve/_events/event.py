@@ -69,7 +69,8 @@ class Event(eqx.Module):
     root_finder: optx.AbstractRootFinder | None
     effect: PyTree
     max_events: int
-    _drops_overflow: ClassVar[bool] = False  # Whether the solve goes on beyond `max_events`, and records no more.
+    # Whether the solve goes on beyond `max_events`, recording no more, and a condition can fire at the start.
+    _is_scipys: ClassVar[bool] = False
 
     def __init__(
         self,

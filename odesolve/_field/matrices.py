@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from .._core.density import is_mostly_zero
 from .._core.platform import default_platform
 from .._core.trees import cast, is_array, is_traced
 from .._core.types import Leaves
-from .._linalg.products import Places, is_mostly_zero, sparse_product
+from .._linalg.products import Places, sparse_product
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import apply_equation, inlining, walk
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._core.density import FEWEST_ELEMENTS, GREATEST_DENSITY
 from .._core.trees import cast
 from .dense import product
 from .implicit import linear_solve
 from .krylov import gmres
 from .pattern import Pattern, sparse
-from .products import FEWEST_ELEMENTS, GREATEST_DENSITY, sparse_times
+from .products import sparse_times
 
 # With its rows scaled, a matrix is regular if no pivot is smaller than this.
 _LEAST_PIVOT, _CYCLES = 1e-6, 200

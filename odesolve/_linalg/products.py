@@ -17,15 +17,8 @@ from .._core.avals import in_shard_map, mesh_of
 from .._native.expansions import DEFINITIONS
 from .pattern import Pattern
 
-# A smaller or fuller matrix is as quick to multiply whole.
-FEWEST_ELEMENTS, GREATEST_DENSITY = 4096, 0.06
 # Padding by so many entries costs less than another group of rows.
 _MOST_DIAGONALS, _FEWEST_PADDED = 32, 256
-
-
-def is_mostly_zero(matrix: np.ndarray) -> bool:
-    is_large = matrix.ndim == 2 and matrix.size >= FEWEST_ELEMENTS
-    return is_large and int(np.count_nonzero(matrix != 0)) <= GREATEST_DENSITY * matrix.size
 
 
 def taken(x: Array, places: np.ndarray) -> Array:

@@ -10,7 +10,8 @@ from .._core.checks import show
 from .._core.errors import InputError
 from .._core.trees import real_dtype
 from .._linalg.pattern import Pattern, sparse
-from .recording import as_array_like, as_python
+from .._numpy.numbers import as_python
+from .._numpy.record import as_array_like
 
 Fn = Callable[..., Any]
 

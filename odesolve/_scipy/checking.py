@@ -1,67 +1,132 @@
-"""Checking the compiled functions against the user's own, at the samples of a solve."""
+"""Checking the compiled functions against the user's own: at the samples of a solve, or ahead of a traced one."""
 
+import contextlib
+import functools
 import math
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
 
-from .functions import Binder, Source
+from .._core.platform import has_doubles, host_device
+from .._core.trees import is_traced
+from .._numpy.record import evaluated
+from .arguments import Arguments
+from .functions import Compiled, Source
+from .keys import in_order
 from .samples import TIME, VALUES
+from .tracing import closes_over_tracers, typical
 
-# The trace is checked in so many of the pieces between switches. Each check is a call of Python.
-_MOST_PIECES = 64
+_PROBES = 12
+Point = tuple[Any, np.ndarray]
+Own = Callable[[Any, np.ndarray], Any]
+"""The user's function, of a time and a state."""
 
 
 class MismatchError(Exception):
-    """It holds a function's name, and the time at which it gave another value than its trace."""
+    """It holds a function's name, and the reason for calling it back."""
+
+
+def _values(source: Source, own: Own, point: Point) -> np.ndarray:
+    try:
+        return np.ravel(own(*point))
+    except Exception:
+        return np.full(math.prod(source.shape), np.nan)
+
+
+def _noise(source: Source, own: Own, point: Point, value: np.ndarray) -> np.ndarray:
+    """What rounding can explain, where terms cancel or the point is on a switch. It is infinite beside a NaN."""
+    t, y = point
+    eps, shifts = np.finfo(t.dtype).eps, np.random.default_rng(0).uniform(-2, 2, (4, len(y))).astype(t.dtype)
+    points = [(t * (1 + size), y * (1 + size * x)) for x in shifts for size in (64 * eps, -64 * eps)]
+    near = np.array([_values(source, own, x) for x in points])
+    noise = 4 * np.max(abs(near - value), axis=0) + eps**0.4 * abs(value) + np.finfo(t.dtype).tiny / eps
+    return np.where(np.any(np.isfinite(near) != np.isfinite(value), axis=0), np.inf, noise)
+
+
+def _compare(source: Source, own: Own, points: list[Point], compiled: np.ndarray, may_raise: bool) -> None:
+    """If the function `may_raise` for reasons of ours, a point at which it gives nothing shows nothing."""
+    values = np.array([_values(source, own, x) for x in points])
+    for i in np.flatnonzero(~(abs(values - compiled) <= 1e-9 * abs(values)).all(axis=1)):
+        are_finite = np.isfinite([values[i], compiled[i]])
+        if may_raise and not are_finite[0].all():
+            continue
+        noise = _noise(source, own, points[i], values[i])
+        is_far = np.where(are_finite.all(axis=0), abs(values[i] - compiled[i]) > noise, are_finite.any(axis=0))
+        if np.any(is_far & (noise != np.inf)):
+            raise MismatchError(source.name, f"gives another value than its trace does, at t = {points[i][0]:.6g}")
 
 
 class Checker:
-    """Of many stretches it checks ever fewer, but each piece between the switches once."""
+    """Of many stretches it checks ever fewer, but each way through the functions once."""
 
-    def __init__(self, binder: Binder) -> None:
-        self._binder, self._stretches, self._marks = binder, 0, set[float]()
+    def __init__(self, functions: Iterable[Compiled], args: tuple[Any, ...], size: int) -> None:
+        self._functions, self._args, self._size = list(functions), args, size
+        self._stretches, self._marks = 0, set[float]()
 
     def __call__(self, rows: np.ndarray, is_last: bool) -> None:
-        rows, start = self._chosen(rows, is_last), VALUES + len(self._binder.given.y0)
+        """A function that uses JAX may not run on NumPy's arrays at all, and takes long for each operation."""
+        rows, start = self._chosen(rows, is_last), VALUES + self._size
         points = list(zip(rows[:, TIME].real, rows[:, VALUES:start], strict=True))
-        for source, (function, _, uses_jax, *_) in self._binder.compiled.values() if points else ():
-            program = function.program
-            compiled, start = rows[:, start : start + program.size], start + program.size
-            if not (uses_jax and program.is_checked):  # JAX takes long for each operation outside `jit`.
+        for compiled in self._functions if points else ():
+            source, program, uses_jax = compiled.source, compiled.function.program, compiled.uses_jax
+            values, start = rows[:, start : start + program.size], start + program.size
+            if not (uses_jax and program.is_checked):
                 with np.errstate(all="ignore"):
-                    self._compare(source, uses_jax, points, compiled)
+                    _compare(source, functools.partial(source.call, args=self._args), points, values, uses_jax)
                 program.is_checked = is_last and program.is_recorded
 
     def _chosen(self, rows: np.ndarray, is_last: bool) -> np.ndarray:
         self._stretches += 1
         is_due, marks = is_last or self._stretches.bit_count() == 1, rows[:, 0].real.tolist()
-        new = set(marks) - self._marks if len(self._marks) < _MOST_PIECES else set()
-        self._marks |= new
-        flags = [x in new if x else is_due for x in marks]
+        flags = []
+        for mark in marks:
+            flags.append(mark not in self._marks if mark else is_due)
+            self._marks.add(mark)
         return rows if all(flags) else rows[flags]
 
-    def _own(self, source: Source, t: Any, y: np.ndarray) -> np.ndarray:
-        try:
-            return self._binder.call(source, t, y).ravel()
-        except Exception:
-            return np.full(math.prod(source.shape), np.nan)
 
-    def _compare(self, source: Source, uses_jax: bool, points: list[Any], compiled: np.ndarray) -> None:
-        """A function that uses JAX may not run on NumPy's arrays at all."""
-        own = np.array([self._own(source, t, y) for t, y in points])
-        agrees = abs(own - compiled) <= 1e-9 * abs(own)
-        if agrees.all() or (uses_jax and np.isnan(own).all()):
-            return
-        for i in np.flatnonzero(~agrees.all(axis=1)):
-            are_finite = np.isfinite([own[i], compiled[i]])
-            is_far = abs(own[i] - compiled[i]) > self._noise(source, points[i], own[i])
-            if np.where(are_finite.all(axis=0), is_far, are_finite.any(axis=0)).any():
-                raise MismatchError(source.name, points[i][0])
+def _probes(given: Arguments, random: np.random.Generator) -> list[Point]:
+    t0, t1, y0 = (typical(x, random) for x in given[:3])
+    length = np.float64(t1) - t0 if np.isfinite(t1) and not is_traced(*given[:2]) else 10.0
+    ts = np.float64(t0) + length * (np.arange(_PROBES) + random.random(_PROBES)) / _PROBES
+    sizes = np.where(y0 != 0, y0, 0.1 * np.max(abs(y0), initial=0) or 1.0)
+    return list(zip(ts, sizes * random.uniform(0.1, 1.5, (_PROBES, len(y0))), strict=True))
 
-    def _noise(self, source: Source, point: tuple[Any, np.ndarray], value: np.ndarray) -> np.ndarray:
-        """What rounding can explain, where terms cancel or the point is on a switch."""
-        t, y = point
-        eps, shifts = np.finfo(t.dtype).eps, np.random.default_rng(0).uniform(-2, 2, (4, len(y))).astype(t.dtype)
-        near = [self._own(source, t * (1 + size), y * (1 + size * x)) for x in shifts for size in (64 * eps, -64 * eps)]
-        return 4 * np.max(abs(np.array(near) - value), axis=0) + eps**0.4 * abs(value)
+
+def _own(compiled: Compiled, args: tuple[Any, ...], values: dict[int, Any], random: np.random.Generator) -> Own:
+    """The function itself if the `values` of its tracers can be put in its `args`, and otherwise a copy of it."""
+    source, recorded = compiled.source, compiled.recorded
+    if compiled.uses_jax or recorded.scratch or closes_over_tracers(source.fn, args):  # type: ignore[union-attr]
+        return lambda t, y: evaluated(source.caller, source.fn, args, t, y, values)
+
+    def value(x: Any) -> Any:
+        found = values[id(x)] if id(x) in values else typical(x, random)
+        return found.item() if is_traced(x) and x.weak_type and not x.shape else found
+
+    return functools.partial(source.call, args=jax.tree.map(value, in_order(args)))
+
+
+def check_ahead(compiled: Compiled, args: tuple[Any, ...], given: Arguments) -> None:
+    """A traced solve has no samples to show. So each recorded program is checked once, at points of our own choice."""
+    source, (program, numbers, tracers), recorded = compiled
+    if recorded is None or program.is_checked or not (has_doubles() and program.size):
+        return
+    random = np.random.default_rng(0)
+    values = {id(x): typical(x, random) for x in tracers}
+    points, own = _probes(given, random), _own(compiled, args, values, random)
+
+    def at_points(numbers: Any, arrays: Any, ts: Any, ys: Any) -> Any:
+        return lax.map(lambda x: program.bound(numbers, arrays)(*x).ravel(), (ts, ys))
+
+    with contextlib.ExitStack() as stack:
+        for context in jax.enable_x64(True), jax.core.eval_context(), np.errstate(all="ignore"):
+            stack.enter_context(context)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(jax.default_device(host_device()))
+        found = jax.jit(at_points)(numbers, [values[id(x)] for x in tracers], *map(np.array, zip(*points, strict=True)))
+        _compare(source, own, points, np.asarray(found), may_raise=True)
+    program.is_checked = True

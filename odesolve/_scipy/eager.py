@@ -1,7 +1,6 @@
-"""`solve_ivp` outside any transform: from stretches of a solve to SciPy's trimmed arrays."""
+"""One solve of `solve_ivp` outside any transform: from its stretches to SciPy's trimmed arrays."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,25 +11,24 @@ from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.screens import Bar
 from .._core.types import PyTree
 from .._paths.dense import dense_output
-from .._solvers.stiff.switch import TURNED_STIFF
 from .._terms.nonnegative import Clipping
-from .arguments import DEFAULT_SOLVER, UNTIL_STIFF
+from .arguments import UNTIL_STIFF, Arguments
+from .binding import Binder
 from .callers import WiderPatternError
 from .checking import Checker, MismatchError
-from .functions import Binder, Functions
+from .functions import Functions
 from .host import passing_on_interrupts
-from .result import OdeResult, OdeSolution, message_of, padded_length
+from .result import OdeSolution, Outcome, padded_length
 from .stretches import Job, Stretch, Stretches
 
 _STOPPED, _SPARSER = int(code_of(RESULTS.event_occurred)), int(code_of(RESULTS.invalid_sparsity))
-_UNFINISHED, _COLLAPSED = int(code_of(RESULTS.max_steps_reached)), int(code_of(RESULTS.step_size_collapsed))
+_UNFINISHED = int(code_of(RESULTS.max_steps_reached))
 # A smaller state is solved on the CPU even if there is a GPU, which takes longer for each step.
 _ACCELERATED_SIZE = 20_000
 
 
-def has_doubles() -> bool:
-    """Whether a solve can run in float64. A TPU has none, so it leaves all solves to the CPU if JAX has that."""
-    return default_platform() != "tpu" or host_device() is not None
+class RetryError(Exception):
+    """The solve is to be made again, as the binder now says."""
 
 
 def _device(functions: Functions, y0: np.ndarray) -> Any:
@@ -41,105 +39,70 @@ def _device(functions: Functions, y0: np.ndarray) -> Any:
     return None if is_large and not functions.is_on_host and platform != "tpu" else host_device()
 
 
-def _job(binder: Binder, functions: Functions, is_dense: bool) -> Job:
-    given, sign = binder.given, -1.0 if binder.given.t1 < binder.given.t0 else 1.0
+def _job(functions: Functions, given: Arguments, is_dense: bool) -> Job:
+    sign = -1.0 if given.t1 < given.t0 else 1.0
     t0, t1 = sign * given.t0, sign * given.t1
     ts = None if given.t_eval is None else np.minimum(np.maximum(sign * given.t_eval, t0), t1)
-    solver = UNTIL_STIFF if given.solver is DEFAULT_SOLVER else given.solver
     jump_ts = None if given.jump_ts is None else np.sort(sign * given.jump_ts)
-    return Job(functions, given._replace(t0=t0, t1=t1, t_eval=ts, solver=solver, jump_ts=jump_ts), sign, is_dense)
+    return Job(functions, given._replace(t0=t0, t1=t1, t_eval=ts, jump_ts=jump_ts), sign, is_dense)
 
 
 class _Occurrences:
     """The times and states of each event, up to the one that ends the solve."""
 
-    def __init__(self, binder: Binder, job: Job) -> None:
-        self._binder, self._job, self._stops = binder, job, job.functions.stops
+    def __init__(self, job: Job) -> None:
+        self._given, self._stops = job.given, job.functions.stops
         self.found: list[list[tuple[float, np.ndarray]]] = [[] for _ in self._stops]
         self.last: tuple[float, np.ndarray] | None = None
-        start = binder.given.t0, binder.given.y0
-        self.at_zero = [i for i, source in enumerate(binder.events) if binder.call(source, *start) == 0]
 
     def _add(self, index: int, t: float, y: np.ndarray) -> None:
         if self.last is None:
             self.found[index].append((t, y))
             self.last = (t, y) if len(self.found[index]) == self._stops[index].after else None
 
-    def _add_start(self, first: Stretch) -> None:
-        """As in SciPy, a function that starts at zero fires there, if the `first` step moves it in its direction."""
-        for index in self.at_zero:
-            later = self._binder.call(self._binder.events[index], self._job.sign * first.t, first.y)
-            if later * self._stops[index].direction >= 0:
-                self._add(index, self._job.given.t0, self._job.given.y0)
-        self.at_zero = []
-
     def add(self, stretch: Stretch) -> None:
-        if self.at_zero and stretch.t > self._job.given.t0:
-            self._add_start(stretch)
+        for index, found in enumerate(self.found):
+            if stretch.counts[f"at start {index}"] and not found:
+                self._add(index, self._given.t0, self._given.y0)
         if "events" in stretch.rows:
-            (ts, (ys,), indices), mask = stretch.rows["events"], self._job.given.nonnegative
-            for index, t, y in zip(
-                indices, ts, ys if mask is None else np.where(mask, np.maximum(ys, 0), ys), strict=True
-            ):
+            (ts, (ys,), indices), mask = stretch.rows["events"], self._given.nonnegative
+            ys = ys if mask is None else np.where(mask, np.maximum(ys, 0), ys)
+            for index, t, y in zip(indices, ts, ys, strict=True):
                 self._add(index, t, y)
         elif stretch.code == _STOPPED:
             self._add(stretch.counts["fired"], stretch.t, stretch.y)
 
 
 class Run:
-    """With the default method, the stiff half is compiled only if the explicit one gives up."""
+    """It has all the stretches of a `job`."""
 
     def __init__(self, binder: Binder, job: Job) -> None:
-        self._binder, self.job, self.events = binder, job, _Occurrences(binder, job)
-        self.stretches: list[Stretch] = []
-        self.earlier: dict[str, int] = {}  # The counts of the explicit half.
-        self.t_stiff: float | None = None  # Where that gave up.
-        self._check, self._bar = Checker(binder), Bar() if job.given.progress else None
-        self._follow(job)
-        last, given = self.stretches[-1], job.given
-        if given.solver is UNTIL_STIFF and last.code in (TURNED_STIFF, _COLLAPSED) and self.events.last is None:
-            self.earlier, self.t_stiff, saved = (
-                last.counts,
-                last.t,
-                sum(len(x.rows.get("times", ())) for x in self.stretches),
-            )
-            left = None if given.max_steps is None else given.max_steps - last.counts["attempts"]
-            rest = given._replace(t0=last.t, y0=last.y, solver=DEFAULT_SOLVER, first_step=None, max_steps=left)
-            rest = rest._replace(t_eval=None if given.t_eval is None else given.t_eval[saved:])
-            self._follow(job._replace(given=rest, starts_stiff=True))
-        if self._bar:
-            self._bar.close()
-
-    def _follow(self, job: Job) -> None:
-        t0, t1 = self.job.given[:2]
-        for stretch in Stretches(job, self._binder.errors, bool(self.events.at_zero)):
+        self.job, self.events, self.stretches = job, _Occurrences(job), list[Stretch]()
+        (t0, t1, y0, *_), bar = job.given, Bar() if job.given.progress else None
+        check = Checker(binder.compiled.values(), binder.args, len(y0))
+        for stretch in Stretches(job, binder.errors):
             self.stretches.append(stretch)
             self.events.add(stretch)
             is_last = bool(stretch.code or stretch.t >= t1 or self.events.last)
             if "samples" in stretch.rows:
-                self._check(stretch.rows.pop("samples"), is_last)
-            if self._bar and not is_last:
-                self._bar.show(min((stretch.t - t0) / (t1 - t0), 0.99))
+                check(stretch.rows.pop("samples"), is_last)
+            if bar and not is_last:
+                bar.show(min((stretch.t - t0) / (t1 - t0), 0.99))
             if self.events.last is not None:
                 break
+        if bar:
+            bar.close()
 
-    def count(self, name: str) -> int:
-        return self.earlier.get(name, 0) + self.stretches[-1].counts.get(name, 0)
+    @property
+    def code(self) -> int:
+        last = self.stretches[-1]
+        if self.events.last is not None:
+            return _STOPPED
+        return _UNFINISHED if last.code == SUCCESS and last.t < self.job.given.t1 else last.code
 
     def joined(self, name: str) -> PyTree:
         rows = [stretch.rows[name] for stretch in self.stretches]
-        if name == "dense" and self.earlier:
-            rows = list(_as_switching(rows))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *rows) if len(rows) > 1 else rows[0]
-
-
-def _as_switching(rows: list[PyTree]) -> Iterator[PyTree]:
-    """The explicit half's interpolants in the form of `AutoSwitch`'s."""
-    for ends, infos, full_ends in rows:
-        if "is_stiff" not in infos:
-            blank = jax.tree.map(lambda x, n=len(ends): np.zeros((n, *x.shape[1:]), x.dtype), rows[-1][1])
-            infos = blank | {"nonstiff": infos}
-        yield ends, infos, full_ends
 
 
 def _path(run: Run, end: tuple[float, np.ndarray]) -> tuple[Any, Any]:
@@ -171,57 +134,37 @@ def _dense(run: Run, t_end: float) -> OdeSolution:
     return OdeSolution(dense_output(fields, clipping), run.job.sign)
 
 
-def _result(binder: Binder, run: Run) -> OdeResult:
-    last, job, found = run.stretches[-1], run.job, run.events.found
-    end, code = run.events.last or (last.t, last.y), last.code if run.events.last is None else _STOPPED
-    code = _UNFINISHED if code == SUCCESS and last.t < job.given.t1 else code
-    ts, ys = _path(run, end) if job.given.t_eval is None else _at_times(run, binder.given.t_eval, end[0])
-    status = 0 if code == SUCCESS else 1 if code == _STOPPED else -1
-    return OdeResult(
-        message=message_of(code, job.sign * end[0], last.negative),
-        success=status >= 0,
-        status=status,
-        t=ts,
-        y=ys.T,
-        sol=_dense(run, end[0]) if job.is_dense else None,
-        t_events=[np.array([job.sign * t for t, _ in rows]) for rows in found] if binder.has_events else None,
-        y_events=[np.array([y for _, y in rows]) for rows in found] if binder.has_events else None,
-        nfev=run.count("num_vf_evals"),
-        njev=run.count("num_jacobian_evals"),
-        nlu=run.count("num_factorisations"),
-    )
+def _outcome(run: Run, t_eval: np.ndarray | None) -> Outcome:
+    last, job, sign = run.stretches[-1], run.job, run.job.sign
+    end = run.events.last or (last.t, last.y)
+    ts, ys = _path(run, end) if t_eval is None else _at_times(run, t_eval, end[0])
+    sol = _dense(run, end[0]) if job.is_dense else None
+    events = [(np.array([sign * t for t, _ in rows]), np.array([y for _, y in rows])) for rows in run.events.found]
+    steps = sign * run.joined("steps")[0] if job.given.keeps_steps and t_eval is not None else None
+    return Outcome(run.code, sign * end[0], ts, ys.T, sol, last.counts, last.negative, events, end[1], steps)
 
 
-def _attempt(binder: Binder, functions: Functions, is_dense: bool) -> Run | None:
-    """`None` if the solve is to be made again, as the `binder` now says."""
-    if (device := _device(functions, binder.given.y0)) is not None:
+def _run(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Run:
+    if (device := _device(functions, given.y0)) is not None:
         functions = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, functions)
     try:
         with jax.default_device(device) if device else contextlib.nullcontext(), passing_on_interrupts():
-            run = Run(binder, _job(binder, functions, is_dense))
+            return Run(binder, _job(functions, given, is_dense))
     except MismatchError as error:
-        name, t = error.args
-        binder.call_back(name, f"at t = {t:.6g} its trace gives another value than it does itself")
-        return None
+        binder.call_back(*error.args)
     except WiderPatternError as error:
         binder.keep_sparse(*error.args)
-        return None
-    code = SUCCESS if run.events.last else run.stretches[-1].code
-    if code == _SPARSER and binder.given.sparsity != "auto":  # SciPy can do with a pattern that leaves entries out.
+    raise RetryError
+
+
+def solve_eagerly(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Outcome:
+    run = _run(binder, functions, given, is_dense)
+    if run.code == _SPARSER and given.sparsity != "auto":  # SciPy can do with a pattern that leaves entries out.
         binder.given = binder.given._replace(sparsity="auto")
-        return None
-    raising = [name for name, (_, recorded) in binder.compiled.items() if recorded.may_raise]
-    if raising and code not in (SUCCESS, _STOPPED, _UNFINISHED):
-        binder.call_back(raising[0], "it can raise an exception, and the compiled solve failed")
-        return None
-    return run
-
-
-def solve_eagerly(binder: Binder, is_dense: bool) -> tuple[OdeResult, Run]:
-    """What is found out only by solving is told at the end, since the next attempt may raise the user's own error."""
-    functions = binder.functions()
-    binder.advise()
-    while (run := _attempt(binder, functions, is_dense)) is None:
-        functions = binder.functions()
-    binder.advise()
-    return _result(binder, run), run
+        raise RetryError
+    if run.code not in (SUCCESS, _STOPPED, _UNFINISHED) and given.solver is not UNTIL_STIFF:
+        for name, (_, _, recorded) in binder.compiled.items():
+            if recorded is not None and recorded.may_raise:
+                binder.call_back(name, "can raise an exception, and the compiled solve failed")
+                raise RetryError
+    return _outcome(run, given.t_eval)

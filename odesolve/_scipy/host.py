@@ -21,21 +21,23 @@ from .._core.callback import callback
 from .._core.errors import InputError
 from .._core.trees import cast, is_traced, real_dtype
 from .._core.types import Leaves
+from .._numpy.lowering.program import Function
+from .._numpy.record import Caller
 from .._tracing.jit import split_arrays
-from .recording import Caller, Function
+from .keys import in_order
 
 _AS_IT_IS = contextlib.nullcontext()
 
 
-@jax.custom_jvp
-def _without_derivative(x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(why: str, x: Array) -> Array:
     """Its bits would otherwise have a derivative of zero."""
     return x
 
 
 @_without_derivative.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise InputError("A function that cannot be traced has no derivative. The warning says what to change.")
+def _(why: str, primals: Any, tangents: Any) -> Any:
+    raise InputError(why)
 
 
 def _to_bits(x: Array) -> Array:
@@ -50,12 +52,15 @@ def _from_bits(bits: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 
 class _OnHost:
-    """A program that calls `fn(t, y, *arrays)` with NumPy's values, for an array of this shape and dtype."""
+    """A program that calls `fn(t, y, *arrays)` with NumPy's values, for an array of this shape and dtype.
+
+    To differentiate it raises an error that says `why` it cannot be traced.
+    """
 
     is_on_host = True
 
-    def __init__(self, fn: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._fn, self._shape, self._dtype = fn, shape, dtype
+    def __init__(self, fn: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype, why: str = "") -> None:
+        self._fn, self._shape, self._dtype, self._why = fn, shape, dtype, why
 
     def _call(self, time: np.dtype, state: np.dtype, bits: Any, *others: Any) -> np.ndarray:
         numbers, is_double = np.array(bits).view(time), time.itemsize == 8
@@ -66,7 +71,7 @@ class _OnHost:
 
     def bound(self, _: Any, arrays: Leaves) -> Callable[[Array, Array], Array]:
         def evaluate(t: Array, y: Array) -> Array:
-            t, y, *others = map(_without_derivative, (cast(t, real_dtype(y.dtype)), y, *arrays))
+            t, y, *others = (_without_derivative(self._why, x) for x in (cast(t, real_dtype(y.dtype)), y, *arrays))
             size, call = (
                 math.prod(self._shape) * self._dtype.itemsize // 4,
                 functools.partial(self._call, t.dtype, y.dtype),
@@ -77,10 +82,12 @@ class _OnHost:
         return evaluate
 
 
-def on_host_with_tracers(caller: Caller, fn: Any, args: Any, shape: tuple[int, ...], dtype: np.dtype) -> Function:
+def on_host_with_tracers(
+    caller: Caller, fn: Any, args: Any, shape: tuple[int, ...], dtype: np.dtype, why: str
+) -> Function:
     """Those among its `args` get their values as it runs."""
-    operands, rest = split_arrays(args, is_traced)
-    program = _OnHost(lambda t, y, *x: caller(fn, t, y, rest.fill(list(map(np.asarray, x)))), shape, dtype)
+    operands, rest = split_arrays(in_order(args), is_traced)
+    program = _OnHost(lambda t, y, *x: caller(fn, t, y, rest.fill([np.asarray(y)[()] for y in x])), shape, dtype, why)
     return Function(program, np.zeros(0), operands)
 
 

@@ -1,8 +1,10 @@
 """Keys for the caches of compiled programs, which go by value."""
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from .._tracing.fingerprint import Same
@@ -30,3 +32,15 @@ def remembered(cache: dict[Hashable, Value], key: Hashable, make: Callable[[], V
     if len(cache) > _KEPT:
         cache.pop(next(iter(cache.copy())), None)
     return value
+
+
+def in_order(tree: Any) -> Any:
+    """With dictionaries that keep their order when they are flattened. JAX would sort the keys of a plain one."""
+
+    def is_dict(x: Any) -> bool:
+        return type(x) in (dict, defaultdict)
+
+    def ordered(x: Any) -> Any:
+        return OrderedDict(zip(x, in_order(list(x.values())), strict=True)) if is_dict(x) else x
+
+    return jax.tree.map(ordered, tree, is_leaf=is_dict)

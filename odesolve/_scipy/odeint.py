@@ -11,10 +11,12 @@ from .._core.checks import optional_count, show
 from .._core.errors import InputError, warn
 from .._core.trees import is_traced
 from . import callers
-from .arguments import as_numbers
-from .solve_ivp import solved, with_precision
+from .arguments import as_numbers, checked
+from .result import Outcome
+from .solve_ivp import with_precision
+from .solving import solved
 
-_TOLERANCE = 1.49012e-8
+_TOLERANCE, _SUCCESS = 1.49012e-8, "Integration successful."
 
 
 @with_precision
@@ -84,49 +86,60 @@ def odeint(
     """
     y0, ts = as_numbers("y0", y0), as_numbers("t", t)
     _check(y0, ts, args)
+    if not len(ts):
+        return (np.zeros((0, y0.size)), {"message": _SUCCESS}) if full_output else np.zeros((0, y0.size))
     y0, is_banded = y0.reshape(-1), max(-1 if ml is None else ml, -1 if mu is None else mu) >= 0
     options = {"rtol": _TOLERANCE if rtol is None else rtol, "atol": _TOLERANCE if atol is None else atol}
-    options |= {"first_step": abs(h0) or None, "max_step": hmax or None, "min_step": hmin or None, "jump_ts": tcrit}
+    options |= {"first_step": _first_step(h0, ts), "max_step": hmax or None, "min_step": hmin or None, "jump_ts": tcrit}
     options |= {"max_steps": optional_count("mxstep", mxstep, 0) * max(len(ts) - 1, 1) or None}  # type: ignore[operator]
     options |= {"lband": max(ml or 0, 0), "uband": max(mu or 0, 0)} if is_banded else {}
     field = "func", functools.partial(callers.odeint_field, tfirst), func
     jacobian = "Dfun", functools.partial(callers.odeint_jacobian, tfirst, bool(col_deriv)), None if is_banded else Dfun
-    result, run = solved(field, jacobian, (ts[0], ts[-1]), y0, None, ts, False, None, args, options, bool(full_output))
-    if run is None:
+    given = checked((ts[0], ts[-1]), y0, None, ts, options)._replace(keeps_steps=bool(full_output))
+    result, outcome = solved(given, field, jacobian, None, args, False)
+    if "result" in result:
         rows = jnp.where(jnp.isinf(result.t)[:, None], np.nan, result.y.T)
         return (rows, {"nfe": result.nfev, "nje": result.njev, "success": result.success}) if full_output else rows
-    ys, message = result.y.T, "Integration successful." if result.success else result.message
+    ys, message = result.y.T, _SUCCESS if result.success else result.message
     if not result.success:
         ys = np.concatenate([ys, np.full((len(ts) - len(ys), len(y0)), np.nan, ys.dtype)])
     if printmessg or not result.success:
         from scipy.integrate import ODEintWarning  # It takes long to import.
 
         warn(message, ODEintWarning)
-    return (ys, _report(ts, result, run) | {"message": message}) if full_output else ys
+    return (ys, _report(ts, result, outcome) | {"message": message}) if full_output else ys
 
 
 def _check(y0: Any, ts: Any, args: Any) -> None:
     if y0.ndim > 1:
         raise InputError(f"`y0` must be a number or a vector, but it has shape {y0.shape}.")
-    if ts.ndim != 1 or not len(ts) or ts.dtype.kind == "c":
+    if ts.ndim != 1 or ts.dtype.kind == "c":
         raise InputError(f"`t` must be a vector of real times that begins with the start, but got {show(ts)}.")
-    if not is_traced(ts) and not (ts[1:] >= ts[:-1] if ts[-1] >= ts[0] else ts[1:] <= ts[:-1]).all():
+    if len(ts) and not is_traced(ts) and not (ts[1:] >= ts[:-1] if ts[-1] >= ts[0] else ts[1:] <= ts[:-1]).all():
         raise InputError(f"The times in `t` must all rise or all fall, and may repeat, but got {show(ts)}.")
     if not isinstance(args, tuple):
         raise InputError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
 
 
-def _report(ts: np.ndarray, result: Any, run: Any) -> dict[str, Any]:
+def _first_step(h0: float, ts: Any) -> Any:
+    """LSODA may step beyond the last time."""
+    if not h0 or is_traced(ts):
+        return abs(h0) or None
+    return min(abs(h0), abs(ts[-1] - ts[0])) or None
+
+
+def _report(ts: np.ndarray, result: Any, outcome: Outcome) -> dict[str, Any]:
     """An entry for each time but the first. Evaluations are counted in all, and shared out by the steps."""
-    sign, ends = run.job.sign, np.r_[run.job.given.t0, run.joined("steps")[0]]
+    sign = -1.0 if ts[-1] < ts[0] else 1.0
+    ends = sign * np.r_[ts[0], outcome.steps]
     steps = np.minimum(np.searchsorted(ends, sign * ts[1:]), len(ends) - 1).astype(np.int32)
-    shares, turned = steps / max(len(ends) - 1, 1), run.t_stiff
-    is_later = np.zeros(len(steps), bool) if turned is None else ends[steps] > turned
+    shares, turned = steps / max(len(ends) - 1, 1), ts[0] if outcome.t_stiff is None else outcome.t_stiff
+    is_later = (ends[steps] > sign * turned) & (result.njev > 0)
     return {
         "hu": sign * np.diff(ends, prepend=ends[0])[steps],
         "tcur": sign * ends[steps],
         "tolsf": np.zeros(len(steps)),
-        "tsw": np.where(is_later, sign * (turned or 0), ts[0]),
+        "tsw": np.where(is_later, turned, ts[0]),
         "nst": steps,
         "nfe": np.rint(result.nfev * shares).astype(np.int32),
         "nje": np.rint(result.njev * shares).astype(np.int32),

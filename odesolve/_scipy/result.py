@@ -1,15 +1,16 @@
 """What `solve_ivp` returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._api.solution import describe
 from .._core.errors import InputError
 from .._core.platform import host_device
-from .._core.results import RESULTS, SUCCESS, code_of
+from .._core.results import RESULTS, SUCCESS, code_of, result_of
 from .._core.trees import is_traced
 from .._driver.positivity import NEGATIVE
 from .._paths.dense import DenseInterpolation
@@ -18,6 +19,8 @@ _ENDINGS = {
     int(SUCCESS): "The solver successfully reached the end of the integration interval.",
     int(code_of(RESULTS.event_occurred)): "A termination event occurred.",
 }
+_STATUS = dict(zip(_ENDINGS, (0, 1), strict=True))
+_COUNTS = {"nfev": "num_vf_evals", "njev": "num_jacobian_evals", "nlu": "num_factorisations"}
 
 
 def message_of(code: Any, t: Any, negative: Any = None) -> str:
@@ -62,6 +65,42 @@ class OdeResult(dict[str, Any]):
     @classmethod
     def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "OdeResult":
         return cls(zip(names, values, strict=True))
+
+
+class Outcome(NamedTuple):
+    """Of one solve, in the user's time. Outside a transform it holds NumPy's arrays, which have no padding."""
+
+    code: Any
+    t_reached: Any
+    t: Any
+    y: Any
+    sol: Any
+    counts: dict[str, Any]
+    negative: Any  # With `nonnegative`, flags on the components that went below zero.
+    events: Any = ()  # The times and the states of each.
+    # Outside a transform: the last state, and the ends of the steps if they were kept.
+    y_reached: Any = None
+    steps: Any = None
+    t_stiff: Any = None  # Where the explicit half of the default method gave up.
+
+
+def ode_result(outcome: Outcome, has_events: bool, error: tuple[Any, Any] | None) -> OdeResult:
+    """The `error` is an estimate, with the code of the solve that gave it."""
+    code, counts, events, is_known = outcome.code, outcome.counts, outcome.events, type(outcome.code) is int
+    status = _STATUS.get(code, -1) if is_known else jnp.select([code == x for x in _STATUS], [*_STATUS.values()], -1)
+    result = OdeResult({"message": message_of(code, outcome.t_reached, outcome.negative)} if is_known else {})
+    result.update(success=status >= 0, status=status, t=outcome.t, y=outcome.y, sol=outcome.sol)
+    for i, name in enumerate(("t_events", "y_events")):
+        result[name] = [x[i] for x in events] if has_events and (events or is_known) else None
+    for name, count in _COUNTS.items():
+        result[name] = counts.get(count, 0)
+    if not is_known:
+        details = {"result": result_of(code), "t_reached": outcome.t_reached}
+        details |= {"estimate_result": error and result_of(error[1]), NEGATIVE: outcome.negative}
+        result.update({name: x for name, x in details.items() if x is not None})
+    if error is not None:
+        result["y_error"] = error[0]
+    return result
 
 
 def padded_length(length: int) -> int:

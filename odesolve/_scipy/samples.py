@@ -9,11 +9,13 @@ from jax import Array, lax
 
 from .._core.trees import cast, read_row, select, write_row
 from .._native.hints import unset
-from .recording import Function
+from .._numpy.lowering.program import Function
 
-# So many are spread evenly over the steps, up to the end. Then there is one for each piece between the switches.
-_SPREAD, _ROWS = 3, 32
-# A row has the mark of its piece or 0, the true time, and then the values: the state's, and those of the functions.
+# So many are spread evenly over the steps, up to the end. Before them is one for each way through the functions.
+_SPREAD = 3
+# The ways that have been sampled are kept in a hash table of this size. One that it loses is sampled again.
+_SLOTS = 251
+# A row has the mark of its way or 0, the true time, and then the values: the state's, and those of the functions.
 TIME, VALUES = 1, 2
 
 
@@ -26,22 +28,18 @@ class Samples(NamedTuple):
         return Samples(lax.dynamic_update_slice(self.rows, row[None], (self.count, np.int32(0))), self.count + 1)
 
 
-def _with_each_piece(
-    samples: Samples, functions: Sequence[Function], point: Callable[..., Any], steps: Array
-) -> Samples:
-    """A step may end on a switch, so its middle is taken. The first of the `marks` is the last step's."""
+def _with_each_way(samples: Samples, functions: Sequence[Function], point: Callable[..., Any], steps: Array) -> Samples:
+    """A step may end on a switch, so its middle is taken."""
 
     def visit(i: Array, carry: tuple[Array, Samples]) -> tuple[Array, Samples]:
         (marks, samples), (t, y) = carry, point(i, 0.5)
-        mark = sum((2 * j + 1) * x.program.sides(x.numbers, x.arrays, t, y) for j, x in enumerate(functions))
-        mark = cast(mark, np.uint32) % 2**23 + 1
-        is_new = lax.cond(mark == marks[0], lambda: False, lambda: (samples.count < _ROWS) & jnp.all(marks != mark))
-        marks, samples = lax.cond(
-            is_new, lambda: (write_row(marks, samples.count, mark), samples.added(mark, t, y)), lambda: carry
-        )
-        return write_row(marks, 0, mark), samples
+        mark = sum((2 * j + 1) * x.program.way(x.numbers, x.arrays, t, y) for j, x in enumerate(functions))
+        mark = jnp.maximum(cast(mark, np.uint32) + 1, 1)
+        slot = cast(mark % _SLOTS, np.int32)
+        is_new = read_row(marks, slot) != mark
+        return lax.cond(is_new, lambda: (write_row(marks, slot, mark), samples.added(mark, t, y)), lambda: carry)
 
-    return lax.fori_loop(0, steps, visit, (jnp.zeros(_ROWS, np.uint32), samples))[1]
+    return lax.fori_loop(0, steps, visit, (jnp.zeros(_SLOTS, np.uint32), samples))[1]
 
 
 def sampled(functions: Sequence[Function], sign: Array, ends: Any, rows: Any, steps: Array) -> Samples:
@@ -58,8 +56,9 @@ def sampled(functions: Sequence[Function], sign: Array, ends: Any, rows: Any, st
         return lax.dynamic_update_slice(rows, jnp.concatenate(values)[None], (i, np.int32(first)))
 
     bound, first, dtype = [x.bound() for x in functions], VALUES + len(ends[0][1]), ends[0][1].dtype
-    samples = Samples(unset(jnp.zeros((_ROWS, first + sum(x.program.size for x in functions)), dtype)), np.int32(0))
+    branching = [x for x in functions if x.program.has_ways]
+    shape = _SPREAD + len(rows[0]) * bool(branching), first + sum(x.program.size for x in functions)
+    samples = Samples(unset(jnp.zeros(shape, dtype)), np.int32(0))
+    samples = _with_each_way(samples, branching, point, steps) if branching else samples
     samples = lax.fori_loop(1, _SPREAD + 1, lambda i, x: x.added(0, *point(steps * i // _SPREAD)), samples)
-    if switched := [x for x in functions if x.program.has_switches]:
-        samples = _with_each_piece(samples, switched, point, steps)
     return samples._replace(rows=lax.fori_loop(jnp.int32(0), samples.count, complete, samples.rows))

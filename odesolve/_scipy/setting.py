@@ -11,6 +11,7 @@ from .._core.direction import directed
 from .._core.overrides import replace_fields
 from .._core.types import PyTree
 from .._events.event import Event
+from .._numpy.lowering.program import Function
 from .._solvers.base import AbstractSolver
 from .._solvers.stiff.methods import BDF, BySize, Rodas5P
 from .._solvers.stiff.payoff import LARGEST_SMALL
@@ -19,15 +20,14 @@ from .._solvers.tableau import MultiButcherTableau
 from .._terms.base import MultiTerm, ODETerm
 from .arguments import Arguments
 from .functions import Functions
-from .recording import Function
 
 _ROOT_FINDER: optx.AbstractRootFinder = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
 
 
 class _Unending(Event):
-    """Beyond `max_events` the solve goes on, as SciPy's does. The last row is kept for an event that ends it."""
+    """Beyond `max_events` the solve goes on, and a function that starts at zero may fire there."""
 
-    _drops_overflow: ClassVar[bool] = True
+    _is_scipys: ClassVar[bool] = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -5,26 +5,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+import numpy as np
 
-from .._api.precision import attainable_rtol
 from .._core.checks import show
 from .._core.errors import InputError
+from .._core.platform import has_doubles
+from .._tracing.jit import is_eager
 from . import callers
 from .arguments import checked
-from .eager import Run, has_doubles, solve_eagerly
-from .functions import Binder
-from .global_error import estimated
 from .result import OdeResult
-from .transformed import solve_transformed
+from .solving import solved
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
-
-
-def _is_eager() -> bool:
-    state = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return state == get_opaque_trace_state()
 
 
 def with_precision(fn: Fn) -> Fn:
@@ -32,7 +24,7 @@ def with_precision(fn: Fn) -> Fn:
 
     @functools.wraps(fn)
     def call(*args: Any, **options: Any) -> Any:
-        if jax.config.jax_enable_x64 or not (_is_eager() and has_doubles()):  # type: ignore[attr-defined]
+        if jax.config.jax_enable_x64 or not (is_eager() and has_doubles()):  # type: ignore[attr-defined]
             return fn(*args, **options)
         with jax.enable_x64(True):
             return fn(*args, **options)
@@ -91,34 +83,14 @@ def solve_ivp(
     """
     if not (args is None or hasattr(args, "__iter__")) or getattr(args, "shape", None) == ():
         raise ArgsError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
-    listed = None if events is None else list(events) if isinstance(events, list | tuple) else [events]
+    listed = None if events is None else list(events) if np.iterable(events) and not callable(events) else [events]
     is_lsoda = getattr(method, "__name__", method if isinstance(method, str) else None) == "LSODA"
     field = "fun", callers.vectorized if vectorized else callers.lsoda_field if is_lsoda else callers.field, fun
     # With a band, LSODA's `jac` is packed. Differences over the band take few calls.
     jac = "jac", callers.jacobian, options.get("jac") if options.get("lband") is options.get("uband") is None else None
     args = () if args is None else tuple(args)
-    return solved(field, jac, t_span, y0, method, t_eval, bool(dense_output), listed, args, options)[0]
+    return solved(checked(t_span, y0, method, t_eval, options), field, jac, listed, args, bool(dense_output))[0]
 
 
 class ArgsError(InputError, TypeError):
     """SciPy raises `TypeError` for this one."""
-
-
-def solved(
-    field: Any, jacobian: Any, t_span: Any, y0: Any, method: Any, t_eval: Any, is_dense: bool, events: Any,
-    args: tuple[Any, ...], options: dict[str, Any], keeps_steps: bool = False,
-) -> tuple[OdeResult, Run | None]:  # fmt: skip
-    """There is no `Run` under a transform."""
-    given, is_eager = checked(t_span, y0, method, t_eval, options), _is_eager()
-    if is_eager:
-        estimates_error, keeps_steps = given.estimates_error, keeps_steps or t_eval is None
-        given = given._replace(rtol=attainable_rtol(given.rtol), estimates_error=False, keeps_steps=keeps_steps)
-    binder = Binder(given, args, is_eager, field, jacobian, events)
-    if is_eager:
-        result, run = solve_eagerly(binder, is_dense)
-        if estimates_error:
-            result["y_error"] = estimated(binder, result)
-        return result, run
-    functions = binder.functions()
-    binder.advise()
-    return solve_transformed(given, functions, is_dense), None

@@ -21,10 +21,10 @@ from .._driver.problem import Problem, Resume
 from .._driver.saveat import SaveAt
 from .._loop.native import with_its_loops
 from .._native.choice import chosen_backend
+from .._numpy.lowering.program import Function
 from .arguments import Arguments
 from .functions import Functions
 from .keys import key_by_value, remembered
-from .recording import Function
 from .result import padded_length
 from .samples import sampled
 from .setting import setting
@@ -41,7 +41,6 @@ class Job(NamedTuple):
     given: Arguments
     sign: float
     is_dense: bool
-    starts_stiff: bool = False
 
 
 class Stretch(NamedTuple):
@@ -65,16 +64,12 @@ class _Labels:
     interpolation_cls: Any
 
 
-def _all_of(functions: Functions) -> list[Function]:
-    return [functions.field, *functions.events, *filter(None, [functions.jacobian])]
-
-
 def _packed(job: Job, ts: np.ndarray) -> list[Any]:
     """The parts of the one array that holds all numbers, as each costs time to pass. The first three change."""
     given, steps = job.given, (job.given.first_step or 0, job.given.max_step, job.given.min_step or 0)
     jump_ts = () if given.jump_ts is None else _padded(given.jump_ts, padded_length(len(given.jump_ts)), np.inf)
     own = (0, 0, 0, job.sign, given.t0, given.t1, *steps), ts, given.y0.view(given.t0.dtype), given.rtol, given.atol
-    return [*own, jump_ts, *(x.numbers for x in _all_of(job.functions))]
+    return [*own, jump_ts, *(x.numbers for x in job.functions.all)]
 
 
 def _padded(x: np.ndarray, length: int, value: float) -> np.ndarray:
@@ -87,7 +82,7 @@ class _Stepper:
 
     def __init__(self, job: Job, sizes: list[int], numbers: np.ndarray, arrays: list[Leaves]) -> None:
         given, self.ends = job.given, list(itertools.accumulate(sizes))[:-1]
-        self._programs, self._stops = [x.program for x in _all_of(job.functions)], job.functions.stops
+        self._programs, self._stops = [x.program for x in job.functions.all], job.functions.stops
         self._job = job._replace(functions=None, given=given._replace(y0=given.y0[:0], t_eval=None))  # type: ignore[arg-type]
         self.advance, self.pace = jax.jit(self._advance), _FIRST_STEPS
         self.blank = self._blank_state(numbers, arrays)
@@ -95,7 +90,7 @@ class _Stepper:
     def _unpacked(self, numbers: Array, arrays: list[Leaves]) -> tuple[Functions, Integrator, Leaves]:
         own, ts, y0, rtol, atol, jump_ts, *rest = jnp.split(numbers, self.ends)
         *flags, sign, t0, t1, first, longest, shortest = jnp.unstack(own)
-        (_, given, _, is_dense, starts_stiff), count = self._job, len(self._stops)
+        (_, given, _, is_dense), count = self._job, len(self._stops)
         field, *others = map(Function, self._programs, rest, arrays)
         functions = Functions(field, (*others, None)[count], tuple(others[:count]), self._stops)
         y0 = lax.complex(y0[::2], y0[1::2]) if given.y0.dtype.kind == "c" else y0
@@ -104,7 +99,7 @@ class _Stepper:
         problem = Problem(
             parts["terms"], parts["solver"], t0, t1, None if given.first_step is None else first, y0, None,
             SaveAt(ts=ts if len(ts) else None, steps=True, dense=is_dense), parts["stepsize_controller"], None,
-            Resume((None, True) if starts_stiff else None, None, None), 1, None, parts["event"],
+            Resume(None, None, None), 1, None, parts["event"],
             locates_switches=given.locates_switches, nonnegative=given.nonnegative,
         )  # fmt: skip
         room = int(np.clip(_NUMBERS // ((y0.size + 1) * (8 if is_dense else 1)), 16, 2**14))
@@ -129,9 +124,11 @@ class _Stepper:
         named = {recorder.name: buffer for recorder, buffer in (rows or {}).items()}
         tallies = {"attempts": carry.counts.attempts, "code": carry.code, **carry.counts.work}
         tallies |= dict(zip(named, carry.rows, strict=True))
-        tallies |= {} if (fired := integrator.fired(carry)) is None else {"fired": fired}
+        if (fired := integrator.fired(carry)) is not None:
+            at_start = cast(integrator.stats(carry)["fired_at_start"], int)
+            tallies |= {"fired": fired} | {f"at start {i}": x for i, x in enumerate(at_start)}
         ends = [(x.t, observed(x.y)) for x in (start.point, point)]
-        if compiled := [x for x in _all_of(functions) if not x.program.is_on_host]:
+        if compiled := [x for x in functions.all if not x.program.is_on_host]:
             named["samples"], tallies["samples"] = sampled(compiled, sign, ends, named["steps"], tallies["steps"])
         parts = point.t[None], ends[1][1], *integrator.negative(carry)
         labels = _Labels(tuple(tallies), integrator.problem.solver.interpolation_cls)
@@ -146,7 +143,7 @@ def _stepper(job: Job, sizes: list[int], *operands: Any) -> _Stepper:
     given, functions = job.given, job.functions
     static = map(key_by_value, (given.solver, given.sparsity, given.mass_matrix, given.nonnegative))
     flags = given.first_step is None, not given.min_step, given.locates_switches, given.y0.dtype, *job[3:]
-    arrays = [(x.program, *[(y.shape, y.dtype) for y in x.arrays]) for x in _all_of(functions)]
+    arrays = [(x.program, *[(y.shape, y.dtype) for y in x.arrays]) for x in functions.all]
     key = *static, *flags, *arrays, *functions.stops, *sizes, default_platform(), chosen_backend()
     return remembered(_steppers, key, functools.partial(_Stepper, job, sizes, *operands))
 
@@ -163,15 +160,15 @@ def _kept(buffer: PyTree, count: int) -> PyTree:
 class Stretches:
     """Iterate over it to run the solve. Each stretch sees a window of the times that are still to come."""
 
-    def __init__(self, job: Job, errors: list[BaseException], one_step_first: bool) -> None:
-        given, self._job, self._errors, self._is_single = job.given, job, errors, one_step_first
+    def __init__(self, job: Job, errors: list[BaseException]) -> None:
+        given, self._job, self._errors = job.given, job, errors
         self._ts = np.zeros(0, given.t0.dtype) if given.t_eval is None else given.t_eval
         fitting = padded_length(_NUMBERS_AT_TIMES // max(given.y0.size, 1))
         self._window = 0 if given.t_eval is None else min(padded_length(len(self._ts)), fitting)
         parts = _packed(job, _padded(self._ts, self._window, given.t1))
         self._numbers, self._arrays = (
             np.concatenate(parts, dtype=given.t0.dtype),
-            [x.arrays for x in _all_of(job.functions)],
+            [x.arrays for x in job.functions.all],
         )
         self._stepper = _stepper(job, list(map(len, parts)), self._numbers, self._arrays)
 
@@ -210,13 +207,11 @@ class Stretches:
         given, stepper, state, attempts = self._job.given, self._stepper, None, 0
         most, pace = np.inf if given.max_steps is None else given.max_steps, stepper.pace
         while True:
-            began, limit = time.perf_counter(), int(min(1 if self._is_single else pace, most - attempts))
+            began, limit = time.perf_counter(), int(min(pace, most - attempts))
             state, stretch = self._stretch(state, limit, attempts)
             taken, attempts = stretch.counts["attempts"] - attempts, stretch.counts["attempts"]
-            if not self._is_single:
-                pace = min(max(int(taken * _SECONDS / (time.perf_counter() - began)), 1), _MOST_STEPS)
-                stepper.pace = _FIRST_STEPS if self._job.functions.is_on_host else pace
-            self._is_single &= stretch.t == given.t0
+            pace = min(max(int(taken * _SECONDS / (time.perf_counter() - began)), 1), _MOST_STEPS)
+            stepper.pace = _FIRST_STEPS if self._job.functions.is_on_host else pace
             yield stretch
             if stretch.code or stretch.t >= given.t1 or attempts >= most:
                 return

@@ -4,7 +4,7 @@ Its jaxpr is split into its form, which is the key of its compiled program, and 
 """
 
 import contextlib
-from collections import OrderedDict, defaultdict
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.dtypes import float0
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .._core.trees import cast, is_array, is_traced, pick, put
-from .._core.types import Leaves, PyTree
+from .._core.types import Leaves
+from .._numpy.lowering.program import Function
+from .._numpy.refusals import SideEffectError, place_of
 from .._tracing.closure import closure_convert
 from .._tracing.fingerprint import Same, fingerprint
-from .._tracing.jaxprs import apply_equation, interpret, opened
+from .._tracing.jaxprs import apply_equation, interpret, opened, walk
 from .._tracing.jit import split_arrays
+from .._tracing.names import names_in
+from .._tracing.primitives import CUSTOM_DERIVATIVES
 from .arguments import Arguments
-from .keys import remembered
-from .recording import Caller, Function
+from .functions import Source
+from .keys import in_order, remembered
 
 
 def _is_number(x: Any) -> bool:
@@ -51,13 +56,29 @@ def _form(jaxpr: Jaxpr, hoists: bool) -> Hashable:
     form: list[Hashable] = [x.aval for x in places]
     for equation in jaxpr.eqns:
         flags = _hoisted(equation) if hoists else [False] * len(equation.invars)
-        # A custom derivative is a fresh thunk in every trace. Its function's name and body stand for it.
-        is_custom = equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        # A custom derivative is a fresh thunk in every trace. `_derivatives` tells those apart.
+        is_custom = equation.primitive.name in CUSTOM_DERIVATIVES
         parameters = [equation.params["call_jaxpr"]] if is_custom else list(equation.params.items())
-        name = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info if is_custom else None
-        form.append((equation.primitive, name, *map(atom, equation.invars, flags), _parameter(parameters)))
+        form.append((equation.primitive, *map(atom, equation.invars, flags), _parameter(parameters)))
         places |= {x: len(places) + i for i, x in enumerate(equation.outvars)}
     return *form, *map(atom, jaxpr.outvars)
+
+
+def _derivatives(jaxpr: Jaxpr) -> Hashable:
+    """The form of each custom derivative in it, which may hold numbers that the function itself does not."""
+
+    def pulled_back(equation: JaxprEqn, *operands: Any) -> Any:
+        outputs, pullback = jax.vjp(lambda *x: apply_equation(equation, list(x)), *operands)
+        return pullback([x if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, float0) for x in outputs])
+
+    def form(equation: JaxprEqn) -> Hashable:
+        try:
+            closed = jax.make_jaxpr(functools.partial(pulled_back, equation))(*(x.aval for x in equation.invars))
+        except Exception:  # A rule may refuse some of the operands, or reverse mode.
+            return Same(equation)
+        return _parameter(closed)
+
+    return tuple(form(x) for x in walk(jaxpr.eqns) if x.primitive.name in CUSTOM_DERIVATIVES)
 
 
 def _parameter(x: Any) -> Hashable:
@@ -66,8 +87,8 @@ def _parameter(x: Any) -> Hashable:
         return _form(jaxpr, False), _parameter(constants)
     if type(x) in (tuple, list):
         return tuple(map(_parameter, x))
-    if isinstance(x, np.ndarray):
-        return x.dtype, x.shape, x.tobytes()
+    if is_array(x) and not is_traced(x) and x.dtype.kind in "biufc":
+        return x.dtype, x.shape, np.asarray(x).tobytes()
     return x if isinstance(x, Hashable) and not is_array(x) else Same(x)
 
 
@@ -77,7 +98,7 @@ class _Program:
 
     jaxpr: Jaxpr
     scalars: tuple[bool, ...]
-    has_switches = is_checked = is_on_host = is_recorded = False
+    has_ways = is_checked = is_on_host = is_recorded = False
 
     @property
     def size(self) -> int:
@@ -112,7 +133,9 @@ def _traced(call: Callable[..., Array], operands: Leaves, given: Arguments) -> F
     jaxpr, values = converted.jaxpr, [*constants, *operands]
     scalars = tuple(map(_is_number, values))
     literals = [float(x.val) for eqn in jaxpr.eqns for x in pick(list(eqn.invars), _hoisted(eqn))]
-    program = remembered(_programs, (_form(jaxpr, True), scalars), lambda: _Program(jaxpr, scalars))
+    program = remembered(
+        _programs, (_form(jaxpr, True), _derivatives(jaxpr), scalars), lambda: _Program(jaxpr, scalars)
+    )
     numbers = np.array([*pick(values, scalars), *literals], np.float64)
     return Function(program, numbers, pick(values, [not flag for flag in scalars]))
 
@@ -124,48 +147,69 @@ def _typed(x: Any) -> Any:
     return x if is_array(x) else np.asarray(float(x) if type(x) is int else x)
 
 
-def _in_order(tree: PyTree) -> PyTree:
-    """JAX would sort the keys of a plain dictionary."""
-
-    def is_dict(x: Any) -> bool:
-        return type(x) in (dict, defaultdict)
-
-    return jax.tree.map(
-        lambda x: OrderedDict(zip(x, _in_order(list(x.values())), strict=True)) if is_dict(x) else x,
-        tree,
-        is_leaf=is_dict,
-    )
+def typical(x: Any, random: np.random.Generator) -> Any:
+    """A value for something that may be traced."""
+    if not is_traced(x):
+        return x
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jnp.broadcast_to(jax.random.key(0), x.shape)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return np.ones(x.shape, x.dtype)[()]
+    return random.uniform(0.5, 1.5, x.shape).astype(complex if x.dtype.kind == "c" else float)[()]
 
 
-def _has_state(caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], given: Arguments) -> bool:
-    """Whether a second call changes what `fn` can reach, where a trace would leave tracers.
+def closes_over_tracers(fn: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it can reach a tracer that is not a leaf of its `args`."""
+    watched: list[Any] = []
+    fingerprint([fn, *(x for x in jax.tree.leaves(args) if not is_array(x))], watched)
+    return is_traced(*watched)
+
+
+def _changes_state(source: Source, args: tuple[Any, ...], given: Arguments) -> bool:
+    """Whether a second call changes what the function can reach, where a trace would leave tracers.
 
     An index past the end raises, as JAX would clip it.
     """
-    states: list[Hashable] = []
-    watched: list[Any] = []
-    for distance in (0, 1e-9):
-        try:
-            with np.errstate(all="ignore"):
-                caller(fn, given.t0 + distance * np.clip(given.t1 - given.t0, -1, 1), given.y0 * (1 + distance), args)
-        except IndexError:
-            raise
-        except Exception:  # It may need JAX's arrays.
-            pass
-        states.append(fingerprint([fn, *args], watched, sees_all=True))
+    random, states, watched = np.random.default_rng(0), list[Hashable](), list[Any]()
+    context = contextlib.nullcontext() if closes_over_tracers(source.fn, args) else jax.core.eval_context()
+    with context, np.errstate(all="ignore"):
+        (t0, t1, y0), args = jax.tree.map(lambda x: typical(x, random), (given[:3], in_order(args)))
+        for distance in (0, 1e-9):
+            try:
+                source.call(t0 + distance * np.clip(t1 - t0, -1, 1), y0 * (1 + distance), args)
+            except IndexError:
+                raise
+            except Exception:  # It may need JAX's arrays.
+                pass
+            states.append(fingerprint([source.fn, *args], watched, sees_all=True))
     return states[0] != states[1]
 
 
-def traced_by_jax(
-    caller: Caller, fn: Callable[..., Any], args: tuple[Any, ...], given: Arguments, is_eager: bool
-) -> Function | None:
-    """With the numbers in `args` as operands, or failing that as constants."""
-    if is_eager and _has_state(caller, fn, args, given):
+def _is_same(a: Function, b: Function) -> bool:
+    """Two traces differ if the function reads a clock or draws a random number."""
+    pairs = zip([a.numbers, *a.arrays], [b.numbers, *b.arrays], strict=False)
+    are_equal = (x is y or is_traced(x, y) or np.array_equal(x, y, equal_nan=True) for x, y in pairs)
+    return _form(a.program.jaxpr, True) == _form(b.program.jaxpr, True) and all(are_equal)
+
+
+def _attempt(call: Callable[..., Array], operands: Leaves, given: Arguments) -> Function | None:
+    try:
+        first, second = (_traced(call, operands, given) for _ in range(2))
+    except Exception:  # Whatever the user's code raises on tracers.
         return None
-    operands, rest = split_arrays(_in_order(args), _is_operand)
+    if not _is_same(first, second):
+        raise SideEffectError("gives another result each time", "Draw any random numbers before the solve.")
+    return first
+
+
+def traced_by_jax(source: Source, args: tuple[Any, ...], given: Arguments, is_eager: bool) -> Function | None:
+    """With the numbers in `args` as operands, or failing that as constants."""
+    _, caller, fn, _ = source
+    prints = hasattr(fn, "__code__") and "print" in names_in(fn.__code__, False).globals
+    if prints or _changes_state(source, args, given):
+        raise SideEffectError("prints, or changes something outside itself", "Remove that side effect.", place_of(fn))
+    operands, rest = split_arrays(in_order(args), _is_operand)
+    found = None
     if operands and is_eager:
-        with contextlib.suppress(Exception):
-            return _traced(lambda xs, t, y: caller(fn, t, y, rest.fill(xs)), list(map(_typed, operands)), given)
-    with contextlib.suppress(Exception):
-        return _traced(lambda _, t, y: caller(fn, t, y, args), [], given)
-    return None
+        found = _attempt(lambda xs, t, y: caller(fn, t, y, rest.fill(xs)), list(map(_typed, operands)), given)
+    return found or _attempt(lambda _, t, y: caller(fn, t, y, args), [], given)

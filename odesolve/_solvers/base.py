@@ -23,14 +23,23 @@ from .root_finder import with_tolerances
 SolverState = TypeVar("SolverState")
 
 
-class _SeesThroughWrappers(ModuleMeta):
+class _SolverMeta(ModuleMeta):
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        """SciPy has classes of the same names, which are given the problem."""
+        if len(args) >= 3 and callable(args[0]) and cls.__module__.startswith("odesolve"):
+            name = cls.__name__
+            raise InputError(
+                f"`{name}` is not given the problem, as SciPy's is. Call `solve_ivp(fun, (t0, t1), y0, {name}())`."
+            )
+        return super().__call__(*args, **options)
+
     def __instancecheck__(cls, instance: Any) -> bool:
         """A wrapped solver counts as the one inside too: `HalfSolver(Euler())` is an `AbstractItoSolver`."""
         wraps = AbstractWrappedSolver in type(instance).__mro__
         return super().__instancecheck__(instance) or (wraps and isinstance(getattr(instance, "solver", None), cls))
 
 
-class AbstractSolver(eqx.Module, Generic[SolverState], metaclass=_SeesThroughWrappers):
+class AbstractSolver(eqx.Module, Generic[SolverState], metaclass=_SolverMeta):
     """A method for one step.
 
     A subclass sets `term_structure`, a pytree of the term classes that it takes, and `interpolation_cls`, which

@@ -104,6 +104,13 @@ class _Entry:
         return is_traced(*jax.make_jaxpr(lambda *xs: self.call(skeleton, list(xs)))(*arrays).consts)
 
 
+def is_eager() -> bool:
+    """Whether the caller is under no transform at all."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state == get_opaque_trace_state()
+
+
 def is_staged() -> bool:
     """Whether the caller is being traced into a program, as by `jax.jit`."""
     return get_opaque_trace_state() != _UNTRACED and is_traced(materialise(np.False_))  # type: ignore[arg-type]

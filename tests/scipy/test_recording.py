@@ -23,8 +23,10 @@ import scipy.sparse
 import scipy.special
 from scipy import interpolate
 
+from odesolve._numpy.lowering.program import function_of
+from odesolve._numpy.record import record
+from odesolve._numpy.refusals import SideEffectError, UntraceableError
 from odesolve._scipy import callers
-from odesolve._scipy.recording import SideEffectError, UntraceableError, record
 from tests.common import close
 from tests.scipy import helpers
 from tests.scipy.programs import program
@@ -36,11 +38,11 @@ TABLE = np.cos(GRID)
 
 
 def recorded(fn, *args, y0=YS[0]):
-    return record(callers.field, fn, args, y0)
+    return function_of(record(callers.field, fn, args, y0).result)
 
 
 def agree(fn, *args, ts=TS, ys=YS, has_slopes=True):
-    function = recorded(fn, *args, y0=ys[0]).function
+    function = recorded(fn, *args, y0=ys[0])
 
     def own(step):
         return np.array([callers.field(fn, t + step, y + step * direction, args) for t, y in zip(ts, ys, strict=True)])
@@ -335,7 +337,7 @@ def test_new_numbers_keep_the_program():
     def field(t, y, k, p, weights):
         return k * y**p * weights + [k, 1, 2.5, np.maximum(t, k)] if t > k else SPARSE * k @ y
 
-    programs = {recorded(field, *x).function.program for x in ((3, 4, A[0]), (0.7, 1.5, A[1]), (5.5, 0.5, A[2]))}
+    programs = {recorded(field, *x).program for x in ((3, 4, A[0]), (0.7, 1.5, A[1]), (5.5, 0.5, A[2]))}
     assert len(programs) == 1
 
 
@@ -344,11 +346,11 @@ def test_independent_branches_are_merged_where_they_differ():
         return np.sin(A @ [x if x > 0 else 2 * x for x in y]) + (1 if t > 2 else y[0])
 
     agree(field)
-    assert str(jax.make_jaxpr(recorded(field).function.bound())(1.0, YS[0])).count("dot_general") == 1
+    assert str(jax.make_jaxpr(recorded(field).bound())(1.0, YS[0])).count("dot_general") == 1
 
 
 def test_drag_at_rest_has_a_derivative():
-    field = recorded(lambda t, y: np.linalg.norm(y) * y + y).function.bound()
+    field = recorded(lambda t, y: np.linalg.norm(y) * y + y).bound()
     close(jax.jacfwd(field, 1)(0.0, np.zeros(4)), np.eye(4))
 
 
@@ -378,7 +380,7 @@ EFFECTS = {
     "a view of a buffer": lambda t, y: BUFFER[1:].fill(t),
     "a global": counting,
     "a cell": with_a_cell(),
-    "an attribute": lambda t, y, model=Model(A): setattr(model, "last", t),
+    "an attribute": lambda t, y, model=Model(A): setattr(model, "offset", model.offset + t),
     "a print": lambda t, y: print(t),
     "logging": lambda t, y: logging.getLogger("model").warning("called"),
     "an iterator": lambda t, y, numbers=itertools.count(): next(numbers),
@@ -397,8 +399,8 @@ def test_a_side_effect_is_refused_and_does_not_happen(effect, capsys):
 
 
 def halved(t, y):
-    while t > 1:
-        t /= 2
+    while y @ y > 1:
+        y = y / 2
     return t * y
 
 

@@ -15,10 +15,10 @@ import odesolve as ode
 from benchmarks.scripts import SCRIPTS
 from odesolve import solve_ivp
 from odesolve._core.results import code_of
+from odesolve._numpy.lowering.elementwise import ELEMENTWISE
 from odesolve._scipy import stretches
-from odesolve._scipy.recording import operations, rules
 from odesolve._solvers.stiff.switch import TURNED_STIFF, UntilStiff
-from tests.common import close, run_in_child
+from tests.common import close
 from tests.scipy.test_solve_ivp import TIGHT, opaque, untraceable
 
 slow = pytest.mark.slow
@@ -118,9 +118,8 @@ def test_a_trace_that_differs_within_one_pulse_is_replaced(monkeypatch):
     def field(t, y):
         return np.cbrt(y) * 0 + (np.arcsinh(8 + 0 * y) if 7 < t < 7.01 else 0 * y)
 
-    # Rules are known by their identity, so clearing their cache would break the tests that follow.
-    monkeypatch.setattr(operations, "ufunc_rule", lambda x: rules.ufunc_rule(np.sqrt if x is np.arcsinh else x))
-    with pytest.warns(UserWarning, match=r"at t = 7\.0.* another value"):
+    monkeypatch.setitem(ELEMENTWISE, "arcsinh", jnp.sqrt)
+    with pytest.warns(UserWarning, match=r"another value.* at t = 7\.0"):
         result = solve_ivp(field, (0, 10), [1], "RK45", [10], max_step=0.004, **TIGHT)
     close(result.y[0, 0], 1 + 0.01 * np.arcsinh(8))
 
@@ -175,22 +174,6 @@ def test_an_event_at_the_start_under_jit(is_terminal):
     for result in (eager, traced):
         close(result.t_events[0][np.isfinite(result.t_events[0])], [0] if is_terminal else [0, np.pi])
         assert result.status == is_terminal and np.isfinite(result.t).sum() == 2 - is_terminal
-
-
-@slow
-def test_numbers_that_float32_may_not_hold_bring_a_warning():
-    printed = run_in_child("""
-        import warnings, jax, numpy as np
-        from odesolve import solve_ivp
-
-        def orbit(t, y):
-            return np.concatenate([y[2:], -1.327e20 * y[:2] / np.linalg.norm(y[:2]) ** 3])
-
-        with warnings.catch_warnings(record=True) as caught:
-            jax.vmap(lambda y0: solve_ivp(orbit, (0, 3e7), y0, "RK45", [3e7]).y)(np.array([[7.8e12, 0, 0, 4e3]]))
-        print(*(x.message for x in caught))
-    """)
-    assert "float32" in printed and "1.3e+20" in printed
 
 
 def stiffening(t, y):

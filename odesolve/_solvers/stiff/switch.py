@@ -37,7 +37,7 @@ _COMFORTABLE = 0.5
 # While they use this many times as much, that is checked in only one attempt of so many.
 _FAR, _SELDOM = 4, 16
 _LARGEST_SURVEYED = 2**15
-# The code with which `UntilStiff` hands over. No member of `RESULTS` has it, so its caller must solve on.
+# The code with which `UntilStiff` hands over. No member of `RESULTS` has it, so its caller must solve again.
 TURNED_STIFF = np.int32(-1)
 
 
@@ -339,14 +339,16 @@ class _UntilStiffMethod(ExplicitMethod):
         return memory, _Watch(cache, jnp.int32(0), self.payoff.init(y0), np.False_), work
 
     def attempt(self, step: Interval, y0: Packed, memory: PyTree, cache: _Watch) -> Trial:
-        """It never gives up just after an event, which a new solve from there would find again."""
+        """Once the evidence is enough it stays so, as only an attempt that is accepted can end the solve."""
         trial = super().attempt(step, y0, memory, cache.first_stage)
         window, pays = self.payoff.after(cache.window, step, y0, False)  # type: ignore[arg-type]
         is_limited = _is_limited(self, y0, trial) | cache.has_stiff_derivative
         evidence = jnp.clip(cache.evidence + jnp.where(is_limited, 1, -1), 0, _TO_STIFF)
-        gives_up = (cache.evidence >= _TO_STIFF) & pays & jnp.logical_not(step.after_jump)
+        gives_up = (cache.evidence > _TO_STIFF) | ((evidence >= _TO_STIFF) & pays)
         return trial._replace(
-            cache=cache._replace(first_stage=trial.cache, evidence=evidence, window=window),
+            cache=cache._replace(
+                first_stage=trial.cache, evidence=jnp.where(gives_up, _TO_STIFF + 1, evidence), window=window
+            ),
             retry=_Watch(trial.retry, None, None, None),
             code=jnp.where(gives_up, TURNED_STIFF, SUCCESS),
         )

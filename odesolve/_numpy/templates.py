@@ -22,14 +22,16 @@ def template(x: Any, node_of: Callable[[Any], Node | None], nodes: list[Node]) -
     if (node := node_of(x)) is not None:
         nodes.append(node)
         return _SLOT
-    return (range, x.start, x.stop, x.step) if cls is range else x
+    if cls is range:
+        return range, x.start, x.stop, x.step
+    return (bool, x) if cls is bool else x  # As an index, `True` is not 1.
 
 
 def _filled(x: Any, values: Iterator[Any]) -> Any:
     if type(x) is not tuple:
         return next(values) if x is _SLOT else x
     cls, parts = x[0], [_filled(part, values) for part in x[1:]]
-    return slice(*parts) if cls is slice else np.arange(*parts) if cls is range else cls(parts)
+    return cls(*parts) if cls in (slice, bool) else np.arange(*parts) if cls is range else cls(parts)
 
 
 def filled(x: Any, values: Any) -> Any:

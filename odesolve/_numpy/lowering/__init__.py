@@ -1,0 +1,1 @@
+"""Running a recorded graph in JAX."""

@@ -1,0 +1,191 @@
+"""How each function of a SciPy problem is to be run: recorded, traced by JAX, or called back."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._core.checks import require_function
+from .._core.errors import InputError, warn
+from .._core.trees import is_traced, real_dtype
+from .._linalg.choice import LARGEST_ALWAYS_DENSE
+from .._linalg.pattern import Pattern, sparse
+from .._numpy.lowering.program import Function, function_of
+from .._numpy.record import record
+from .._numpy.refusals import SideEffectError, UntraceableError, place_of
+from . import callers
+from .arguments import Arguments
+from .checking import MismatchError, check_ahead
+from .functions import Compiled, Functions, Source, Stop
+from .host import HostFunction, on_host_with_tracers
+from .tracing import closes_over_tracers, traced_by_jax
+
+_WRITES_STATE = (
+    "it writes to its `y`. That changes what it returns, but never the solution's state, which some of SciPy's methods "
+    "let it do. Work on `y.copy()`. To change the state, stop at an event and solve on, or use `nonnegative=True`."
+)
+_CALLED_BACK = (
+    "odesolve cannot trace every function, so the solve calls back into Python. {} That is slow, gradients are "
+    "unavailable, and a short pulse can be missed unless `max_step` is shorter."
+)
+_CLOSES_OVER_TRACERS = (
+    "`{}` cannot be traced: {} Nor can it be called back, as it reads a traced value that is not in `args`. Pass that "
+    "value in `args`."
+)
+
+
+class Binder:
+    """Compiles each function if it can, and otherwise calls it on the host. It must outlive the solve.
+
+    Attributes:
+        compiled: Those that are not called back, by their names.
+        reasons: Why each of the others is.
+    """
+
+    def __init__(
+        self, given: Arguments, args: tuple[Any, ...], is_eager: bool, field: Any, jacobian: Any, events: Any
+    ) -> None:
+        """The `field` and the `jacobian` are each a name, a caller and a function."""
+        self.given, self.args, self.is_eager = given, args, is_eager
+        self.field = field = Source._make((*field, given.y0.shape))
+        self.jacobian = jacobian = Source._make((*jacobian, given.y0.shape * 2))
+        self.events = [Source(f"events[{i}]", callers.event, fn, ()) for i, fn in enumerate(events or ())]
+        self.has_events = events is not None
+        self.compiled: dict[str, Compiled] = {}
+        self.reasons: dict[str, UntraceableError] = {}
+        self.errors: list[BaseException] = []
+        self._host_functions: list[HostFunction] = []
+        self._told = 0
+        for source in (field, *self.events):
+            if not callable(source.fn):
+                require_function(source.name.partition("[")[0], source.fn, "t", "y")
+        if not (jacobian.fn is None or callable(jacobian.fn) or np.shape(jacobian.fn) == jacobian.shape):
+            raise InputError(
+                f"`jac` must be a function or have shape {jacobian.shape}, but it has {np.shape(jacobian.fn)}."
+            )
+
+    def _recorded(self, source: Source) -> Compiled:
+        t0, t1, y0 = self.given[:3]
+        span = (-math.inf, math.inf) if is_traced(t0, t1) else (float(min(t0, t1)), float(max(t0, t1)))
+        recorded = record(source.caller, source.fn, self.args, y0, span)
+        function = function_of(recorded.result)
+        try:
+            function.program.require_rules(function.numbers, function.arrays, y0)
+        except Exception as error:
+            text = next(iter(str(error).splitlines()), "")[:120].rstrip(".")
+            raise UntraceableError(f"does what JAX cannot: `{text}`", "", place_of(source.fn)) from error
+        return Compiled(source, function, recorded)
+
+    def _has_only_values(self, source: Source) -> bool:
+        """Whether it can be called as SciPy would, with no tracer."""
+        return self.is_eager or not (
+            is_traced(*jax.tree.leaves((self.given[:3], self.args))) or closes_over_tracers(source.fn, self.args)
+        )
+
+    def _recorded_when_warm(self, source: Source) -> Compiled:
+        """What only a first call does, such as filling a cache, is harmless."""
+        try:
+            return self._recorded(source)
+        except SideEffectError:
+            if not self._has_only_values(source):
+                raise
+        with jax.core.eval_context():
+            source.call(self.given.t0, self.given.y0, self.args)
+        return self._recorded(source)
+
+    def _compiled(self, source: Source) -> Compiled:
+        """JAX can trace what uses its own control flow or transforms. Other code could mean something else to it."""
+        try:
+            return self._recorded_when_warm(source)
+        except UntraceableError as error:
+            if isinstance(error.__cause__, InputError | IndexError) and not self.is_eager:
+                raise error.__cause__ from None
+            is_offered = error.reaches_jax and type(error) is UntraceableError
+            if not is_offered or (found := traced_by_jax(source, self.args, self.given, self.is_eager)) is None:
+                raise
+            return Compiled(source, found, None)
+
+    def _try_to_compile(self, source: Source) -> None:
+        if source.name in self.reasons or source.name in self.compiled:
+            return
+        try:
+            self.compiled[source.name] = compiled = self._compiled(source)
+            if not self.is_eager:
+                check_ahead(compiled, self.args, self.given)
+        except UntraceableError as error:
+            self.reasons[source.name] = error.with_traceback(None)
+        except MismatchError as error:
+            self.call_back(*error.args)
+        else:
+            if compiled.recorded is not None and compiled.recorded.writes_state:
+                warn(f"For `{source.name}`: {place_of(source.fn)}{_WRITES_STATE}")
+
+    def call_back(self, name: str, reason: str, cure: str = "") -> None:
+        self.reasons[name] = UntraceableError(reason, cure, place_of(self.compiled.pop(name).source.fn))
+
+    def _function(self, source: Source) -> Function:
+        if source.name in self.compiled:
+            return self.compiled[source.name].function
+        (name, caller, fn, shape), args, y0 = source, self.args, self.given.y0
+        dtype = y0.dtype if shape else real_dtype(y0.dtype)
+        if self.is_eager:
+            source.call(self.given.t0, y0, args)  # A plain mistake in the function raises here, with its own traceback.
+            self._host_functions.append(HostFunction(caller, fn, args, self.errors))
+            return self._host_functions[-1].function(shape, dtype)
+        if closes_over_tracers(fn, args):
+            raise InputError(_CLOSES_OVER_TRACERS.format(name, self.reasons[name]))
+        return on_host_with_tracers(caller, fn, args, shape, dtype, f"`{name}` has no derivative: {self.reasons[name]}")
+
+    def _call_back_sharers(self) -> None:
+        """A scratch attribute that another function reads is no scratch."""
+        pairs = itertools.permutations([x for x in self.compiled.values() if x.recorded is not None], 2)
+        for (writer, _, written), (reader, _, read) in pairs:
+            shared = written.scratch and written.scratch.keys() & read.reads.keys()  # type: ignore[union-attr]
+            if shared and writer.name in self.compiled:
+                reason = f"sets the attribute `{min(shared)[1]}`, which `{reader.name}` reads"
+                self.call_back(writer.name, reason, "Compute it in both.")
+
+    def _call_back_readers(self) -> None:
+        """A function that is called back may change anything."""
+        self._call_back_sharers()
+        for name, (_, _, recorded) in list(self.compiled.items()) if self.reasons else ():
+            if recorded is None or recorded.reads_outside:
+                self.call_back(name, f"reads what `{next(iter(self.reasons))}` could change")
+
+    def keep_sparse(self, pattern: Pattern) -> None:
+        """Take only these entries of `jac`."""
+        caller = functools.partial(callers.sparse_jacobian, pattern)
+        self.jacobian = self.jacobian._replace(caller=caller, shape=pattern.rows.shape)
+        self.given = self.given._replace(sparsity=pattern)
+        self.errors.clear()
+
+    def _prepare_jacobian(self) -> None:
+        """A sparse one is called back, as its pattern may grow."""
+        (_, caller, fn, shape), (t0, _, y0, *_) = self.jacobian, self.given
+        if caller is callers.jacobian and self.is_eager and y0.dtype.kind == "f" and len(y0) > LARGEST_ALWAYS_DENSE:
+            value = fn(t0, y0.copy(), *self.args) if callable(fn) else fn
+            if sparse().issparse(value) and value.shape == shape:
+                self.keep_sparse(Pattern(value).with_diagonal())
+        if len(self.jacobian.shape) == 2:
+            self._try_to_compile(self.jacobian)
+            self._call_back_readers()
+
+    def functions(self) -> Functions:
+        """A compiled field has an exact Jacobian of its own."""
+        for source in (self.field, *self.events):
+            self._try_to_compile(source)
+        if self.events:
+            self._call_back_readers()
+        if has_jacobian := self.jacobian.fn is not None and self.field.name in self.reasons:
+            self._prepare_jacobian()
+        jacobian = self._function(self.jacobian) if has_jacobian else None
+        stops = tuple([Stop.of(x.fn) for x in self.events])
+        return Functions(self._function(self.field), jacobian, tuple(map(self._function, self.events)), stops)
+
+    def advise(self) -> None:
+        if len(self.reasons) > self._told:
+            self._told = len(self.reasons)
+            warn(_CALLED_BACK.format(" ".join(f"For `{name}`: {reason}" for name, reason in self.reasons.items())))
