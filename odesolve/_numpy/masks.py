@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .graph import GATE
+from .linear import form
 from .operands import result
-from .questions import form
 from .values import Array, Recording, StandIn, Value
 from .wrappers import Wrapper
 

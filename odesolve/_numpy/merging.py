@@ -101,14 +101,14 @@ def _plan(index: Node, cases: Cases) -> Plan:
         return (), lambda: first
     if all(x.is_known for x in nodes):
         return (), lambda: looked_up(index, [(x or first).like for x in cases])
-    if all(map(_is_given, nodes)):
-        return (), lambda: taken(index, stack_of([x or first for x in cases]))
     if len({x.args[0] for x in nodes if x.args}.intersection(nodes)) > 2:  # They build on one another.
         return (), lambda: _running_sum(index, cases, nodes) or _one_of(index, cases, *nodes)
     forms = {x: _form(x) for x in nodes}
     if len(distinct := list(dict.fromkeys(forms.values()))) == 1:
         arguments = [tuple([x and x.args[i] for x in cases]) for i in range(len(first.args))]
         return arguments, lambda *args: Node(first.op, args, first.like, first.options)
+    if all(map(_is_given, nodes)):
+        return (), lambda: taken(index, stack_of([x or first for x in cases]))
     groups = [tuple([x if x and forms[x] == form else None for x in cases]) for form in distinct]
     return groups, functools.partial(_one_of_groups, index, groups)
 

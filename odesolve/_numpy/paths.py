@@ -139,6 +139,7 @@ class Paths:
         self._arrive(result := self._run(fn))
         while self._untried:
             fork, is_below, self._bounds, nodes = self._untried.pop()
+            self._questions.forget(self._nodes[nodes:])
             del self._nodes[nodes:]
             self._side = fork, is_below
             self._arrive(self._run(fn))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .graph import DOUBLE, FLAG, NUMBER, Node, kind
+from .graph import DOUBLE, FLAG, LITERAL, NUMBER, Node, kind
 from .paths import MOST_EDGES, Paths
 from .ranges import Range, range_of
 from .refusals import SideEffectError
@@ -90,6 +90,11 @@ def revealed(x: Any) -> Any:
     return x._original if issubclass(type(x), StandIn) else x
 
 
+def _number(x: Any, keeps_zero: bool) -> Node:
+    """A zero that is compared with stays in sight, since it can show that two branches meet."""
+    return Node(LITERAL if keeps_zero and not x else NUMBER, (), float(x))
+
+
 def _operator(ufunc: np.ufunc, like: Any = None, is_reflected: bool = False) -> Callable[..., Any]:
     """Most of a function is arithmetic on doubles, whose result is `like` this."""
     op, keeps_zero = ufunc.__name__, like is FLAG
@@ -101,8 +106,8 @@ def _operator(ufunc: np.ufunc, like: Any = None, is_reflected: bool = False) -> 
             if cls is Scalar:
                 second = other.node if other.node.like is DOUBLE else None
             else:
-                is_plain = (cls is float or cls is int or cls is np.float64) and (other or not keeps_zero)
-                second = Node(NUMBER, (), float(other)) if is_plain else None
+                is_plain = cls is float or cls is int or cls is np.float64
+                second = _number(other, keeps_zero) if is_plain else None
             if second is not None:
                 node = recording.add(op, (second, node) if is_reflected else (node, second), like)
                 return Scalar(recording, node, (bool if keeps_zero else float) if is_python else None)

@@ -18,11 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.linalg
 import scipy.sparse
 import scipy.special
 from scipy import interpolate
 
+from odesolve import solve_ivp
 from odesolve._numpy.lowering.program import function_of
 from odesolve._numpy.record import record
 from odesolve._numpy.refusals import SideEffectError, UntraceableError
@@ -38,7 +40,7 @@ TABLE = np.cos(GRID)
 
 
 def recorded(fn, *args, y0=YS[0]):
-    return function_of(record(callers.field, fn, args, y0).result)
+    return function_of(record(callers.field, fn, args, y0, (0, 4)).result)
 
 
 def agree(fn, *args, ts=TS, ys=YS, has_slopes=True):
@@ -328,9 +330,32 @@ def test_complex_numbers():
     )
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 14))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 24))])
 def test_a_random_function(seed):
     agree(program(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:odesolve cannot trace")
+@pytest.mark.filterwarnings("ignore:For `fun`.*writes to its")
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_a_random_function_in_a_solve_under_jit_and_grad(seed):
+    """The function sees a state that goes round a circle, and drives four more. So no solution slides on a switch."""
+
+    def field(t, y, speed):
+        inner = np.array([y[0], y[1], 0.6 - y[0], 0.5 * y[1] - 0.2])
+        return np.concatenate([[-speed * y[1], speed * y[0]], np.tanh(fn(t, inner) / 9) - y[2:]])
+
+    def total(solve, speed, **options):
+        y0 = [1.0, 0.1, 0, 0, 0, 0]
+        return solve(field, (0.05, 3.9), y0, "RK45", [3.9], args=(speed,), rtol=1e-10, atol=1e-11, **options).y.sum()
+
+    fn = program(seed, 6)
+    with np.errstate(invalid="ignore"):
+        more, less = (total(scipy.integrate.solve_ivp, 1 + h, max_step=0.02) for h in (1e-3, -1e-3))
+    value, slope = jax.jit(jax.value_and_grad(functools.partial(total, solve_ivp)))(1.0)
+    close(value, (more + less) / 2, 2e-5)
+    close(slope, (more - less) / 2e-3, 1e-3)
 
 
 def test_new_numbers_keep_the_program():
@@ -416,9 +441,9 @@ def caught(t, y):
     [
         (halved, 1, "more than 128 ways"),
         (caught, 2, "calls `jv`"),
-        (lambda t, y: [1, 2, 3, 4, 5][int(t)] * y, 0, "indexes with"),
+        (lambda t, y: [1, 2, 3, 4, 5][int(y[0])] * y, 0, "indexes with"),
         (lambda t, y: np.linalg.eigvals(np.diag(y)), 0, "calls `eigvals`"),
-        (lambda t, y: {0: 1, 1: 2}[int(t)] * y, 0, "looks up in a dictionary"),
+        (lambda t, y: {0: 1, 1: 2}[int(y[0])] * y, 0, "looks up in a dictionary"),
         (lambda t, y: y * len(y[y > 0]), 0, "length of an array"),
         (lambda t, y: np.pad(y[1:], (0, 1), lambda *_: None) + np.unique(y), 0, "`unique`"),
     ],
