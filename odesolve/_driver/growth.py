@@ -24,7 +24,7 @@ from .._linalg.pencil import Effort
 from .._linalg.spectrum import rules_out_growth
 from .._solvers.method import Interval
 from .._terms.dynamics import StiffDynamics
-from .._terms.system import absolute_tolerance
+from .._terms.system import System, absolute_tolerance
 from .._tracing.flow import when
 
 # A search is due after this share of the solve, which no step may exceed by much.
@@ -58,7 +58,7 @@ class GrowthWatch(Norm):
 
     def __init__(self, dynamics: StiffDynamics, times: Times) -> None:
         self._flat, self._times = dynamics.flat, stop_gradient(times)
-        self._system = dynamics.system.for_derivatives().frozen()
+        self._system = dynamics.system.for_derivatives()
         self._y0 = stop_gradient(self._flat.ravel(dynamics.equation.y0))
         self._seed = _SEED * absolute_tolerance(self._system.rtol, self._system.atol, self._y0)
 
@@ -117,7 +117,7 @@ class GrowthWatch(Norm):
 
     def _spectrum(self, t: Array, y: Array, h: Array, least_rate: Array) -> Spectrum:
         """In units of the tolerances."""
-        system = self._system
+        system = self._system.frozen()
         jacobian, scales = system.jacobian(t, y), system.tolerances((t, y))
 
         def operator(tau: Array) -> Linear:
@@ -125,14 +125,15 @@ class GrowthWatch(Norm):
             return lambda v: system.solve(factors, system.mass_times(scales * v), _EFFORT) / scales
 
         start = jnp.where(self._is_excited(y), scattered(y, 0.4), 0)
-        return Spectrum(operator, functools.partial(self._may_grow, jacobian, scales, h), start, least_rate)
+        return Spectrum(operator, functools.partial(_may_grow, system, jacobian, scales, h), start, least_rate)
 
-    def _may_grow(self, jacobian: PyTree, scales: Array, h: Array, least: Array) -> Scalar:
-        system, diagonal = self._system, self._system.traits.pencil.diagonal(jacobian)
-        if diagonal is None or system.mass is not None:
-            return h * least < _FASTEST_BLIND
-        magnitudes = functools.partial(system.times, abs(jacobian))
-        return (h * least < _FASTEST) & ~rules_out_growth(diagonal, magnitudes, scales, least)
+
+def _may_grow(system: System, jacobian: PyTree, scales: Array, h: Array, least: Array) -> Scalar:
+    diagonal = system.traits.pencil.diagonal(jacobian)
+    if diagonal is None or system.mass is not None:
+        return h * least < _FASTEST_BLIND
+    magnitudes = functools.partial(system.times, abs(jacobian))
+    return (h * least < _FASTEST) & ~rules_out_growth(diagonal, magnitudes, scales, least)
 
 
 def _error(watch: Watch, h: Array, span: Array, order: Array) -> Array:

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from .._control.controller import Controller
 from .._control.norm import Norm
 from .._core.derivatives import is_differentiated
+from .._core.direction import directed
 from .._core.types import Packed, PyTree
 from .._delays.delays import Delays
 from .._events.breakpoints import Finish, ImpulseTimes, Jumps, StepTimes, given_times
@@ -28,6 +30,7 @@ from .._terms.directed import is_ode, summands
 from .._terms.dynamics import StiffDynamics
 from .._terms.equation import Equation
 from .._tracing.closure import closure_convert
+from .._tracing.jaxprs import walk
 from .._tracing.primitives import READS
 from .binding import Bound, obstacle
 from .growth import GrowthWatch
@@ -107,23 +110,37 @@ class Parts:
 
     def _knots_of_tables(self) -> Knots | None:
         """A table that is read by a located switch needs nothing more, unless that may run out of rows."""
-        problem, field = self._problem, self._bound.equation.traced
-        has_no_reads = field is not None and READS.isdisjoint(field.operations)
-        if not self._controller.is_adaptive or has_no_reads or not self._bound.equation.layout.size:
+        problem, equation = self._problem, self._bound.equation
+        if not (self._controller.is_adaptive and equation.layout.size):
             return None
-        tables = self._time_tables()
+        observers = self._observers()
+        if equation.traced is not None and READS.isdisjoint(equation.traced.operations) and not observers:
+            return None
+        tables = self._time_tables(observers)
         is_held = self.switches is not None and not self._room.has_rows
-        places = [x for x in tables.places if not (x.is_switch and is_held and not x.by_state)]
-        guarded = [x for x in places if x.is_in_rate and problem.locates_switches]
+        places = [x for x in tables.places if x.is_observed or not (x.is_switch and is_held and not x.by_state)]
+        guarded = [x for x in places if (x.is_in_rate or x.is_observed) and problem.locates_switches]
         timed, followed = [x for x in places if x.inputs and not x.by_state], set(map(id, problem.followed))
         controlled: Controlled = [(x, np.True_) for x in timed if not followed.isdisjoint(map(id, x.inputs))]
         if self.sensitivity is not None:
             controlled = [(x, is_differentiated(x.inputs)) for x in timed]
         if not (guarded or controlled):
             return None
-        return Knots(tables, guarded, controlled, self._method, self._accuracy, self._times, not self._room.has_rows)
+        flags = not self._room.has_rows, is_differentiated((problem, equation.constants))
+        return Knots(tables, guarded, controlled, self._method, self._accuracy, self._times, *flags)
 
-    def _time_tables(self) -> TimeTables:
+    def _observers(self) -> list[Partial]:
+        """The integrand and the conditions, as functions of `(t, y)` in solver time, if they read any table."""
+        problem, equation = self._problem, self._bound.equation
+
+        def integrand(t: Array, y: Packed) -> PyTree:
+            return problem.saveat.integrand(directed(equation.direction, t), equation.state(y), problem.args)  # type: ignore[misc]
+
+        found = [Partial(*closure_convert(integrand, equation.t0, equation.y0))] if problem.saveat.integrand else []
+        found += [self.conditions.function] if self.conditions else []
+        return [x for x in found if any(y.primitive.name in READS for y in walk(x.func.jaxpr.eqns))]  # type: ignore[attr-defined]
+
+    def _time_tables(self, observers: list[Partial]) -> TimeTables:
         """Those of the terms as they were written, with a delay equation reading its history."""
         problem, t0 = self._problem, self._times.t0
         equation = Equation(with_past(problem.terms), problem.args, self._bound.equation.direction, t0, problem.y0)
@@ -142,7 +159,11 @@ class Parts:
             others = [x.vf_prod(t, state, problem.args, x.contr(t0, t)) for x in summands(terms) if not is_ode(x)]
             return rate, jax.tree.leaves(others)
 
-        return TimeTables(*closure_convert(read, t0, list(equation.y0), hoist=False))
+        def everything(t: Array, y: Packed) -> tuple[Packed, PyTree, PyTree]:
+            rate, others = read(t, y)
+            return rate, jax.tree.leaves([x(t, y) for x in observers]), others
+
+        return TimeTables(*closure_convert(everything, t0, list(equation.y0), hoist=False))
 
     def _stray_guard(self) -> StrayGuard | None:
         method, equation = self._method, self._bound.equation

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from .._control.norm import Taken
 from .._core.avals import vary, varying_axes
@@ -58,6 +59,7 @@ class Conditions(Source):
         self._rate = method.dynamics.rate
         self._conditions = [(fn, accepted_keywords(fn, keywords)) for fn in entries(event.cond_fn)]
         converted, self._constants = closure_convert(self._evaluate, self.equation.t0, self.equation.y0)
+        self.function = Partial(converted, self._constants)  # Of `(t, y)`, in solver time.
         self._function = jax.jit(lambda *arguments: converted(*arguments))
         self._shapes = [aval.shape for aval in converted.out_avals]
         sizes = list(map(math.prod, self._shapes))

@@ -7,7 +7,7 @@ knot to knot. They always do in a table that is being differentiated, since each
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,7 @@ from .._field.outliers import Columns, Outlier, is_significant
 from .._field.places import Place, Span, TimeTables
 from .._solvers.method import Accuracy, Interval, Method, Point
 from .._tracing.flow import repeat, when
+from .repeats import Repeats
 from .source import MOST_SPARE_STEPS, Arrival, Change, Source
 
 # If a step that is rejected spans no more than so many rows, their knots end the next steps. If the table was rough
@@ -38,6 +39,8 @@ _RECOVERY, _STIFF_RECOVERY = 8, 64
 _FARTHEST = 8
 _ORDER = 5  # The power to which the error is raised, so that the usual controller shortens a step in proportion to it.
 
+# The error of an outlier that an integrand or a condition reads. Nothing tells how much it matters to them.
+_OBSERVED = 3.0**_ORDER
 
 Controlled = Sequence[tuple[Place, Scalar]]
 """Places, each with whether its tables are differentiated."""
@@ -69,17 +72,23 @@ class Knots(Source, Norm):
 
     def __init__(
         self, tables: TimeTables, guarded: Sequence[Place], controlled: Controlled, method: Method,
-        accuracy: Accuracy, times: Times, has_spare_steps: bool,
+        accuracy: Accuracy, times: Times, has_spare_steps: bool, is_differentiated: Scalar,
     ) -> None:  # fmt: skip
         tables.prepare()
         self._tables, self._dynamics, self._norm = tables, method.dynamics, accuracy.norm
         self._t1, self._recovery = stop_gradient(times.t1), _STIFF_RECOVERY if method.is_stiff else _RECOVERY
         self._places = [*guarded, *(x for x, _ in controlled if not any(x is y for y in guarded))]
         self._columns = [self._columns_at(place) for place in guarded]
+        self._is_observed = np.array([x.is_observed for x in guarded], bool)
         flags = [next((flag for y, flag in controlled if x is y), np.False_) for x in self._places]
         self._is_timed = np.array([not x.by_state for x in self._places])
+        self._timed = np.flatnonzero(self._is_timed).tolist()
         self._always = jnp.stack(flags) & self._is_timed
         self._rtol = accuracy.tightest()[0]
+        searched = {i: x for i, x in enumerate(guarded) if x.searches and not (x.by_state or x.is_switch)}
+        self._repeats = {
+            i: Repeats(tables, x, is_differentiated) for i, x in searched.items() if tables.may_repeat(x.searches[0])
+        }
         spare = sum(MOST_SPARE_STEPS if x.is_periodic else self._recovery * (x.rows + 8) for x in self._places)
         self.spare_steps = min(spare, MOST_SPARE_STEPS) * has_spare_steps
 
@@ -99,22 +108,28 @@ class Knots(Source, Norm):
         t, are_followed = beside(start.t, 1), self._always | (state.counts > 0)
 
         def has_knot(end: Array) -> Scalar:
-            spans = (self._tables.span(x, Bounds(t, end), start.y) for x in self._places if not x.by_state)
-            flags = are_followed[self._is_timed]
-            return any_of(flag & (span.knots > 0) for flag, span in zip(flags, spans, strict=True))
+            spans = {i: self._tables.span(self._places[i], Bounds(t, end), start.y) for i in self._timed}
+            flags = [are_followed[i] & (span.knots > 0) for i, span in spans.items()]
+            return any_of([*flags, *(x.lie_in(spans[i]) for i, x in self._repeats.items())])
 
         def found(old: tuple[Array, Array]) -> tuple[Array, Array]:
             knot = _first_time(has_knot, t, start.t + old[1], beside(self._t1, 1))
             return knot, jnp.where(knot < np.inf, knot - start.t, 0)
 
-        is_followed, is_passed = jnp.any(are_followed), state.knot <= t
-        knot, gap = when(is_followed & is_passed, found, state[:2])
+        is_followed = any_of([jnp.any(are_followed), *(x.are_any for x in self._repeats.values())])
+        knot, gap = when(is_followed & (state.knot <= t), found, state[:2])
         return state._replace(knot=jnp.where(is_followed, knot, -np.inf), gap=gap)
 
-    def clip(self, state: Following, step: Interval, y0: Packed) -> tuple[Interval, None]:
+    def clip(self, state: Following, step: Interval, y0: Packed) -> tuple[Interval, Scalar | None]:
         is_reached = (state.knot > -np.inf) & step.reaches_jump(state.knot) & (step.t1 > step.t0)
         skipping = step.skipping(is_reached, state.knot, state.knot)
-        return skipping._replace(beyond_jump=jnp.minimum(skipping.beyond_jump, self._t1)), None  # type: ignore[arg-type]
+        due = cast(is_reached, np.int32) - 1 if self._repeats else None
+        return skipping._replace(beyond_jump=jnp.minimum(skipping.beyond_jump, self._t1)), due  # type: ignore[arg-type]
+
+    def moving_end(self, mode: None, due: Any, step: Interval, y0: Packed, t: Array) -> Array:
+        for repeats in self._repeats.values():
+            t = repeats.moving_end((due >= 0) & repeats.are_any, step, t)
+        return t
 
     def crossed(self, state: Following, arrival: Arrival) -> tuple[Following, Change]:
         is_reached = arrival.accepted & (state.knot > -np.inf) & (arrival.t >= state.knot)
@@ -156,7 +171,8 @@ class Knots(Source, Norm):
 
             def size(_: Array) -> Array:
                 sampled = self._sampled_times(times, taken.start.y, spans, outliers)
-                return self._size(taken, sampled, outliers, flags, counts)
+                size = self._size(taken, sampled, outliers, flags, counts)
+                return jnp.where(jnp.any(are_rough & self._is_observed), jnp.maximum(size, _OBSERVED), size)
 
             return when(jnp.any(are_rough) & ~looks_ahead, size, none[0]), are_rough
 
@@ -181,7 +197,7 @@ class Knots(Source, Norm):
         def first_knot(_: Array) -> Array:
             return jnp.minimum(_first_time(has_knot, times.low, times.low, times.high), times.high)
 
-        is_at_end = any_of((n > 0) & jnp.any((low < 2) | (high > x.rows - 3)) for x, (low, high, n) in guarded)
+        is_at_end = any_of((n > 0) & jnp.any((low < 2) | (high > x.rows - 3)) for x, (low, high, n, _) in guarded)
         (low, high), outlier = (cast(x[0], times.low.dtype) for x in spans[0][:2]), outliers[0]
         row = cast(outlier.place[jnp.argmax(abs(outlier.value - outlier.smooth))], low.dtype)
         guess = times.low + (times.high - times.low) * jnp.clip((row - low) / jnp.maximum(high - low, 1), 0, 1)

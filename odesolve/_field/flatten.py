@@ -15,6 +15,7 @@ from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import (
     CONTINUOUS,
     Environment,
+    Rule,
     apply_equation,
     called,
     callee,
@@ -150,7 +151,7 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if name == "cond" and not equation.effects:
             return _every_branch(equation.params["branches"], operands[0], operands[1:])
         if name == "scan" and 0 < equation.params["length"] <= _LONGEST_UNROLLED:
-            return _unrolled(equation, operands)
+            return unrolled(equation, operands, _apply)
     return apply_equation(equation, operands)
 
 
@@ -170,12 +171,13 @@ def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Le
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
 
 
-def _unrolled(equation: JaxprEqn, operands: Leaves) -> Leaves:
+def unrolled(equation: JaxprEqn, operands: Leaves, rule: Rule) -> Leaves:
+    """A `scan`, with `rule` applying each equation of each turn."""
     fixed, carried = scan_counts(equation)
     constants, carry, rows = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
     way, outputs = -1 if equation.params["reverse"] else 1, []
     for i in range(equation.params["length"])[::way]:
-        results = _call(equation.params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)])
+        results = called(equation.params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)], rule)
         carry = results[:carried]
         outputs.append(results[carried:])
     return [*carry, *map(jnp.stack, zip(*outputs[::way], strict=True))]

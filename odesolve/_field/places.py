@@ -14,12 +14,14 @@ from .._core.types import Leaves, Packed
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, upstream, walk
 from .._tracing.primitives import CALLS, READS
-from .flatten import is_marked_continuous, is_transparent
+from .flatten import is_marked_continuous, is_transparent, unrolled
 from .intervals import Bounds, as_bounds, bounded, has_bounds
 from .stairs import Division, Search, stairs_of
 
 # An index that passes through one of these may come back to a row.
 _PERIODIC = frozenset({"atan2", "cos", "rem", "sin", "tan"})
+# The tables in a longer `scan` are not seen. Each turn's would add to the time that it takes to compile.
+_LONGEST_OPENED = 32
 
 
 class MovingRead(NamedTuple):
@@ -39,6 +41,7 @@ class Span(NamedTuple):
     low: Array  # The first row, for each element.
     high: Array
     knots: Array  # The most that any element passes. The two ends of a table count, though no row changes there.
+    found: list[Bounds]  # The results of its searches.
 
 
 class Place(NamedTuple):
@@ -47,13 +50,14 @@ class Place(NamedTuple):
     reads: list[MovingRead]
     axes: dict[Any, int]  # The variable of each table of values, and its axis.
     abscissa: Any  # The variable of the table that the search is in, or `None`.
-    searches: list[Any]  # The results of the searches that the index follows from.
+    searches: list[JaxprEqn]  # Those that the index follows from.
     equations: list[JaxprEqn]  # Those that compute the index from the time and the state.
     rows: int
     by_state: bool  # Whether the state has a say in it.
     is_switch: bool  # Whether the field jumps from row to row.
     is_periodic: bool
     is_in_rate: bool
+    is_observed: bool  # Whether an integrand or an event's condition reads it.
     inputs: Leaves  # The traced arrays of which each entry may have its own derivative.
 
 
@@ -68,6 +72,8 @@ def _opening(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
         if has_reads and name == "cond" and not equation.effects:
             results = [called(branch, operands[1:], _opening) for branch in equation.params["branches"]]
             return [lax.select_n(operands[0], *cases) for cases in zip(*results, strict=True)]
+        if has_reads and name == "scan" and 0 < equation.params["length"] <= _LONGEST_OPENED and not equation.effects:
+            return unrolled(equation, operands, _opening)
         return apply_equation(equation, operands)
 
     if is_marked_continuous(equation) or (has_reads and name in CALLS and not is_transparent(equation)):
@@ -92,7 +98,7 @@ def _makes_index(equation: JaxprEqn) -> bool:
 
 
 class TimeTables:
-    """`function` takes `(t, y)`. It gives the rate, and then anything else that a step reads."""
+    """`function` takes `(t, y)`. It gives the rate, what else is computed within a step, and what any controls read."""
 
     def __init__(self, function: Converted, constants: Leaves) -> None:
         flat, self._constants = closure_convert(
@@ -103,6 +109,7 @@ class TimeTables:
         self._by_time, self._by_state = _followers(jaxpr, self._arguments[:1]), _followers(jaxpr, self._arguments[1:])
         self._rate = jaxpr.outvars[: len(flat.out_avals[0])]
         self._of_rate = upstream(jaxpr.eqns, self._rate)
+        self._observed = upstream(jaxpr.eqns, jaxpr.outvars[len(self._rate) :][: len(flat.out_avals[1])])
         self._makers = {id(x): equation for equation in jaxpr.eqns for x in equation.outvars}
         groups: dict[frozenset[int], list[MovingRead]] = {}
         for read in filter(None, map(self._read, jaxpr.eqns)):
@@ -142,18 +149,19 @@ class TimeTables:
         sources = {id(x) for equation in upstream(self._jaxpr.eqns, list(axes)) for x in equation.invars}
         sources |= set(map(id, axes))
         pairs = zip(self._fixed, self._constants, strict=True)
-        origins = list(filter(_makes_index, moving))
+        origins, own = list(filter(_makes_index, moving)), {id(x.equation) for x in reads}
         return Place(
             reads=reads,
             axes={table: axis for table, axis in axes.items() if table is not abscissa},
             abscissa=abscissa,
-            searches=[x.outvars[0] for x in origins if isinstance(stairs_of(x), Search)],
+            searches=[x for x in origins if isinstance(stairs_of(x), Search)],
             equations=moving,
             rows=rows,
             by_state=id(reads[0].index) in self._by_state,
             is_switch=bool(origins) and not any(map(is_marked_continuous, origins)),
             is_periodic=any(x.primitive.name in _PERIODIC for x in walk(moving)),
-            is_in_rate=not {id(x.equation) for x in reads}.isdisjoint(map(id, self._of_rate)),
+            is_in_rate=not own.isdisjoint(map(id, self._of_rate)),
+            is_observed=not own.isdisjoint(map(id, self._observed)),
             inputs=[x for variable, x in pairs if id(variable) in sources and is_traced(x) and x.size >= rows],
         )
 
@@ -167,6 +175,18 @@ class TimeTables:
     def value(self, table: Any) -> Array:
         return jnp.asarray(self._known.read([table])[0])
 
+    def may_repeat(self, search: JaxprEqn) -> bool:
+        """Whether two of the knots that it searches may be equal."""
+        knots = next((x for var, x in zip(self._fixed, self._constants, strict=True) if var is search.invars[0]), None)
+        is_known = knots is not None and not is_traced(knots)
+        return not self._moves(search.invars[0]) and not (is_known and np.all(np.diff(np.asarray(knots)) > 0))
+
+    def operands(self, search: JaxprEqn, t: Array) -> Leaves:
+        """Those of a search by time alone, with their derivatives."""
+        environment = Environment([*self._fixed, self._arguments[0]], [*self._constants, t])
+        environment.run(upstream(self._jaxpr.eqns, search.invars), apply_equation)
+        return [jnp.asarray(x) for x in environment.read(search.invars)]
+
     def span(self, place: Place, t: Bounds, y: Sequence[Any]) -> Span:
         """Within these bounds on the time, and any on the state."""
         read = place.reads[0]
@@ -174,7 +194,7 @@ class TimeTables:
         def indices(arguments: Sequence[Any]) -> Leaves:
             environment = self._known.extended(self._arguments, arguments)
             environment.run(place.equations, bounded)
-            return environment.read([read.index, *place.searches])
+            return environment.read([read.index, *(x.outvars[0] for x in place.searches)])
 
         if all(map(has_bounds, place.equations)):
             ends, *searches = map(as_bounds, indices([t, *y]))
@@ -183,7 +203,7 @@ class TimeTables:
         a, b = (cast(x if read.column is None else x[..., read.column], np.int32).ravel() for x in ends)
         low, high = (jnp.clip(x, 0, place.rows - 1) for x in (jnp.minimum(a, b), jnp.maximum(a, b)))
         passed = [high - low, *(abs(cast(x.high - x.low, np.int32)).ravel() for x in searches)]
-        return Span(low, high, jnp.max(jnp.concatenate(passed)))
+        return Span(low, high, jnp.max(jnp.concatenate(passed)), searches)
 
     def rate_with(self, rows: dict[int, Array], t: Array, y: Packed) -> Packed:
         """The rate, if some reads found one of the `rows` at every place. They go by the identity of the equation."""

@@ -200,3 +200,43 @@ TABLES = {
 def test_in_solve_ivp(name, rows):
     table = TABLES[name](HOURS[:rows], spike(rows, rows // 3))
     close(ode.solve_ivp(lambda t, y: [table(t)], (0, rows - 1), [0]).y[0, -1], 1, 1e-6)
+
+
+def stepped_up(t, p):
+    """From 0 to 1 at `p`, which `interp` is given twice."""
+    return jnp.interp(t, jnp.array([0, p, p, 9]), np.array([0.0, 0, 1, 1]))
+
+
+JUMPS = {
+    "its time": stepped_up,
+    "a lag": lambda t, p: jnp.interp(t - p, np.array([-5.0, 0, 0, 9]), np.array([0.0, 0, 1, 1])),
+    "backwards": lambda t, p: jnp.interp(p - t, np.array([-9.0, 0, 0, 5]), np.array([1.0, 1, 0, 0])),
+    "one of several": lambda t, p: stepped_up(t - np.array([0.0, 7]), p).sum(),
+}
+
+
+@paired(quick=1, name=list(JUMPS))
+def test_a_jump_that_is_written_as_a_repeated_knot_moves(name):
+    def final(p):
+        return solve(lambda t, y, p: t * JUMPS[name](t, p), 0, 3, 0.0, p).ys[0]
+
+    close([*jax.value_and_grad(final)(1.3), jax.jacfwd(final)(1.3)], [(9 - 1.3**2) / 2, -1.3, -1.3])
+
+
+@slow
+def test_a_repeated_knot_stays_where_it_is_when_the_start_moves():
+    close(jax.grad(lambda t0: solve(lambda t, y, _: stepped_up(t, 1.3), t0, 3, 0.0).ys[0])(0.2), 0)
+
+
+@slow
+def test_a_spike_in_a_loop_an_integrand_or_a_condition():
+    u, options = spike(len(HOURS), 33_333), {"controller": LOOSE}
+
+    def in_a_loop(t, u):
+        return jax.lax.fori_loop(0, 3, lambda i, total: total + interpolated(t + 1000 * i, u), 0.0)
+
+    close(area(in_a_loop, u), 3, 1e-6)
+    saveat = ode.SaveAt(t1=True, integrand=lambda t, y, u: y * interpolated(t, u))
+    close(solve(lambda t, y, u: 0 * y, 0, END, 2.0, u, saveat=saveat, **options).integrals, [2], 1e-3)
+    flooded = lambda t, y: np.interp(t, HOURS, u) - 0.5  # noqa: E731
+    close(ode.solve_ivp(lambda t, y: 0 * y, (0, END), [1], "RK45", events=flooded).t_events[0], [33_332.5, 33_333.5])

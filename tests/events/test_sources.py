@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import odesolve as ode
+from odesolve._driver import binding
 from odesolve._driver.parts import Parts
 from odesolve._events.source import Change, Source
 from tests.common import close, solve
@@ -92,3 +93,28 @@ def test_events_that_fire_together_at_the_end():
     for found in times(), jax.jit(times)():
         close([x[0] for x in found], 1)
         assert all(jnp.sum(x < jnp.inf) == 1 for x in found)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [ode.Tsit5(), *(pytest.param(x, marks=pytest.mark.slow) for x in (ode.Vern7(), ode.AutoSwitch(), ode.BDF()))],
+)
+def test_no_part_of_a_step_reads_the_field_outside_its_context(solver, monkeypatch):
+    """The arrays that stand for the switches' levels are spoilt, so that to read them would change the solve."""
+
+    def solved():
+        def field(t, y, k):
+            return jnp.array([y[1], jnp.where(t < 1, 400, -k) * y[0] - 1e4 * y[1]])
+
+        saveat = ode.SaveAt(ts=[0.5, 2], integrand=lambda t, y, k: (t > 0.3) * y[0])
+        found = solve(field, 0, 2, jnp.ones(2), 3.0, solver=solver, saveat=saveat, max_steps=None)
+        return jax.tree.leaves((found.ys, found.integrals, found.stats))
+
+    def spoilt(field, t0):
+        hold = released(field, t0)
+        return hold._replace(window=0 * t0 + jnp.full(2, jnp.nan), levels=jax.tree.map(jnp.ones_like, hold.levels))
+
+    expected, released = solved(), binding.released
+    monkeypatch.setattr(binding, "released", spoilt)
+    for x, y in zip(solved(), expected, strict=True):
+        close(x, y, 1e-13)
