@@ -1,7 +1,7 @@
 """What a recorded function sees of a library's modules, functions and objects. None of them is ever changed."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,10 +9,12 @@ import numpy as np
 from .functions import MODELLED, by_model
 from .operands import foreign, is_unknown, name_of
 from .purity import home_of, is_pure
-from .values import Array, Recording, StandIn, revealed
+from .values import OPERATORS, Array, Recording, StandIn, revealed
 from .wrappers import Operand
 
 RANDOM_CURE = "Draw the numbers before the solve, or write an SDE."
+# By their identities, since a callable object may have a hash that raises.
+_MODELLED = frozenset(map(id, MODELLED))
 
 
 class Viewer(Protocol):
@@ -49,6 +51,7 @@ class Foreign(Operand):
             home = home_of(fn).split(".")
             cure = RANDOM_CURE if "random" in home or name_of(fn) in ("rvs", "sample") else ""
             recording.refuse_effect(f"calls `{name_of(fn)}` of `{'.'.join(x for x in home[:2] if x[:1] != '_')}`", cure)
+        _refuse_outputs((), options)
         args, options = self._view.for_library((args, options))
         if (found := foreign(recording, fn, args, options)) is None and name_of(fn) != "get":
             recording.refuse_effect(f"calls `{name_of(fn)}`, which returns nothing")
@@ -56,7 +59,8 @@ class Foreign(Operand):
 
     def _made(self, found: Any, owner: Any) -> Any:
         """An object may give out an array of its own."""
-        if type(found) is Array and found.like.base is not None and not isinstance(owner, type(np) | None):
+        is_objects = type(found) is Array and not isinstance(owner, type(np) | None)
+        if is_objects and (found.like.base is not None or home_of(owner).startswith("pandas")):
             found.lend()
         return self._view.made(found)
 
@@ -100,10 +104,35 @@ class Foreign(Operand):
     def _change(self, *_: Any) -> None:
         self._view.recording.refuse_effect(f"changes a `{type(self._original).__name__}`")
 
-    __setitem__ = __delitem__ = __delattr__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = _change
+    __setitem__ = __delitem__ = __delattr__ = _change
 
     def _operate(self, fn: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         return self._apply(fn, *operands)
+
+    def _as_array(self, recording: Recording) -> Any:
+        if type(found := super()._as_array(recording)) is Array:
+            found.lend()
+        return found
+
+    def _in_ufunc(self, recording: Recording, fn: np.ufunc, method: str, inputs: Any, options: Any) -> Any:
+        _refuse_outputs(inputs[:1] if method == "at" else inputs[fn.nin :], options)
+        return self._view.made(super()._in_ufunc(recording, fn, method, inputs, options))
+
+    def _in_function(self, recording: Recording, fn: Any, args: Any, options: Any) -> Any:
+        _refuse_outputs((), options)
+        return super()._in_function(recording, fn, args, options)
+
+
+for _name in OPERATORS:
+    setattr(Foreign, f"__i{_name}__", Foreign._change)
+
+
+def _refuse_outputs(outputs: Sequence[Any], options: dict[str, Any]) -> None:
+    """A library's object among the `outputs` of a call, or in its option `out`, would be changed."""
+    out = options.get("out")
+    for x in (*outputs, *(out if type(out) is tuple else [out])):
+        if issubclass(type(x), Foreign) and not callable(x._original):
+            x._change()
 
 
 class Modelled(Foreign):
@@ -171,4 +200,4 @@ def of_numpy(x: Any) -> type[Foreign] | None:
         return Ufunc
     if x is np.r_ or x is np.errstate:
         return _Rows if x is np.r_ else _ErrorState
-    return NumPyFunction if callable(x) and isinstance(x, Hashable) and x in MODELLED else None
+    return NumPyFunction if id(x) in _MODELLED else None

@@ -24,6 +24,8 @@ _EXCEPTIONS = frozenset(
     pop print_latex pprint resample resize rvs save savetxt savez savez_compressed step today tofile utcnow
     """.split()  # noqa: SIM905
 )
+# Methods of these names change their object, or hand it to a function that may. So may any that is private.
+_CHANGING = frozenset("add_xi clear fill insert isetitem pipe popitem put sort update".split())  # noqa: SIM905
 _PREFIXES = "read_", "set", "to_"
 _CONVERSIONS = frozenset("setdiff1d set_index to_dict to_frame to_list to_numeric to_numpy to_records".split())  # noqa: SIM905
 _SEEDS = frozenset({"random_state", "rng", "seed"})
@@ -57,9 +59,14 @@ def _is_listed(home: str, name: str) -> bool:
     return is_inside and (name in _CONVERSIONS or not name.startswith(_PREFIXES))
 
 
+def _may_change_its_object(fn: Any) -> bool:
+    owner, _, name = getattr(fn, "__qualname__", "").rpartition(".")
+    return bool(owner) and (name in _CHANGING or (name.startswith("_") and name != "__call__"))
+
+
 def is_pure(fn: Any, options: dict[str, Any]) -> bool:
     home = home_of(fn)
-    if not _is_listed(home, getattr(fn, "__name__", "")) or options.get("inplace"):
+    if not _is_listed(home, getattr(fn, "__name__", "")) or options.get("inplace") or _may_change_its_object(fn):
         return False
     code = getattr(fn, "__func__", fn)
     return home == "numpy" or not (isinstance(code, types.FunctionType | type) and _takes_seed(code))
