@@ -7,7 +7,7 @@ import numpy as np
 
 from .graph import CALL, Call, Node, kind
 from .operands import as_array, foreign, is_unknown, node_of, own, placeholder, plain, result, value_of
-from .signatures import Parameter, Signature
+from .signatures import REFUSED_DTYPES, Parameter, Signature
 from .templates import filled, template
 from .ufuncs import into
 from .values import UNKNOWN, Array, Recording, Scalar, Value
@@ -40,12 +40,17 @@ def _operand(recording: Recording, x: Any) -> Any:
     return as_array(recording, x) if type(x) in (list, tuple, range) else own(recording, x)
 
 
+def _is_pythons(x: Any) -> bool:
+    """Such a number adapts to the width of the other operands."""
+    return (x.python if type(x) is Scalar else type(x)) in (float, complex)
+
+
 def _argument(recording: Recording, parameter: Parameter, x: Any) -> Any:
     name, role, words = parameter
     if role == "array":
         return _operand(recording, x)
     if role == "arrays":
-        return [as_array(recording, part) for part in x]
+        return [part if _is_pythons(part) else as_array(recording, part) for part in x]
     if role == "option" and is_unknown(x):
         x = x.known(f"gives as `{name}`") if type(x) is Scalar else recording.refuse(f"gives as `{name}` {UNKNOWN}")
     if role == "absent" or (words and not (type(x) is str and x in words)):
@@ -111,6 +116,8 @@ class _View(NamedTuple):
 
 def _placeholder(name: str, x: Any, node: Node, is_first: bool) -> Any:
     """NumPy would refuse that of a matrix as singular."""
+    if type(x) is Scalar and x.python:
+        return x.python(node.like)
     if node.is_known or type(x) is not Array:
         return placeholder(node)
     if not (is_first and name.startswith("linalg.")):
@@ -130,6 +137,9 @@ def _recorded(recording: Recording, fn: Callable[..., Any], name: str, arguments
         return node
 
     slots = template(arguments, operand, nodes)
+    for dtype in [kind(x)[1] for x in nodes] if name in REFUSED_DTYPES and is_unknown(values) else ():
+        if dtype.char in REFUSED_DTYPES[name]:
+            recording.refuse(f"calls `{name}` on `{dtype}`")
 
     def output(like: Any, place: int | None) -> Any:
         call, arrays = Call(name, slots, place), [i for i, x in enumerate(values) if type(x) is Array]

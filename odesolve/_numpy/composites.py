@@ -8,7 +8,7 @@ import numpy as np
 from .graph import DOUBLE, NUMBER, SEARCH, TAKE, WHOLE, Node, literal
 from .operands import as_array, is_unknown, plain
 from .ufuncs import into
-from .values import UNKNOWN, Array, Recording, Scalar
+from .values import UNKNOWN, Array, Recording, Scalar, StandIn
 
 
 def _known(recording: Recording, name: str, x: Any) -> np.ndarray:
@@ -37,16 +37,17 @@ def _average(
         if axis is None or weights.shape != (a.shape[axis],):
             raise TypeError("The shapes of `a` and `weights` differ.")
         weights = np.expand_dims(weights, [i for i in range(a.ndim) if i != axis % a.ndim])
+    weights = weights.astype(np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind in "biu")), copy=False)
     total = np.sum(weights, axis, keepdims=keepdims)
     recording.require(np.all(total != 0), ZeroDivisionError)
-    return np.sum(a * (1.0 * weights), axis, keepdims=keepdims) / total
+    return np.sum(a * weights, axis, keepdims=keepdims) / total
 
 
 def _bincount(recording: Recording, x: Any, weights: Any = None, minlength: int = 0) -> Any:
     """The bins must be known, as the length of the result follows from them."""
     bins = _known(recording, "x", x)
     totals = as_array(recording, np.zeros(len(np.bincount(bins, minlength=minlength))))
-    np.add.at(totals, bins, as_array(recording, weights, float).reshape(bins.shape))
+    np.add.at(totals, bins.astype(int), as_array(recording, weights, float).reshape(bins.shape))
     return totals
 
 
@@ -80,15 +81,17 @@ def _gradient_along(recording: Recording, f: Any, spacing: Any, axis: int, order
     f, spacing = np.moveaxis(f, axis, 0), as_array(recording, spacing, float)
     if len(f) <= order or spacing.shape not in ((), f.shape[:1]):
         raise ValueError("`gradient` has too few points, or a spacing of the wrong shape.")
+    if spacing.ndim and not is_unknown(spacing) and len(gaps := np.unique(np.diff(plain(spacing)))) == 1:
+        spacing = gaps[0]
     if spacing.ndim:
         h = np.diff(spacing).reshape(-1, *[1] * (f.ndim - 1))
         slopes = (f[1:] - f[:-1]) / h
         inside = (h[1:] * slopes[:-1] + h[:-1] * slopes[1:]) / (h[:-1] + h[1:])
-        gaps = (h[:1], h[1:2]), (-h[-1:], -h[-2:-1])
+        ends = (h[:1], h[1:2]), (-h[-1:], -h[-2:-1])
     else:
-        inside, gaps = (f[2:] - f[:-2]) / (2 * spacing), ((spacing, spacing), (-spacing, -spacing))
-    first, last = _slope_at_end(f, *gaps[0], order), _slope_at_end(f[:-4:-1], *gaps[1], order)
-    return np.moveaxis(np.concatenate([first, inside, last]), 0, axis).copy()
+        inside, ends = (f[2:] - f[:-2]) / (2 * spacing), ((spacing, spacing), (-spacing, -spacing))
+    first, last = _slope_at_end(f, *ends[0], order), _slope_at_end(f[:-4:-1], *ends[1], order)
+    return np.moveaxis(np.concatenate([first, inside, last]), 0, axis).astype(f.dtype)
 
 
 def _gradient(recording: Recording, f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
@@ -102,10 +105,23 @@ def _gradient(recording: Recording, f: Any, *varargs: Any, axis: Any = None, edg
     return found[0] if len(found) == 1 else found
 
 
+def _of_selected(recording: Recording, piece: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """NumPy calls no function whose selection is empty, so one that may raise for that, as `max` does, is refused."""
+    if not issubclass(type(args[0]), StandIn):
+        return piece(*args, **options)
+    before = recording.may_raise, recording.catches
+    recording.may_raise = recording.catches = False
+    found = piece(*args, **options)
+    if recording.may_raise:
+        recording.refuse("gives `piecewise` a function that may raise")
+    recording.may_raise, recording.catches = before
+    return found
+
+
 def _piecewise(recording: Recording, x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **options: Any) -> Any:
     """Each function is given the elements for which its condition holds. A further one is for where none does."""
     x = as_array(recording, x)
-    is_single = type(condlist) not in (list, tuple) and np.ndim(condlist) == x.ndim
+    is_single = as_array(recording, condlist).ndim == x.ndim <= 1
     conditions = [as_array(recording, flags, bool) for flags in ([condlist] if is_single else condlist)]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~as_array(recording, conditions).any(0))
@@ -116,7 +132,9 @@ def _piecewise(recording: Recording, x: Any, condlist: Any, funclist: Sequence[A
     for flags, piece in zip(conditions, funclist, strict=True):
         index = np.ravel(flags) if x.ndim else slice(None) if flags else None
         if index is not None and (is_unknown(index) or not x.ndim or index.any()):  # type: ignore[union-attr]
-            found[index] = piece(flat[index], *args, **options) if callable(piece) else piece
+            if callable(piece):
+                piece = _of_selected(recording, piece, flat[index], *args, **options)
+            found[index] = piece
     return found.reshape(x.shape) if x.ndim else found[0]
 
 

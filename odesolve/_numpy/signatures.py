@@ -16,11 +16,12 @@ UFUNCS = frozenset(
     vecdot
     """.split()  # noqa: SIM905
 )
-# Those of `scipy.special`. They are for real arguments.
+# Those of `scipy.special`. They are for real arguments. JAX's `beta` is wrong for negative ones, its `betainc` lacks
+# derivatives, and its exponential integrals and incomplete gamma functions can loop for minutes.
 SPECIAL = frozenset(
     """
-    beta betainc betaln entr erf erfc erfcx erfinv exp1 exp10 expi expit exprel gamma gammainc gammaincc gammaln i0 i0e
-    i1 i1e log_expit log_ndtr logit ndtr ndtri psi rel_entr rgamma xlog1py xlogy
+    entr erf erfc erfcx erfinv exp10 expit exprel gamma gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri psi
+    rel_entr rgamma xlog1py xlogy
     """.split()  # noqa: SIM905
 )
 _ALSO_NUMPYS = frozenset({"cbrt", "exp2", "expm1", "log1p"})
@@ -31,7 +32,8 @@ _ALSO_NUMPYS = frozenset({"cbrt", "exp2", "expm1", "log1p"})
 _REDUCTION, _TRANSFORM = "a / axis= dtype= out keepdims=", "a / n= axis= norm="
 _SIGNATURES = {
     **dict.fromkeys(("all", "any", "amax", "amin", "argmax", "argmin", "max", "min", "ptp"), "a / axis= out keepdims="),
-    **dict.fromkeys(("mean", "nansum", "prod", "sum"), _REDUCTION),
+    **dict.fromkeys(("nanmax", "nanmin"), "a / axis= out keepdims="),
+    **dict.fromkeys(("mean", "nanmean", "nansum", "prod", "sum"), _REDUCTION),
     **dict.fromkeys(("std", "var"), "a / axis= dtype= out ddof= keepdims="),
     **dict.fromkeys(("cumprod", "cumsum"), "a / axis= dtype= out"),
     **dict.fromkeys(("allclose", "isclose"), "a b / rtol= atol= equal_nan="),
@@ -39,7 +41,9 @@ _SIGNATURES = {
     **dict.fromkeys(("argsort", "sort"), "a / axis="),
     **dict.fromkeys(("array_split", "split"), "ary indices_or_sections= / axis="),
     **dict.fromkeys(("hsplit", "vsplit"), "ary indices_or_sections= /"),
-    **dict.fromkeys(("atleast_1d", "atleast_2d", "fliplr", "flipud", "i0", "imag", "real", "sinc"), "x /"),
+    **dict.fromkeys(("atleast_1d", "atleast_2d", "i0", "sinc"), "x /"),
+    **dict.fromkeys(("fliplr", "flipud"), "m /"),
+    **dict.fromkeys(("imag", "real"), "val /"),
     **dict.fromkeys(("column_stack", "hstack", "vstack"), "[tup] /"),
     **dict.fromkeys(("concatenate", "stack"), "[arrays] / axis= out"),
     **dict.fromkeys(("convolve", "correlate"), "a v / mode=full|same|valid"),
@@ -49,7 +53,9 @@ _SIGNATURES = {
     "angle": "z / deg=",
     "append": "arr values / axis=",
     "broadcast_to": "array shape= /",
+    "count_nonzero": "a / axis= keepdims=",
     "cross": "a b / axisa= axisb= axisc= axis=",
+    "cumulative_sum": "x / axis= dtype= out include_initial=",
     "delete": "arr obj= / axis=",
     "diag": "v / k=",
     "diagonal": "a / offset= axis1= axis2=",
@@ -62,6 +68,8 @@ _SIGNATURES = {
     "insert": "arr obj= values / axis=",
     "interp": "x xp fp / left right period=",
     "linspace": "start stop / num= endpoint= -retstep -dtype axis=",
+    "logspace": "start stop / num= endpoint= base= -dtype axis=",
+    "median": "a / axis= out -overwrite_input keepdims=",
     "meshgrid": "*xi / indexing=xy|ij",
     "moveaxis": "a source= destination= /",
     "nan_to_num": "x / -copy nan= posinf= neginf=",
@@ -88,6 +96,13 @@ _SIGNATURES = {
     "linalg.matrix_power": "a n= /",
     "linalg.multi_dot": "[arrays] /",
     "linalg.norm": "x / ord= axis= keepdims=",
+}
+# The characters of the dtypes that JAX's function converts otherwise than NumPy's does.
+_NARROW_INTEGERS = "".join(x for x in np.typecodes["AllInteger"] if np.dtype(x) != int)
+REFUSED_DTYPES = {
+    **dict.fromkeys(("convolve", "correlate", "cumprod", "cumsum", "cumulative_sum", "trace"), _NARROW_INTEGERS),
+    **dict.fromkeys(("all", "any"), np.typecodes["Complex"]),
+    "trapezoid": "?" + _NARROW_INTEGERS,
 }
 
 
@@ -118,7 +133,10 @@ def named(module: Any, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), module)
 
 
-SIGNATURES = {named(np, name): _signature(name, text) for name, text in _SIGNATURES.items()}
+# NumPy 2.0 has no `cumulative_sum`.
+SIGNATURES = {
+    named(np, name): _signature(name, text) for name, text in _SIGNATURES.items() if hasattr(np, name.split(".")[0])
+}
 
 
 @functools.cache

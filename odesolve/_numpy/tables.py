@@ -12,6 +12,8 @@ from .values import Recording
 
 # Steps end at the kinks of a table in time that has at most so many. A step across one would lose digits.
 _MOST_KINKS = 2048
+# JAX's `interp` may take knots that are closer for one.
+_LEAST_WIDTH = 1e-31
 
 
 def polynomials(recording: Recording, knots: np.ndarray, coefficients: np.ndarray, extrapolates: Any, t: Any) -> Any:
@@ -41,6 +43,8 @@ def interp(recording: Recording, x: Any, xp: Any, fp: Any, *args: Any, **options
     if not is_unknown(xp) and not is_periodic and not np.all(np.diff(plain(xp)) >= 0):
         recording.refuse("calls `interp` on knots that do not rise", "Sort them.")
     if args or options or is_unknown([xp, fp]) or t.node.op is not TIME or not np.isfinite(plain([xp, fp])).all():
+        if not is_unknown(xp) and np.any(((widths := np.diff(plain(xp))) > 0) & (widths < _LEAST_WIDTH)):
+            recording.refuse(f"calls `interp` on knots less than {_LEAST_WIDTH} apart", "Use other units.")
         return call(recording, np.interp, SIGNATURES[np.interp], (t, xp, fp, *args), options)
     knots, values = (part + 0.0 for part in plain([xp, fp]))
     np.interp(0, knots, values)  # For its errors.

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from . import indexing, sparse
-from .graph import DOUBLE, LITERAL, NUMBER, Node, as_double, kind, literal
+from .graph import DOUBLE, LITERAL, NUMBER, WHOLE, Node, as_double, kind, literal
 from .operands import as_array, foreign, is_unknown, node_of, placeholder, result
 from .signatures import SPECIAL, op_of
-from .values import UNKNOWN, Array, Recording, Scalar, StandIn, revealed
+from .values import COMPARISONS, UNKNOWN, Array, Recording, Scalar, StandIn, revealed
 
 _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 _REDUCTIONS |= {np.logical_and: np.all, np.logical_or: np.any}
 _ACCUMULATIONS: dict[Any, Any] = {np.add: np.cumsum, np.multiply: np.cumprod}
+_REAL_ONLY = SPECIAL | {"fmax", "fmin", "maximum", "minimum", "sign"}
 
 
 @functools.cache
@@ -28,9 +29,33 @@ def _number(recording: Recording, fn: np.ufunc, place: int, x: Any) -> Node:
     return Node(LITERAL if is_exponent or (x == 0 and fn.types[-1].endswith("?")) else NUMBER, (), float(x))
 
 
+def _weak_type(x: Any) -> type | None:
+    """That of one of Python's numbers, which adapts to the width of the other operand."""
+    cls = x.python if type(x) is Scalar else type(x)
+    return cls if cls in (int, float, complex) else None
+
+
+def _as_in_the_loop(recording: Recording, fn: np.ufunc, inputs: Sequence[Any], nodes: Sequence[Node]) -> list[Node]:
+    """Operands of which some are narrow, in the dtypes that NumPy computes with. Integers are compared exactly."""
+    given = [_weak_type(x) or kind(node)[1] for x, node in zip(inputs, nodes, strict=True)]
+    *dtypes, _ = fn.resolve_dtypes((*given, None))
+    if fn in COMPARISONS.values() and dtypes[0].kind in "iu":
+        dtypes = [DOUBLE.dtype] * 2
+    return [node_of(recording, as_array(recording, *pair)) for pair in zip(inputs, dtypes, strict=True)]
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    return dtype.char not in "?dD" and dtype != WHOLE.dtype
+
+
 def _operands(recording: Recording, fn: np.ufunc, inputs: Sequence[Any]) -> list[Node]:
     nodes = [literal(x) if type(x) is int else node_of(recording, x) for x in inputs]
-    if all([x.is_known for x in nodes]) or not any([kind(x)[1].kind in "fc" for x in nodes]):
+    if all([x.is_known for x in nodes]):
+        return nodes
+    dtypes = [kind(x)[1] for x in nodes]
+    if any([_is_narrow(x) and not _weak_type(y) for x, y in zip(dtypes, inputs, strict=True)]) and fn.nin > 1:
+        return _as_in_the_loop(recording, fn, inputs, nodes)
+    if fn is not np.divide and not any([x.kind in "fc" for x in dtypes]):
         return nodes
     pairs = enumerate(zip(inputs, map(as_double, nodes), strict=True))
     return [_number(recording, fn, i, x) if type(x) in (int, float, np.int64) else node for i, (x, node) in pairs]
@@ -46,9 +71,16 @@ def _doubles(recording: Recording, fn: np.ufunc, inputs: Sequence[Any]) -> tuple
     return (first.node, _number(recording, fn, 1, inputs[1])) if is_plain else None
 
 
+def _negated(recording: Recording, x: Any, dtype: np.dtype) -> Any:
+    """To be added to an array of this `dtype`. An unsigned integer would wrap around in its own."""
+    x = as_array(recording, x)
+    return -x.astype(np.result_type(x.dtype, dtype), copy=False)
+
+
 def _by_method(recording: Recording, fn: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
     if method == "at" and fn in (np.add, np.subtract) and type(inputs[0]) is Array:
-        return indexing.accumulate(inputs[0], inputs[1], inputs[2] if fn is np.add else np.negative(inputs[2]))
+        array, index, value = inputs
+        return indexing.accumulate(array, index, value if fn is np.add else _negated(recording, value, array.dtype))
     function = {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(fn)
     if function is not None and len(inputs) <= 2:
         options = options | {"out": options["out"][0]} if type(options.get("out")) is tuple else options
@@ -83,7 +115,7 @@ def ufunc(recording: Recording, fn: np.ufunc, method: str, inputs: Sequence[Any]
 
 def _check_domain(recording: Recording, op: str, dtype: np.dtype, inputs: Sequence[Any]) -> None:
     """Where the rule would differ from NumPy for integers or complex numbers."""
-    if (dtype.kind == "c" and op in SPECIAL) or (dtype.kind in "iu" and op == "reciprocal"):
+    if (dtype.kind == "c" and op in _REAL_ONLY) or (dtype.kind in "iu" and op == "reciprocal"):
         recording.refuse(f"calls `{op}` on `{dtype}`")
     if dtype.kind in "iu" and op == "power":
         recording.require(np.all(np.greater_equal(inputs[1], 0)), ValueError)

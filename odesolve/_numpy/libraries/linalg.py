@@ -21,7 +21,7 @@ def _peak(a: Any, axis: Any) -> Any:
 
 def _softmax(recording: Recording, x: Any, axis: Any = None) -> Any:
     x = as_array(recording, x)
-    weights = np.exp(x - _peak(x, axis))
+    weights = np.exp(x - np.max(x, axis, keepdims=True))
     return weights / np.sum(weights, axis, keepdims=True)
 
 
@@ -33,16 +33,28 @@ def _logsumexp(recording: Recording, a: Any, axis: Any = None, b: Any = None, ke
     return found if keepdims else np.squeeze(found, axis)
 
 
+def _det(recording: Recording, a: Any) -> Any:
+    """It is a double for a matrix of single precision too."""
+    found = recording.function(np.linalg.det, [a], {})
+    return found.astype(np.result_type(found.dtype, float), copy=False)
+
+
+def _solve(recording: Recording, a: Any, b: Any) -> Any:
+    if as_array(recording, a).ndim != 2:
+        recording.refuse("calls SciPy's `solve` on other than one matrix", "Use `np.linalg.solve`.")
+    return recording.function(np.linalg.solve, [a, b], {})
+
+
 def _polynomial(x: np.poly1d, view: Viewer) -> Modelled:
     return Modelled(x, view, lambda recording, val: recording.function(np.polyval, (x.coeffs, val), {}))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scipy.integrate.trapezoid": _as_numpys(np.trapezoid),
-    "scipy.linalg.det": lambda recording, a: recording.function(np.linalg.det, [a], {}),
+    "scipy.linalg.det": _det,
     "scipy.linalg.inv": lambda recording, a: recording.function(np.linalg.inv, [a], {}),
     "scipy.linalg.norm": lambda recording, a, *args, **options: recording.function(np.linalg.norm, [a, *args], options),
-    "scipy.linalg.solve": lambda recording, a, b: recording.function(np.linalg.solve, [a, b], {}),
+    "scipy.linalg.solve": _solve,
     "scipy.special.logsumexp": _logsumexp,
     "scipy.special.softmax": _softmax,
 }

@@ -31,7 +31,7 @@ def _continuous(fn: Callable[..., Array]) -> Callable[..., Array]:
 def _exprel(x: Array) -> Array:
     is_small = abs(x) < 1e-4
     far = jnp.where(is_small, 1, x)
-    return jnp.where(is_small, 1 + x * (1 / 2 + x * (1 / 6 + x / 24)), jnp.expm1(far) / far)
+    return jnp.where(is_small, 1 + x * (1 / 2 + x * (1 / 6 + x / 24)), jnp.expm1(far) / jnp.where(x == np.inf, 1, far))
 
 
 def _erfcx(x: Array) -> Array:
@@ -43,12 +43,84 @@ def _erfcx(x: Array) -> Array:
     return jnp.where(is_near, jnp.exp(near * near) * special.erfc(near), 1 / (np.pi**0.5 * fraction))
 
 
+def _gamma(x: Array) -> Array:
+    """A factorial is a whole number."""
+    value = special.gamma(x)
+    return jnp.where(x == jnp.round(x), with_tangent_of(value, jnp.round(value)), value)
+
+
+def _gammaln(x: Array) -> Array:
+    value = jnp.where(x == -np.inf, x, special.gammaln(x))
+    return jnp.where((x == 1) | (x == 2), with_tangent_of(value, jnp.zeros_like(value)), value)
+
+
+def _psi(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.where(jnp.signbit(x), np.inf, -np.inf), special.digamma(x))
+
+
+def _log_ndtr(x: Array) -> Array:
+    """Above zero it is small, and is found from the upper tail."""
+    is_high = x > 0
+    return jnp.where(is_high, jnp.log1p(-special.ndtr(-jnp.where(is_high, x, 0))), special.log_ndtr(x))
+
+
+def _rel_entr(x: Array, y: Array) -> Array:
+    """`x log(x / y)`, with no quotient that could overflow, and no difference of logarithms that are close."""
+    is_inside = (x > 0) & (y > 0)
+    a, b = jnp.where(is_inside, x, 1), jnp.where(is_inside, y, 1)
+    is_close = abs(a - b) < b / 2
+    logarithm = jnp.where(is_close, jnp.log1p(jnp.where(is_close, a - b, 0) / b), jnp.log(a) - jnp.log(b))
+    outside = jnp.where(jnp.isnan(x) | jnp.isnan(y), np.nan, jnp.where((x == 0) & (y >= 0), 0, np.inf))
+    return jnp.where(is_inside, a * logarithm, outside)
+
+
 def _rgamma(x: Array) -> Array:
     """By reflection below ½, where it is zero at each pole."""
     is_high, nearest = x > 0.5, jnp.round(x)
     size = special.gammaln(jnp.where(is_high, x, 1 - x))
     sine = jnp.sin(np.pi * (x - nearest)) * (1 - 2 * (nearest % 2))
-    return jnp.where(is_high, 1, sine / np.pi) * jnp.exp(jnp.where(is_high, -size, size))
+    scale = jnp.exp(jnp.where(is_high, -size, size))
+    return jnp.where((x == nearest) & jnp.isinf(scale), 0, jnp.where(is_high, 1, sine / np.pi) * scale)
+
+
+def _in_double(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """SciPy computes in double precision, and rounds only the result."""
+    return lambda *args: fn(*(x.astype(float) if getattr(x, "dtype", None) == np.float32 else x for x in args))
+
+
+def _zero_by_zero(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """NumPy's integers give zero when they are divided by it."""
+
+    def rule(x: Any, y: Any) -> Array:
+        if jnp.issubdtype(jnp.result_type(x, y), jnp.inexact) or (not isinstance(y, Array) and np.all(y)):
+            return fn(x, y)
+        return jnp.where(y == 0, 0, fn(x, y))
+
+    return rule
+
+
+def _by_side_of_cut(fn: Callable[..., Array], axis: complex = 1) -> Callable[..., Array]:
+    """On a branch cut along this `axis` the sign of zero picks the side, which JAX ignores. The sides are mirrored."""
+
+    def rule(z: Any) -> Array:
+        if not jnp.iscomplexobj(z):
+            return fn(z)
+        with jax.named_scope(CONTINUOUS):
+            is_beyond = jnp.signbit(z.imag if axis == 1 else z.real)
+            value = fn(jnp.where(is_beyond, mirrored(z), z))
+            return jnp.where(is_beyond, mirrored(value), value)
+
+    def mirrored(z: Array) -> Array:
+        return z.conj() if axis == 1 else -z.conj()
+
+    return rule
+
+
+def _sinh(z: Any) -> Array:
+    """JAX's loses the digits of a small complex number."""
+    if not jnp.iscomplexobj(z):
+        return jnp.sinh(z)
+    return lax.complex(jnp.sinh(z.real) * jnp.cos(z.imag), jnp.cosh(z.real) * jnp.sin(z.imag))
 
 
 def _exact_at_integers(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -64,7 +136,23 @@ def _exact_at_integers(fn: Callable[..., Array]) -> Callable[..., Array]:
     return _continuous(rule)
 
 
+def _whole_power(x: Any, y: Any) -> Array:
+    """By squaring. JAX's reads only six bits of the exponent, so that 0⁶⁴ is 1."""
+
+    def with_bit(_: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        product, square, bits = state
+        return jnp.where(bits & 1, product * square, product), square * square, bits >> 1
+
+    x, y = (part.astype(jnp.result_type(x, y, np.int8)) for part in jnp.broadcast_arrays(x, y))
+    return lax.fori_loop(0, jnp.iinfo(y.dtype).bits, with_bit, (jnp.ones_like(x), x, y))[0]
+
+
 def _power(x: Any, y: Any) -> Array:
+    if type(y) is not int and jnp.issubdtype(jnp.result_type(x, y), jnp.integer):
+        return _whole_power(x, y)
+    if jnp.iscomplexobj(y):
+        is_zero = (x == 0) & (jnp.real(y) > 0)
+        return jnp.where(is_zero, 0, jnp.power(jnp.where(is_zero, 1, x), y))
     return lax.integer_pow(jnp.asarray(x), int(y)) if type(y) is float and y in range(-9, 10) else jnp.power(x, y)
 
 
@@ -74,18 +162,29 @@ def _power_of_floored(x: Any, y: Any) -> Array:
 
 
 _OWN: dict[str, Callable[..., Array]] = {
-    **{name: _exact_at_integers(getattr(jnp, name)) for name in ("cbrt", "exp2", "log10", "log2")},
+    **{name: _exact_at_integers(getattr(jnp, name)) for name in ("cbrt", "log10", "log2")},
+    **{name: _by_side_of_cut(getattr(jnp, name)) for name in ("arccos", "arccosh", "arcsin", "sqrt")},
+    **{name: _zero_by_zero(getattr(jnp, name)) for name in ("floor_divide", "fmod")},
+    "arcsinh": _by_side_of_cut(jnp.arcsinh, 1j),
     "erfcx": _continuous(_erfcx),
     "exp10": _exact_at_integers(lambda x: 10.0**x),
+    "exp2": _exact_at_integers(lambda x: 2.0**x),
     "exprel": _continuous(_exprel),
+    "float_power": lambda x, y: _power(x, y) if jnp.iscomplexobj(y) else jnp.float_power(x, y),
+    "gamma": _continuous(_gamma),
+    "gammaln": _continuous(_gammaln),
     "log_expit": jax.nn.log_sigmoid,
+    "log_ndtr": _continuous(_log_ndtr),
     "power": _power,
-    "psi": special.digamma,
+    "psi": _continuous(_psi),
+    "rel_entr": _continuous(_rel_entr),
     "rgamma": _continuous(_rgamma),
+    "sinh": _sinh,
 }
 ELEMENTWISE = {
     name: getattr(jnp if name in UFUNCS else special, name) for name in (UFUNCS | SPECIAL) - set(_OWN)
 } | _OWN
+ELEMENTWISE |= {name: _in_double(ELEMENTWISE[name]) for name in SPECIAL}
 
 # Where `max(y, 0)` is flat, so is its root. The chain rule would multiply zero by infinity.
 OF_FLOORED: dict[str, Callable[..., Array]] = {"sqrt": flat_root}
