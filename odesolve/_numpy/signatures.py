@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +17,17 @@ UFUNCS = frozenset(
     vecdot
     """.split()  # noqa: SIM905
 )
-# Those of `scipy.special`. They are for real arguments. JAX's `beta` is wrong for negative ones, its `betainc` lacks
-# derivatives, and its exponential integrals and incomplete gamma functions can loop for minutes.
-SPECIAL = frozenset(
+# Those of `scipy.special` whose rules hold only in these domains. Elsewhere the recorded function gives NaN.
+DOMAINS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("beta", "betaln"), lambda a, b: (a > 0) & (a < 1e5) & (b > 0) & (b < 1e5)),
+    **dict.fromkeys(("gammainc", "gammaincc"), lambda a, x: (a > 0) & (a < 1e4) & (x >= 0)),
+    "betainc": lambda a, b, x: (a > 0) & (a < 1e3) & (b > 0) & (b < 1e3) & (x >= 0) & (x <= 1),
+}
+# All those of `scipy.special`. They are for real arguments.
+SPECIAL = frozenset(DOMAINS).union(
     """
-    entr erf erfc erfcx erfinv exp10 expit exprel gamma gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri psi
-    rel_entr rgamma xlog1py xlogy
+    entr erf erfc erfcx erfinv exp1 exp10 expi expit exprel gamma gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr
+    ndtri psi rel_entr rgamma xlog1py xlogy
     """.split()  # noqa: SIM905
 )
 _ALSO_NUMPYS = frozenset({"cbrt", "exp2", "expm1", "log1p"})

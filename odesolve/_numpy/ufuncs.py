@@ -9,7 +9,7 @@ import numpy as np
 from . import indexing, sparse
 from .graph import DOUBLE, LITERAL, NUMBER, WHOLE, Node, as_double, kind, literal
 from .operands import as_array, foreign, is_unknown, node_of, placeholder, result
-from .signatures import SPECIAL, op_of
+from .signatures import DOMAINS, SPECIAL, op_of
 from .values import COMPARISONS, UNKNOWN, Array, Recording, Scalar, StandIn, revealed
 
 _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
@@ -20,7 +20,7 @@ _REAL_ONLY = SPECIAL | {"fmax", "fmin", "maximum", "minimum", "sign"}
 
 @functools.cache
 def _keeps_doubles(fn: np.ufunc) -> bool:
-    return "d" * fn.nin + "->d" in fn.types and not fn.signature and op_of(fn) is not None
+    return "d" * fn.nin + "->d" in fn.types and not fn.signature and op_of(fn) not in (None, *DOMAINS)
 
 
 def _number(recording: Recording, fn: np.ufunc, place: int, x: Any) -> Node:
@@ -108,17 +108,22 @@ def ufunc(recording: Recording, fn: np.ufunc, method: str, inputs: Sequence[Any]
         return found
     operands = _operands(recording, fn, inputs)
     value = result(recording, op, operands, like := fn(*map(placeholder, operands)))
-    if like.dtype.kind != "f" and is_unknown(value):
+    if (like.dtype.kind != "f" or op in DOMAINS) and is_unknown(value):
         _check_domain(recording, op, like.dtype, inputs)
     return value
 
 
 def _check_domain(recording: Recording, op: str, dtype: np.dtype, inputs: Sequence[Any]) -> None:
-    """Where the rule would differ from NumPy for integers or complex numbers."""
+    """Where the rule would differ from NumPy or SciPy."""
     if (dtype.kind == "c" and op in _REAL_ONLY) or (dtype.kind in "iu" and op == "reciprocal"):
         recording.refuse(f"calls `{op}` on `{dtype}`")
     if dtype.kind in "iu" and op == "power":
         recording.require(np.all(np.greater_equal(inputs[1], 0)), ValueError)
+    if op == "betainc" and is_unknown(list(inputs[:2])):
+        recording.refuse("calls `betainc` with parameters that vary, in which JAX has no derivative")
+    if op in DOMAINS:
+        holds = np.all(DOMAINS[op](*(as_array(recording, x) for x in inputs)))
+        recording.guard(node_of(recording, holds))
 
 
 def _with_options(recording: Recording, fn: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> Any:

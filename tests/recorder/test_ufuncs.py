@@ -8,7 +8,7 @@ import pytest
 
 from odesolve._numpy import ufuncs
 from odesolve._numpy.libraries import scalar_math
-from odesolve._numpy.signatures import SPECIAL, UFUNCS
+from odesolve._numpy.signatures import DOMAINS, SPECIAL, UFUNCS
 from tests.recorder.harness import MODULES, are_close, batches, calls_in, check, check_refused, lines
 
 RANDOM = np.random.default_rng(0)
@@ -84,7 +84,13 @@ OF_ARRAYS = {
     "flags": accepted("np", UFUNCS, "pq"),
     "complex": accepted("np", UFUNCS, "zw"),
     "mixed": accepted("np", BINARY, "fj") + accepted("np", BINARY, "uj"),
-    "special": [*accepted("scipy.special", SPECIAL | {"cbrt", "exp2", "expm1", "log1p"}, "ab")],
+    "special": [*accepted("scipy.special", SPECIAL - set(DOMAINS) | {"cbrt", "exp2", "expm1", "log1p"}, "ab")],
+    "special in a domain": lines("""
+        scipy.special.beta(abs(m), 2.5) ; scipy.special.betaln(abs(m) * 99, abs(m[0]))
+        scipy.special.beta(2, abs(i) + 1)
+        scipy.special.gammainc(abs(m) * 9, abs(m[0])) ; scipy.special.gammaincc(2.5, abs(a[:-1]))
+        scipy.special.gammainc(3, abs(i)) ; scipy.special.betainc(2, 0.5, abs(np.tanh(m))) ; scipy.special.expi(m * 25)
+    """),
     "special of others": lines("""
         scipy.special.erf(i) ; scipy.special.expit(i) ; scipy.special.gamma(i) ; scipy.special.exprel(p)
         scipy.special.gamma(f) ; scipy.special.erfcx(f) ; scipy.special.xlogy(i, g) ; scipy.special.logit(f)
@@ -120,7 +126,7 @@ OF_ARRAYS = {
         np.add(m[0, 0], 2.0, out=om, where=m > 0) ; np.multiply(f, 0.1, out=of, where=f > 0)
         np.multiply(f, 0.1, out=o, where=f > 0) ; np.add(oi, 1, out=oi, where=np.True_) ; np.log(a, out=o, where=True)
         np.add(i, j, dtype=float) ; np.multiply(i, 0.1, dtype=np.float32) ; np.sqrt(a, dtype=complex).imag > 0
-        np.add(p, q, dtype=int) ; np.divide(i, 2, dtype="f4") ; np.add(a, 1, dtype=None)
+        np.array(z, bool) ; np.add(p, q, dtype=int) ; np.divide(i, 2, dtype="f4") ; np.add(a, 1, dtype=None)
     """),
     "methods": lines("""
         np.add.reduce(m) ; np.add.reduce(m, 1) ; np.add.reduce(m, axis=None) ; np.add.reduce(m, axis=-1, keepdims=True)
@@ -137,7 +143,8 @@ OF_ARRAYS = {
 }
 REFUSED = [text for x in POOLS for text, is_refused in calls("np", UFUNCS, x) if is_refused]
 REFUSED += lines("""
-    scipy.special.erf(z) ; scipy.special.expi(a) ; np.nextafter(a, b) ; np.modf(a) ; np.add(a, b, casting="unsafe")
+    scipy.special.erf(z) ; scipy.special.betainc(a, 1, a)
+    np.nextafter(a, b) ; np.modf(a) ; np.add(a, b, casting="unsafe")
     np.subtract.reduce(a) ; np.maximum.accumulate(a) ; np.add.reduce(a, initial=1) ; np.add.reduceat(a, [0, 2])
     np.multiply.at(o, [0], 2) or 0 ; np.add.reduce(a, where=a > 0) ; np.vecdot(m, m, axis=0)
 """)

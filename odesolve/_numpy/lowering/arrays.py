@@ -18,6 +18,8 @@ from .functions import called
 
 
 def typed(dtype: np.dtype, value: Any) -> Array:
+    if dtype.kind == "b" and jnp.iscomplexobj(value):
+        return value != 0
     return cast(value, jax.dtypes.canonicalize_dtype(dtype))
 
 

@@ -13,9 +13,7 @@ from ..._core.trees import with_tangent_of
 from ..._field.roots import flat_root
 from ..._tracing.jaxprs import CONTINUOUS
 from ..signatures import SPECIAL, UFUNCS
-
-# From here on `erfcx` is a continued fraction, of so many terms: Abramowitz and Stegun, 7.1.14.
-_FRACTION_FROM, _FRACTION_TERMS = 8, 12
+from .special import PIECED
 
 
 def _continuous(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -26,61 +24,6 @@ def _continuous(fn: Callable[..., Array]) -> Callable[..., Array]:
             return fn(*map(jnp.asarray, args))
 
     return rule
-
-
-def _exprel(x: Array) -> Array:
-    is_small = abs(x) < 1e-4
-    far = jnp.where(is_small, 1, x)
-    return jnp.where(is_small, 1 + x * (1 / 2 + x * (1 / 6 + x / 24)), jnp.expm1(far) / jnp.where(x == np.inf, 1, far))
-
-
-def _erfcx(x: Array) -> Array:
-    is_near = x < _FRACTION_FROM
-    near, far = jnp.where(is_near, x, 0), jnp.where(is_near, _FRACTION_FROM, x)
-    fraction = far
-    for k in range(_FRACTION_TERMS, 0, -1):
-        fraction = far + k / 2 / fraction
-    return jnp.where(is_near, jnp.exp(near * near) * special.erfc(near), 1 / (np.pi**0.5 * fraction))
-
-
-def _gamma(x: Array) -> Array:
-    """A factorial is a whole number."""
-    value = special.gamma(x)
-    return jnp.where(x == jnp.round(x), with_tangent_of(value, jnp.round(value)), value)
-
-
-def _gammaln(x: Array) -> Array:
-    value = jnp.where(x == -np.inf, x, special.gammaln(x))
-    return jnp.where((x == 1) | (x == 2), with_tangent_of(value, jnp.zeros_like(value)), value)
-
-
-def _psi(x: Array) -> Array:
-    return jnp.where(x == 0, jnp.where(jnp.signbit(x), np.inf, -np.inf), special.digamma(x))
-
-
-def _log_ndtr(x: Array) -> Array:
-    """Above zero it is small, and is found from the upper tail."""
-    is_high = x > 0
-    return jnp.where(is_high, jnp.log1p(-special.ndtr(-jnp.where(is_high, x, 0))), special.log_ndtr(x))
-
-
-def _rel_entr(x: Array, y: Array) -> Array:
-    """`x log(x / y)`, with no quotient that could overflow, and no difference of logarithms that are close."""
-    is_inside = (x > 0) & (y > 0)
-    a, b = jnp.where(is_inside, x, 1), jnp.where(is_inside, y, 1)
-    is_close = abs(a - b) < b / 2
-    logarithm = jnp.where(is_close, jnp.log1p(jnp.where(is_close, a - b, 0) / b), jnp.log(a) - jnp.log(b))
-    outside = jnp.where(jnp.isnan(x) | jnp.isnan(y), np.nan, jnp.where((x == 0) & (y >= 0), 0, np.inf))
-    return jnp.where(is_inside, a * logarithm, outside)
-
-
-def _rgamma(x: Array) -> Array:
-    """By reflection below ½, where it is zero at each pole."""
-    is_high, nearest = x > 0.5, jnp.round(x)
-    size = special.gammaln(jnp.where(is_high, x, 1 - x))
-    sine = jnp.sin(np.pi * (x - nearest)) * (1 - 2 * (nearest % 2))
-    scale = jnp.exp(jnp.where(is_high, -size, size))
-    return jnp.where((x == nearest) & jnp.isinf(scale), 0, jnp.where(is_high, 1, sine / np.pi) * scale)
 
 
 def _in_double(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -165,20 +108,13 @@ _OWN: dict[str, Callable[..., Array]] = {
     **{name: _exact_at_integers(getattr(jnp, name)) for name in ("cbrt", "log10", "log2")},
     **{name: _by_side_of_cut(getattr(jnp, name)) for name in ("arccos", "arccosh", "arcsin", "sqrt")},
     **{name: _zero_by_zero(getattr(jnp, name)) for name in ("floor_divide", "fmod")},
+    **{name: _continuous(fn) for name, fn in PIECED.items()},
     "arcsinh": _by_side_of_cut(jnp.arcsinh, 1j),
-    "erfcx": _continuous(_erfcx),
     "exp10": _exact_at_integers(lambda x: 10.0**x),
     "exp2": _exact_at_integers(lambda x: 2.0**x),
-    "exprel": _continuous(_exprel),
     "float_power": lambda x, y: _power(x, y) if jnp.iscomplexobj(y) else jnp.float_power(x, y),
-    "gamma": _continuous(_gamma),
-    "gammaln": _continuous(_gammaln),
     "log_expit": jax.nn.log_sigmoid,
-    "log_ndtr": _continuous(_log_ndtr),
     "power": _power,
-    "psi": _continuous(_psi),
-    "rel_entr": _continuous(_rel_entr),
-    "rgamma": _continuous(_rgamma),
     "sinh": _sinh,
 }
 ELEMENTWISE = {
