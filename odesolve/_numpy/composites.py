@@ -184,6 +184,15 @@ def nearest(recording: Recording, distances: Any) -> Scalar | None:
     return Scalar(recording, recording.add(TAKE, (literal(rows), place), WHOLE))
 
 
+def is_close(a: Any, b: Any, options: dict[str, Any]) -> Scalar | None:
+    """`np.isclose` of a double and a known number, as an interval, which can be part of a schedule. Else `None`."""
+    rtol, atol = options.get("rtol", 1e-5), options.get("atol", 1e-8)
+    are_known = all(type(x) in (float, int, np.float64, np.int64) and abs(x) < 2**53 for x in (b, rtol, atol))
+    if not (type(a) is Scalar and a.node.like is DOUBLE and are_known and options.keys() <= {"atol", "rtol"}):
+        return None
+    return np.abs(a - b) <= max(atol + rtol * abs(b), 0)
+
+
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     np.average: _average,
     np.bincount: _bincount,

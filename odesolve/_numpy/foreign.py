@@ -71,7 +71,8 @@ class Foreign(Operand):
         def indexing(x: Any, index: Any) -> Any:
             return x[index]
 
-        indexing.__name__ = f"{type(self._original).__name__}[...]"
+        name = type(self._original).__name__  # That of pandas' `.iloc` is `_iLocIndexer`.
+        indexing.__name__ = f".{name[1:-7].lower()}[...]" if name.endswith("Indexer") else f"{name}[...]"
         return self._apply(indexing, self, index)
 
     def __contains__(self, x: Any) -> bool:

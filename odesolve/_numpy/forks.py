@@ -7,7 +7,7 @@ import numpy as np
 
 from .graph import GUARD, NUMBER, PICK, SEARCH, TIME, WHOLE, Node, as_double, kind, literal
 from .merging import branch, chosen, looked_up, merged, stack_of, taken
-from .questions import Test
+from .questions import Test, just_above
 
 
 class Fork:
@@ -50,7 +50,7 @@ def _without_instants(pieces: list[Piece]) -> list[Piece]:
     """The time spends no time in a piece of one float, such as that between `t < 5` and `t > 5`."""
     kept = pieces[:1]
     for edge, index in pieces[1:]:
-        kept.append((kept.pop()[0] if edge <= math.nextafter(kept[-1][0], math.inf) else edge, index))
+        kept.append((kept.pop()[0] if edge <= just_above(kept[-1][0]) else edge, index))
     return kept
 
 

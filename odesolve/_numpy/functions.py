@@ -9,14 +9,18 @@ import numpy as np
 
 from . import sparse, tables
 from .calls import call
-from .composites import COMPOSITES, nearest
+from .composites import COMPOSITES, is_close, nearest
 from .constructors import CONSTRUCTORS
+from .gates import GATED
+from .intervals import flags_of
 from .operands import foreign, is_unknown, name_of
 from .signatures import SIGNATURES
 from .values import UNKNOWN, Recording, StandIn
 
 _COMPOSITES = COMPOSITES | {np.interp: tables.interp}
-MODELLED = frozenset({*CONSTRUCTORS, *_COMPOSITES, *SIGNATURES})
+# The length of their result follows from the values of a mask.
+_PLACES = frozenset({np.argwhere, np.flatnonzero, np.nonzero, np.where})
+MODELLED = frozenset({*CONSTRUCTORS, *_COMPOSITES, *_PLACES, *SIGNATURES})
 # These see only the plain array in whatever they are given.
 _CONVERTING = frozenset({np.array, np.asarray, np.ascontiguousarray, np.digitize, np.interp})
 _signature_of = functools.cache(inspect.signature)
@@ -60,6 +64,12 @@ def function(recording: Recording, fn: Any, args: Sequence[Any], options: dict[s
         return found
     if fn is np.argmin and len(args) == 1 and not options and (found := nearest(recording, *args)) is not None:
         return found
+    if fn is np.isclose and len(args) == 2 and (found := is_close(args[0], args[1], options)) is not None:
+        return found
+    if fn in _PLACES and len(args) == 1 and (flags := flags_of(args[0])) is not None:
+        return foreign(recording, fn, [flags], options)
+    if fn in GATED and args:
+        args = GATED[fn](recording, *args)
     if (signature := SIGNATURES.get(fn)) is None:
         return foreign(recording, fn, args, options)
     return call(recording, fn, signature, args, options)

@@ -25,6 +25,8 @@ TAKE = "TAKE"  # The row of a table at an index that is known to lie inside.
 SEARCH = "SEARCH"  # How many of some sorted edges are not above a number.
 GATE = "GATE"  # An array, with a derivative only where a mask is true.
 SPARSE_PRODUCT, POLYNOMIALS = "SPARSE_PRODUCT", "POLYNOMIALS"
+# These ufuncs give whole numbers, even as floats.
+ROUNDINGS = frozenset({"ceil", "floor", "floor_divide", "rint", "trunc"})
 
 DOUBLE, FLAG, WHOLE = np.float64(1), np.True_, np.int64(0)
 Kind = tuple[tuple[int, ...], np.dtype]

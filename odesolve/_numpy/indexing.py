@@ -68,13 +68,25 @@ def _require_inside(array: Value, parts: Sequence[Any]) -> None:
         axis += array.ndim - sum(map(_axes_taken, parts)) if x is ... else _axes_taken(x)
 
 
+def _is_known_mask(x: Any) -> bool:
+    return type(x) is Array and x.dtype == bool and x.ndim > 0 and x.node.is_known
+
+
+def _by_places(array: Value, parts: Sequence[Any]) -> list[Any]:
+    """With the places that each known mask selects. JAX can choose between places in a branch, but not masks."""
+    array.like[tuple(placeholder(x.node) if isinstance(x, Value) else x for x in parts)]  # For its errors.
+    places = [np.nonzero(x.node.like) if _is_known_mask(x) else [x] for x in parts]
+    return [own(array.recording, x) for part in places for x in part]
+
+
 def _parsed(array: Value, index: Any) -> tuple[Hashable, list[Node]]:
     """The template of an index, and the nodes of its arrays."""
     parts, nodes = [_part(array.recording, x) for x in (index if type(index) is tuple else (index,))], list[Node]()
-    arguments = template(tuple(parts), lambda x: x.node if isinstance(x, Value) else None, nodes)
-    if not all(x.is_known for x in nodes):
+    if any(isinstance(x, Value) and not x.node.is_known for x in parts):
         _require_inside(array, parts)
-    return arguments, nodes
+    if any(map(_is_known_mask, parts)):
+        parts = _by_places(array, parts)
+    return template(tuple(parts), lambda x: x.node if isinstance(x, Value) else None, nodes), nodes
 
 
 class _Slice(NamedTuple):

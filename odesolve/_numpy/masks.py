@@ -1,10 +1,12 @@
 """`x[mask]`, where the mask depends on the state. It has no fixed length, so all of `x` is carried along."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from .graph import GATE
+from .intervals import flags_of
 from .linear import form
 from .operands import result
 from .values import Array, Recording, StandIn, Value
@@ -24,8 +26,23 @@ class Masked(Wrapper):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         self._recording.refuse("needs the length of an array that a mask selects", "Use `np.where`.")
 
-    __array__ = __bool__ = __getitem__ = __len__ = _as_array = _refuse
+    __array__ = __bool__ = _as_array = _refuse
     _original = property(_refuse)
+
+    def _selected(self) -> Any:
+        """A copy, for a mask whose values each way through the function knows."""
+        flags = flags_of(self._mask)
+        return self._refuse() if flags is None else self._whole[flags]
+
+    def __len__(self) -> int:
+        return len(self._selected())
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice is refused, as it would be a view."""
+        return self._selected()[index] if type(index) in (int, np.int64) else self._refuse()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
 
     def _like(self) -> np.ndarray:
         return self._mask.like
@@ -63,6 +80,8 @@ class Masked(Wrapper):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "size":
+            return len(self)
         if name not in ("all", "any", "max", "mean", "min", "prod", "sum"):
             self._refuse()
         return lambda *args, **options: self._in_function(self._recording, getattr(np, name), (self, *args), options)

@@ -1,14 +1,17 @@
 """What a condition asks, in the form `subject < edge`. Answers about one subject then imply others."""
 
 import math
+import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from .graph import DOUBLE, FLAG, INTEGER, NUMBER, TIME, Node, as_double, kind, literal
+from .graph import DOUBLE, FLAG, INTEGER, NUMBER, ROUNDINGS, TIME, Node, as_double, kind, literal
 from .linear import Sums, Terms, form, number_in
 
 # Each comparison as a `<`: the order of its operands, and whether it is the opposite of that.
 _AS_LESS = {"less": (1, False), "greater": (-1, False), "greater_equal": (1, True), "less_equal": (-1, True)}
+# Whether each is the opposite of a conjunction, by De Morgan's law.
+_JOINS = {"bitwise_and": False, "logical_and": False, "bitwise_or": True, "logical_or": True}
 # A subject that is compared with more than so many numbers is a schedule, and is looked up in a table of them.
 _FEW_EDGES = 8
 
@@ -48,6 +51,10 @@ def below(subject: Subject, edge: float) -> Test:
     return Test(subject, edge, False, _comparison("less", as_double(subject.node), edge))
 
 
+def _opposite(test: Test) -> Test:
+    return Test(test.subject, test.edge, not test.is_opposite, Node("logical_not", (test.condition,), FLAG))
+
+
 class Questions:
     """Those of one recording. Call it with a condition."""
 
@@ -71,6 +78,8 @@ class Questions:
             return self._question(Node("not_equal", (condition, literal(0)), FLAG))
         if op in ("invert", "logical_not"):
             return Question((inner := self(args[0])).tests, not inner.is_negated)
+        if op in _JOINS and (found := self._joined(args, _JOINS[op])) is not None:
+            return found
         if op in _AS_LESS and _is_real(args[0]) and _is_real(args[1]):
             way, is_opposite = _AS_LESS[op]
             return self._order(args[way < 0], args[way > 0], is_opposite, condition)
@@ -79,6 +88,19 @@ class Questions:
         key = ("equal", *map(form, args)) if op in ("equal", "not_equal") else form(condition)
         return Question((Test(self._subject(key, condition), 0.5, op == "not_equal", condition),))
 
+    def _joined(self, args: tuple[Node, ...], is_negated: bool) -> Question | None:
+        """`a & b` or `a | b` as the tests of both, if those are on one subject or on the time. Others only add ways."""
+        if any(x.is_known or x.like is not FLAG for x in args):
+            return None
+        tests: list[Test] = []
+        for part in map(self, args):
+            if part.is_negated != is_negated and len(part.tests) > 1:
+                return None
+            tests += part.tests if part.is_negated == is_negated else map(_opposite, part.tests)
+        subjects = {x.subject for x in tests}
+        is_interval = len(subjects) == 1 or subjects <= {subject for subject, _ in self._timed.values()}
+        return Question(tuple(tests), is_negated) if is_interval else None
+
     def _subject(self, key: Hashable, node: Node) -> Subject:
         return self._subjects.get(key) or self._subjects.setdefault(key, Subject(node))
 
@@ -86,8 +108,8 @@ class Questions:
         return self._subject(form(node), node)
 
     def _equality(self, a: Node, b: Node) -> tuple[Test, ...]:
-        """An integer equals a number if it lies between two edges."""
-        if (x := number_in(b)) is None or not (a.op is INTEGER or kind(a)[1].kind in "iu"):
+        """A whole number equals a number if it lies between two edges."""
+        if (x := number_in(b)) is None or not (a.op is INTEGER or a.op in ROUNDINGS or kind(a)[1].kind in "iu"):
             return ()
         return tuple(self(_comparison(op, a, x)).tests[0] for op in ("greater_equal", "less_equal"))
 
@@ -103,7 +125,7 @@ class Questions:
         if not is_above:
             edge = float(math.ceil(edge)) if _is_whole(subject.node, edge) else edge
         else:
-            edge = math.floor(edge) + 1.0 if _is_whole(subject.node, edge) else math.nextafter(edge, math.inf)
+            edge = math.floor(edge) + 1.0 if _is_whole(subject.node, edge) else just_above(edge)
         return Question((Test(subject, edge, is_opposite != is_above, condition),))
 
     def _plainly(self, a: Node, b: Node) -> tuple[Subject, float, bool]:
@@ -137,7 +159,13 @@ class Questions:
 
 
 def _is_whole(node: Node, edge: float) -> bool:
-    return node.like is not DOUBLE and kind(node)[1].kind in "iu" and abs(edge) < 2**53
+    is_integer = node.like is not DOUBLE and kind(node)[1].kind in "iu"
+    return (is_integer or node.op in ROUNDINGS) and abs(edge) < 2**53
+
+
+def just_above(edge: float) -> float:
+    """The next float. XLA would take a subnormal one for zero."""
+    return math.nextafter(edge, math.inf) if edge else sys.float_info.min
 
 
 def _is_real(node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .graph import DOUBLE, FLAG, LITERAL, NUMBER, Node, kind
+from .graph import DOUBLE, FLAG, LITERAL, NUMBER, ROUNDINGS, Node, kind
 from .paths import MOST_EDGES, Paths
 from .ranges import Range, range_of
 from .refusals import SideEffectError
@@ -273,10 +273,22 @@ class Scalar(Value):
             raise TypeError("A number cannot be indexed.")
         return self.recording.read(self, index)
 
+    def __lshift__(self, other: Any) -> Any:
+        return self.recording.foreign(operator.lshift, (self, other), {})
+
+    def __rshift__(self, other: Any) -> Any:
+        return self.recording.foreign(operator.rshift, (self, other), {})
+
+    def __rlshift__(self, other: Any) -> Any:
+        return self.recording.foreign(operator.lshift, (other, self), {})
+
+    def __rrshift__(self, other: Any) -> Any:
+        return self.recording.foreign(operator.rshift, (other, self), {})
+
     def enumerated(self) -> Any:
         """Its value on this way through the function, or `None` if it has too many."""
         dtype, (low, high) = self.dtype, range_of(self.node, self.recording.span)
-        is_whole = dtype.kind in "biu" or self.node.op in ("ceil", "floor", "floor_divide", "rint", "trunc")
+        is_whole = dtype.kind in "biu" or self.node.op in ROUNDINGS
         if not (is_whole and high - low < MOST_EDGES):
             return None
         return (self.python or dtype.type)(self.recording.bisected(self.node, math.ceil(low), math.floor(high)))

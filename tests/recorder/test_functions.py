@@ -96,6 +96,8 @@ GROUPS = {
         np.where(a > 0, m, s) ; np.where(a, 1, 0) ; np.where(p, f, 0.1) ; np.where(p, i, f) ; np.where(p, True, 0.5)
         np.where([True, False] * 2, z, 1) ; np.where(s > 0, 1, -1.0) ; np.where(p, u, i)
         np.where(z, 1, 0) ; np.where(p, f, float(s))
+        np.nonzero(np.arange(3) < s)[0].sum() ; np.flatnonzero(np.arange(3) < s).sum()
+        np.argwhere(np.arange(3) < s).sum()
         np.select([a > 1, a > 0], [m, s], r) ; np.select([p, ~p], [1, 2]) ; np.select([s > 0], [1], 0.5)
         np.select([p], [f], 0.1) ; np.select([p, i > 1], [i, f]) ; np.select([p, i > 1], [0.1, f])
         np.clip(m, s, b, om) ; np.clip(o, 0, 1, o) ; np.clip(a, min=0) ; np.clip(a, max=s) ; np.clip(a, None, 1)

@@ -1,5 +1,6 @@
 """Each model of a library against the library itself, on awkward input. Derivatives are against its differences."""
 
+import dataclasses
 import functools
 import gc
 import warnings
@@ -266,6 +267,7 @@ def matrices():
         "numpy.matrix": [
             lambda t, y: (outside**2 * np.matrix(y).T).A1 + (y * outside.I).tolist()[0],
             lambda t, y: np.multiply(outside, y)[1].sum(0) + np.matrix([[t, 1], [2, y[0]]]).T[0, 1],
+            lambda t, y: np.clip(outside * np.matrix(y).T, a_min=-1, a_max=t).T * outside,
         ],
         "numpy.asmatrix": [lambda t, y: np.asmatrix(y.reshape(2, 3)).ravel() * (outside + t)[:, :2]],
     }
@@ -274,6 +276,31 @@ def matrices():
         cases[name] = [lambda t, y, a=a: y[:4] @ a + (y[0] * a).dot(y).sum() + (a @ y.reshape(6, 1))[1]]
     cases["scipy.sparse.csr_matrix"].append(lambda t, y, a=scipy.sparse.csr_matrix(outside): a * y)
     return cases
+
+
+@dataclasses.dataclass
+class Rates:
+    gain: float = 1.0
+    loss: float = 2.0
+
+    def __post_init__(self):
+        self.net = self.gain - self.loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    area: float
+    depth: float = 3.0
+
+
+def instances():
+    rates, sizes = Rates(loss=5.0), Sizes(2.0, 7.0)
+    return {
+        "dataclasses.replace": [
+            lambda t, y: [dataclasses.replace(rates, gain=t).net, rates.net],
+            lambda t, y: (own := dataclasses.replace(sizes, area=y)).area * own.depth,
+        ]
+    }
 
 
 def oscillator(t, y):
@@ -306,7 +333,7 @@ def our_earlier_solves():
 
 
 QUICK = waves, fitpack, trigonometric
-GROUPS = *QUICK, fourier, quadrature, grids, interp1ds, splines, distributions, matrices
+GROUPS = *QUICK, fourier, quadrature, grids, interp1ds, splines, distributions, instances, matrices
 SOLVES = {
     earlier_solves: {"scipy.integrate.OdeResult", "scipy.integrate.OdeSolution"},
     our_earlier_solves: {"odesolve.OdeResult", "odesolve.OdeSolution", "odesolve.TracedSolution"},

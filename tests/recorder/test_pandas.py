@@ -95,6 +95,26 @@ def test_the_nearest_row_is_found_by_a_search():
     agree(NEAREST, FINITE)
 
 
+def active_rows(t, y):
+    rows = FRAME[(FRAME.time <= t) & (t < FRAME.time + 0.75)]
+    return y if rows.empty else rows.k.iloc[0] * len(rows) * y
+
+
+def test_rows_that_the_time_selects():
+    fns = [
+        active_rows,
+        lambda t, y: FRAME.loc[FRAME.time <= t, "k"].iloc[-1],
+        lambda t, y: K[~(t > FRAME.time) | (FRAME.day == 1)].sum() + FRAME[FRAME.day.values != int(t)].k.sum(),
+        lambda t, y: K.loc[SORTED.lt(9) & (t > SORTED)].sum(),
+    ]
+    agree(fns, FINITE)
+
+
+def test_a_refusal_names_the_indexer_as_it_is_typed():
+    with pytest.raises(UntraceableError, match=r"calls `\.loc\[\.\.\.\]`"):
+        recorded(lambda t, y: K.loc[t])
+
+
 def test_a_reduction_passes_over_nan():
     agree([lambda t, y: [getattr(np.sqrt(K + t), name)() for name in ("sum", "mean", "max", "min")]], TS + 1.9)
     agree([lambda t, y: np.sqrt(K + t).argmin()], TS - 0.1)
@@ -135,6 +155,7 @@ def test_rows_are_made_once(name, monkeypatch):
         lambda t, y: K.astype(np.float32) * t,
         lambda t, y: FRAME[["k"]] * t,
         lambda t, y: K.loc[t],
+        lambda t, y: K[y > K].sum(),
         lambda t, y: operator.iadd(K * t, 1),
         lambda t, y: operator.iadd(y, K),
         lambda t, y: (K * t).values.fill(0),

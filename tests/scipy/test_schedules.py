@@ -10,6 +10,7 @@ import pytest
 
 from odesolve import solve_ivp
 from odesolve._numpy.graph import in_order
+from odesolve._numpy.lowering.program import function_of
 from odesolve._numpy.record import record
 from odesolve._scipy import callers
 from tests.common import close
@@ -129,6 +130,27 @@ def test_days_that_are_looked_up(name):
         return solve_ivp(lambda t, y: [rate * t if LOOKUPS[name](t) else 0], (0, 365), [0], "RK45", [365]).y[0, 0]
 
     close([total(1.0), *jax.jit(jax.value_and_grad(total))(1.0)], sum(DAYS) + len(DAYS) / 2)
+
+
+@pytest.mark.parametrize(
+    "is_on",
+    [
+        lambda t, d: (t >= d) & (t < d + 1),
+        lambda t, d: not ((t < d) | (t >= d + 1)),
+        lambda t, d: np.logical_and(t + 1 >= d + 1, ~np.greater_equal(t, d + 1)),
+        lambda t, d: math.isclose(t, d + 0.5, abs_tol=0.5),
+        lambda t, d: np.isclose(t, d + 0.5, rtol=0, atol=0.5),
+        lambda t, d: np.floor(t) == d,
+        lambda t, d: t // 1 == d,
+    ],
+)
+def test_other_ways_to_write_an_interval(is_on):
+    def field(t, y):
+        return [next((d for d in range(0, 300, 2) if is_on(t, d)), -1.0)]
+
+    ts = np.arange(-1.25, 302, 0.5)
+    found = jax.vmap(function_of(record(callers.field, field, (), np.ones(1), (-2, 302)).result).bound(), (0, None))
+    close(found(ts, np.ones(1)), [field(t, None) for t in ts])
 
 
 def test_the_program_does_not_grow_with_the_schedule():

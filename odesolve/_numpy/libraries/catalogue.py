@@ -10,6 +10,7 @@ from . import (
     distributions,
     frames,
     grids,
+    instances,
     jax_calls,
     linalg,
     matrix,
@@ -23,8 +24,8 @@ from . import (
 )
 
 _MODULES = (
-    distributions, frames, grids, linalg, matrix, quadrature, scalar_math, solutions, sparse, splines, transforms,
-    waveforms,
+    distributions, frames, grids, instances, linalg, matrix, quadrature, scalar_math, solutions, sparse, splines,
+    transforms, waveforms,
 )  # fmt: skip
 # By the package and the name. A model takes the recording, and then the arguments of a call.
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: x for module in _MODULES for name, x in module.FUNCTIONS.items()}

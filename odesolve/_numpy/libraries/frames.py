@@ -12,7 +12,7 @@ import numpy as np
 from ..foreign import Foreign, Modelled, Viewer
 from ..operands import is_unknown, own
 from ..values import UNKNOWN, Array, Recording
-from .series import OF_NUMBERS, UnknownSeries, at_label, first_of_consecutive, is_integer, of_numbers
+from .series import OF_NUMBERS, UnknownSeries, at_label, first_of_consecutive, is_integer, of_numbers, with_known_masks
 
 _BY_PLACE, _BY_LABEL = ("iat", "iloc"), ("at", "loc")
 
@@ -45,7 +45,7 @@ class _Table(Foreign):
         return self._kept[index,]
 
     def _selected(self, index: Any) -> Any:
-        return super().__getitem__(index)
+        return super().__getitem__(with_known_masks(index))
 
     def _element(self, index: Any, is_by_place: bool) -> Any:
         """The number at an unknown integer, read from an array. It is `None` if this is no such case."""
@@ -63,7 +63,7 @@ class _Indexer(Foreign):
 
     def __getitem__(self, index: Any) -> Any:
         found = self._table._element(index, self._is_by_place)
-        return super().__getitem__(index) if found is None else found
+        return super().__getitem__(with_known_masks(index)) if found is None else found
 
 
 class _Index(_Table):

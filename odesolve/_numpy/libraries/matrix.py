@@ -17,7 +17,7 @@ from ..wrappers import Wrapper
 # These give the same numbers in the same order for a matrix as for a plain array.
 _FUNCTIONS = frozenset(
     {np.concatenate, np.dot, np.hstack, np.linalg.norm, np.ravel, np.reshape, np.shape, np.squeeze, np.sum, np.vstack}
-    | {np.copy, np.diag, np.max, np.mean, np.min, np.ndim, np.size, np.trace, np.transpose, np.zeros_like}
+    | {np.clip, np.copy, np.diag, np.max, np.mean, np.min, np.ndim, np.size, np.trace, np.transpose, np.zeros_like}
 )
 _METHODS = frozenset(
     "astype conj conjugate copy dot flatten item max mean min ravel reshape squeeze sum tolist transpose".split()  # noqa: SIM905
@@ -89,7 +89,7 @@ class Matrix(Wrapper):
         if fn in (np.linalg.inv, np.linalg.solve, np.linalg.det, np.linalg.matrix_power) and not options:
             found, shaping = recording.function(fn, _arrays(list(args)), {}), args[fn is np.linalg.solve]
             return Matrix(found) if type(shaping) is Matrix and found.ndim else found
-        if fn not in _FUNCTIONS or "out" in options:
+        if fn not in _FUNCTIONS or "out" in options or (fn is np.clip and len(args) > 3):
             return super()._in_function(recording, fn, args, options)
         return self._applied(lambda *x, **y: recording.function(fn, x, y), fn, args, options)
 

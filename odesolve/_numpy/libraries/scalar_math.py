@@ -9,6 +9,7 @@ import numpy as np
 
 from ..graph import DOUBLE
 from ..numbers import as_python, to_python
+from ..operands import is_unknown
 from ..values import Recording, Scalar
 
 _RENAMED = {f"a{x}": f"arc{x}" for x in ("cos", "cosh", "sin", "sinh", "tan", "tanh")}
@@ -97,7 +98,14 @@ def _hypot(*x: Any) -> Any:
 
 
 def _is_close(recording: Recording, a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
-    gap = abs(a - b)
+    """Where `abs_tol` decides alone it is an interval, which can be part of a schedule."""
+    gap, known = abs(a - b), b if type(a) is Scalar else a
+    if (
+        not is_unknown([known, rel_tol, abs_tol])
+        and 0 <= rel_tol < 0.5
+        and 2 * rel_tol * abs(known) < abs_tol < math.inf
+    ):
+        return as_python(gap <= abs_tol)
     return as_python((a == b) | (np.isfinite(gap) & (gap <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol))))
 
 

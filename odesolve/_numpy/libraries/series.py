@@ -9,6 +9,7 @@ import numpy as np
 
 from ..composites import nearest
 from ..foreign import Viewer
+from ..intervals import flags_of
 from ..numbers import as_python
 from ..operands import as_array
 from ..values import UNKNOWN, Array, Recording, Scalar, StandIn
@@ -170,6 +171,16 @@ class UnknownSeries(Wrapper):
 
     def __bool__(self) -> bool:
         raise ValueError("A Series is neither true nor false.")
+
+
+def with_known_masks(index: Any) -> Any:
+    """An index of a frame or a Series, with the values that its masks have on this way through the function."""
+    if type(index) is tuple:
+        return tuple(map(with_known_masks, index))
+    is_series = type(index) is UnknownSeries
+    if (flags := flags_of(index._numbers if is_series else index)) is None:
+        return index
+    return sys.modules["pandas"].Series(flags, index._labels) if is_series else flags
 
 
 def of_numbers(recording: Recording, fn: Any, args: Any, options: dict[str, Any]) -> Any:
