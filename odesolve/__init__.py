@@ -1,251 +1,51 @@
-"""Differential equation solvers for JAX. These names are the whole public API."""
+"""Differential equation solvers for JAX. `_public.py` lists the whole public API.
+
+`solve_ivp` and `odeint` may never need JAX. Unless that is already imported, all other names wait for their first use.
+"""
+
+import importlib as _importlib
+import typing as _typing
 
 from . import _moved as _moved
 from . import _stored
-from ._adjoints.backsolve import BacksolveAdjoint, adjoint_rms_seminorm
-from ._adjoints.base import AbstractAdjoint
-from ._adjoints.discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
-from ._adjoints.steady import ImplicitAdjoint
-from ._api.citation import citation, citation_rules
-from ._api.diffeqsolve import diffeqsolve
-from ._api.ensemble import ensemble
-from ._api.reductions import Histogram
-from ._api.solution import Solution
-from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
-from ._control.clip import ClipStepSizeController
-from ._control.fixed import ConstantStepSize, StepTo
-from ._control.pid import PIDController
-from ._core.results import RESULTS, is_event, is_okay, is_successful
-from ._driver.progress import AbstractProgressMeter, NoProgressMeter, TextProgressMeter, TqdmProgressMeter
-from ._driver.saveat import SaveAt, SubSaveAt
-from ._events.event import (
-    AbstractDiscreteTerminatingEvent,
-    DiscreteTerminatingEvent,
-    Event,
-    Impulses,
-    SteadyStateEvent,
-    steady_state_event,
-)
-from ._loop.while_loop import while_loop
-from ._native.choice import backend
-from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
-from ._paths.dense import DenseInterpolation
-from ._paths.levy import (
-    AbstractBrownianIncrement,
-    AbstractSpaceTimeLevyArea,
-    AbstractSpaceTimeTimeLevyArea,
-    BrownianIncrement,
-    SpaceTimeLevyArea,
-    SpaceTimeTimeLevyArea,
-)
-from ._paths.local import (
-    AbstractLocalInterpolation,
-    FourthOrderPolynomialInterpolation,
-    LocalLinearInterpolation,
-    ThirdOrderHermitePolynomialInterpolation,
-)
-from ._paths.missing import backward_hermite_coefficients, linear_interpolation, rectilinear_interpolation
-from ._paths.path import AbstractPath
-from ._paths.splines import AbstractGlobalInterpolation, CubicInterpolation, LinearInterpolation
-from ._replace.install import replace_diffrax
-from ._scipy.odeint import odeint
-from ._scipy.solve_ivp import solve_ivp
-from ._solvers.base import (
-    AbstractAdaptiveSolver,
-    AbstractImplicitSolver,
-    AbstractItoSolver,
-    AbstractSolver,
-    AbstractStratonovichSolver,
-    AbstractWrappedSolver,
-)
-from ._solvers.euler import Euler
-from ._solvers.explicit_methods import (
-    DOP853,
-    SSPRK33,
-    Bosh3,
-    Dopri5,
-    Dopri8,
-    Heun,
-    Midpoint,
-    Ralston,
-    Tsit5,
-    Vern7,
-    Vern9,
-)
-from ._solvers.half import HalfSolver
-from ._solvers.root_finder import VeryChord, with_stepsize_controller_tols
-from ._solvers.runge_kutta import (
-    AbstractDIRK,
-    AbstractERK,
-    AbstractESDIRK,
-    AbstractRungeKutta,
-    AbstractSDIRK,
-    CalculateJacobian,
-)
-from ._solvers.stiff.diagonal_methods import (
-    TRBDF2,
-    ImplicitEuler,
-    KenCarp3,
-    KenCarp4,
-    KenCarp5,
-    Kvaerno3,
-    Kvaerno4,
-    Kvaerno5,
-    Sil3,
-)
-from ._solvers.stiff.methods import BDF, Radau5, Rodas4, Rodas4P, Rodas5P, Rosenbrock23
-from ._solvers.stiff.switch import AutoSwitch
-from ._solvers.stochastic.langevin import ALIGN, QUICSORT, AbstractFosterLangevinSRK, ShOULD
-from ._solvers.stochastic.milstein import EulerHeun, ItoMilstein, StratonovichMilstein
-from ._solvers.stochastic.runge_kutta import SEA, SRA1, AbstractSRK, GeneralShARK, ShARK, SlowRK, SPaRK
-from ._solvers.stochastic.tableau import AdditiveCoeffs, GeneralCoeffs, StochasticButcherTableau
-from ._solvers.symplectic import KahanLi8, SemiImplicitEuler, Verlet, Yoshida4, Yoshida6
-from ._solvers.tableau import ButcherTableau, MultiButcherTableau
-from ._solvers.two_step import LeapfrogMidpoint, ReversibleHeun
-from ._terms.base import AbstractTerm, MultiTerm, ODETerm
-from ._terms.control import ControlTerm, WeaklyDiagonalControlTerm
-from ._terms.delay import DelayTerm
-from ._terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm
+from ._core import forking as _forking
+from ._core import lazy as _lazy
+from ._scipy.odeint import odeint as odeint
+from ._scipy.result import OdeResult as _OdeResult
+from ._scipy.solve_ivp import solve_ivp as solve_ivp
 
-__all__ = [
-    "ALIGN",
-    "BDF",
-    "DOP853",
-    "QUICSORT",
-    "RESULTS",
-    "SEA",
-    "SRA1",
-    "SSPRK33",
-    "TRBDF2",
-    "AbstractAdaptiveSolver",
-    "AbstractAdaptiveStepSizeController",
-    "AbstractAdjoint",
-    "AbstractBrownianIncrement",
-    "AbstractBrownianPath",
-    "AbstractDIRK",
-    "AbstractDiscreteTerminatingEvent",
-    "AbstractERK",
-    "AbstractESDIRK",
-    "AbstractFosterLangevinSRK",
-    "AbstractGlobalInterpolation",
-    "AbstractImplicitSolver",
-    "AbstractItoSolver",
-    "AbstractLocalInterpolation",
-    "AbstractPath",
-    "AbstractProgressMeter",
-    "AbstractRungeKutta",
-    "AbstractSDIRK",
-    "AbstractSRK",
-    "AbstractSolver",
-    "AbstractSpaceTimeLevyArea",
-    "AbstractSpaceTimeTimeLevyArea",
-    "AbstractStepSizeController",
-    "AbstractStratonovichSolver",
-    "AbstractTerm",
-    "AbstractWrappedSolver",
-    "AdditiveCoeffs",
-    "AutoSwitch",
-    "BacksolveAdjoint",
-    "Bosh3",
-    "BrownianIncrement",
-    "ButcherTableau",
-    "CalculateJacobian",
-    "ClipStepSizeController",
-    "ConstantStepSize",
-    "ControlTerm",
-    "CubicInterpolation",
-    "DelayTerm",
-    "DenseInterpolation",
-    "DirectAdjoint",
-    "DiscreteTerminatingEvent",
-    "Dopri5",
-    "Dopri8",
-    "Euler",
-    "EulerHeun",
-    "Event",
-    "ForwardMode",
-    "FourthOrderPolynomialInterpolation",
-    "GeneralCoeffs",
-    "GeneralShARK",
-    "HalfSolver",
-    "Heun",
-    "Histogram",
-    "ImplicitAdjoint",
-    "ImplicitEuler",
-    "Impulses",
-    "ItoMilstein",
-    "KahanLi8",
-    "KenCarp3",
-    "KenCarp4",
-    "KenCarp5",
-    "Kvaerno3",
-    "Kvaerno4",
-    "Kvaerno5",
-    "LeapfrogMidpoint",
-    "LinearInterpolation",
-    "LocalLinearInterpolation",
-    "Midpoint",
-    "MultiButcherTableau",
-    "MultiTerm",
-    "NoProgressMeter",
-    "ODETerm",
-    "PIDController",
-    "Radau5",
-    "Ralston",
-    "RecursiveCheckpointAdjoint",
-    "ReversibleHeun",
-    "Rodas4",
-    "Rodas4P",
-    "Rodas5P",
-    "Rosenbrock23",
-    "SPaRK",
-    "SaveAt",
-    "SemiImplicitEuler",
-    "ShARK",
-    "ShOULD",
-    "Sil3",
-    "SlowRK",
-    "Solution",
-    "SpaceTimeLevyArea",
-    "SpaceTimeTimeLevyArea",
-    "SteadyStateEvent",
-    "StepTo",
-    "StochasticButcherTableau",
-    "StratonovichMilstein",
-    "SubSaveAt",
-    "TextProgressMeter",
-    "ThirdOrderHermitePolynomialInterpolation",
-    "TqdmProgressMeter",
-    "Tsit5",
-    "UnderdampedLangevinDiffusionTerm",
-    "UnderdampedLangevinDriftTerm",
-    "UnsafeBrownianPath",
-    "Verlet",
-    "Vern7",
-    "Vern9",
-    "VeryChord",
-    "VirtualBrownianTree",
-    "WeaklyDiagonalControlTerm",
-    "Yoshida4",
-    "Yoshida6",
-    "adjoint_rms_seminorm",
-    "backend",
-    "backward_hermite_coefficients",
-    "citation",
-    "citation_rules",
-    "diffeqsolve",
-    "ensemble",
-    "is_event",
-    "is_okay",
-    "is_successful",
-    "linear_interpolation",
-    "odeint",
-    "rectilinear_interpolation",
-    "replace_diffrax",
-    "solve_ivp",
-    "steady_state_event",
-    "while_loop",
-    "with_stepsize_controller_tols",
-]
 
-_stored.name_for_pickle([globals()[name] for name in __all__])
+def _register() -> None:
+    """A result that is already there must be a pytree, and a serialised executable must find its kernels."""
+    jax = _importlib.import_module("jax")
+    jax.tree_util.register_pytree_with_keys_class(_OdeResult)
+    jax.monitoring.register_event_duration_secs_listener(_forking.note_event)
+    _importlib.import_module("odesolve._native.runtime")
+
+
+def _export() -> None:
+    public = _lazy.library()
+    globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+
+
+if _typing.TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+    from ._public import __all__ as __all__
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not name.startswith("_"):
+            _export()
+        if name not in globals():
+            raise AttributeError(f"module 'odesolve' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _export()
+        return list(globals())
+
+
+_stored.name_public([odeint, solve_ivp])
+_lazy.with_or_after_jax(_register)
+if _lazy.has_jax():
+    _export()

@@ -11,6 +11,8 @@ from tests.loop.lockstep import as_on_an_accelerator
 
 # Otherwise each worker and child process would claim three quarters of a GPU's memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# A kernel from an earlier run would hide what a test has patched.
+os.environ["ODESOLVE_CACHE"] = "off"
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 # Collecting garbage during traces, and writing tracebacks into lowered programs, would take a fifth of the time.

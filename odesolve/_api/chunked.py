@@ -12,9 +12,10 @@ from jax.extend.core import mapped_aval
 from .._core.avals import avals_of, vary, varying_axes, zeros_of
 from .._core.checks import show
 from .._core.errors import InputError
+from .._core.kinds import is_array, is_numeric
 from .._core.memory import require_memory
 from .._core.raising import CHUNK_AXIS, Describe
-from .._core.trees import is_array, is_numeric, nbytes, pick
+from .._core.trees import nbytes, pick
 from .._core.types import Leaves, PyTree
 from .._loop.op import working_bytes
 from .._tracing.closure import Converted, closure_convert

@@ -13,9 +13,9 @@ from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_flag, require_instance
 from .._core.errors import InputError
+from .._core.kinds import is_traced
 from .._core.raising import raise_if
 from .._core.results import code_of, is_okay, result_of
-from .._core.trees import is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.integrator import integrate
 from .._driver.positivity import NEGATIVE

@@ -11,9 +11,9 @@ import numpy as np
 from .._core.avals import in_shard_map, mesh_of, placed
 from .._core.checks import optional_count, require_function, show
 from .._core.errors import InputError
+from .._core.kinds import is_traced
 from .._core.raising import Describe, raise_if
 from .._core.screens import Bar, Shared
-from .._core.trees import is_traced
 from .._core.types import Leaves, PyTree
 from .._tracing.jit import cached_jit, split_arrays
 from .chunked import Chunked, padded

@@ -15,9 +15,10 @@ from .._control.base import AbstractAdaptiveStepSizeController, AbstractStepSize
 from .._control.clip import ClipStepSizeController
 from .._control.fixed import ConstantStepSize, StepTo
 from .._core.errors import InputError
+from .._core.kinds import real_dtype
 from .._core.overrides import keeps, replace_fields
 from .._core.results import RESULTS, SUCCESS, code_of
-from .._core.trees import cast, real_dtype, stop_gradient
+from .._core.trees import cast, stop_gradient
 from .._core.types import PyTree, Scalar
 from .._driver.problem import Outcome, Problem, Resume
 from .._driver.saveat import SubSaveAt, is_sub

@@ -10,11 +10,13 @@ import numpy as np
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import StepTo
 from .._core.checks import optional_count, require_flag, require_instance, show
-from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
+from .._core.conditions import Condition, enforce
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
+from .._core.kinds import is_array, is_numeric, is_traced
 from .._core.results import RESULTS
-from .._core.trees import cast, is_array, is_numeric, is_traced
+from .._core.time_checks import require_real_scalar, rounding_slack
+from .._core.trees import cast
 from .._core.types import PyTree, Scalar
 from .._driver.problem import Problem
 from .._driver.saveat import SaveAt, is_sub

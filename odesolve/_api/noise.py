@@ -9,7 +9,7 @@ from .._control.base import AbstractAdaptiveStepSizeController
 from .._control.fixed import ConstantStepSize, StepTo
 from .._core.conditions import Condition
 from .._core.errors import InputError
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
 from .._core.types import PyTree
 from .._driver.problem import Problem
 from .._paths.brownian import UnsafeBrownianPath, VirtualBrownianTree

@@ -9,7 +9,7 @@ import numpy as np
 from .._control.tolerance import per_leaf
 from .._core.checks import flagged, show
 from .._core.errors import InputError
-from .._core.trees import is_numeric, is_traced
+from .._core.kinds import is_numeric, is_traced
 from .._core.types import PyTree
 from .._terms.base import is_term
 from .._terms.directed import is_ode

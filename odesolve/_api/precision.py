@@ -8,7 +8,8 @@ import numpy as np
 
 from .._control.base import AbstractAdaptiveStepSizeController
 from .._core.errors import warn
-from .._core.trees import is_traced, real_dtype, widest_dtype
+from .._core.kinds import is_traced, real_dtype
+from .._core.trees import widest_dtype
 from .._driver.problem import Problem
 
 _SWITCH = 'Switch to float64 with `jax.config.update("jax_enable_x64", True)` at the start, and pass float64 values'
@@ -54,12 +55,3 @@ def _check_tolerance(name: str, tolerance: float, size: float, dtype: np.dtype) 
 
 def check_rtol(rtol: Any, dtype: np.dtype) -> None:
     _check_tolerance("rtol", _smallest(rtol), 1, real_dtype(dtype))
-
-
-def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
-    """For `solve_ivp`, which like SciPy's raises a tolerance that its precision cannot meet."""
-    if min(rtol.tolist(), default=1) >= (least := 10 * np.finfo(rtol.dtype).eps):
-        return rtol
-    if (tolerance := _smallest(rtol)) < least:
-        warn(f"`rtol` = {tolerance:.1e} is beyond the precision of {rtol.dtype}. Using {least:.1e}.")
-    return np.maximum(rtol, least)

@@ -13,7 +13,8 @@ from jax import Array
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.trees import as_inexact, cast, is_traced, read_row
+from .._core.kinds import is_traced
+from .._core.trees import as_inexact, cast, read_row
 from .._core.types import PyTree
 
 

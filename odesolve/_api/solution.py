@@ -10,9 +10,9 @@ import numpy as np
 
 from .._core.checks import flagged
 from .._core.errors import InputError
+from .._core.kinds import is_array, is_traced
 from .._core.overrides import replace_fields, restore_fields
 from .._core.results import SUCCESS, code_of, is_okay, result_of, text_of
-from .._core.trees import is_array, is_traced
 from .._core.types import PyTree, Scalar
 from .._driver.positivity import NEGATIVE
 from .._paths.dense import DenseInterpolation

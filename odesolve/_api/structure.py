@@ -11,9 +11,10 @@ from jax.extend.core import JaxprEqn
 
 from .._core.density import is_mostly_zero
 from .._core.dtypes import promote_state
+from .._core.kinds import is_array, is_traced
 from .._core.overrides import replace_fields
 from .._core.platform import default_platform
-from .._core.trees import is_array, is_traced, pick, put
+from .._core.trees import pick, put
 from .._core.types import Leaves, PyTree
 from .._driver.problem import Problem
 from .._linalg.choice import LARGEST_ALWAYS_DENSE

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from .._core.errors import InputError
+from .._core.kinds import is_numeric
 from .._core.norms import rms_norm
 from .._core.overrides import keeps
 from .._core.results import code_of
 from .._core.times import Times
-from .._core.trees import all_finite, cast, is_numeric, read_row, stop_gradient, widest_dtype, zeros_like
+from .._core.trees import all_finite, cast, read_row, stop_gradient, widest_dtype, zeros_like
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Interval, Trial
 from .._terms.equation import Equation

@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 
 from .._core.checks import optional_count, require_instance, show
-from .._core.conditions import Condition, as_times
+from .._core.conditions import Condition
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
+from .._core.kinds import is_traced
 from .._core.overrides import replace_fields
 from .._core.results import RESULTS, code_of, first_failure, result_of
+from .._core.time_checks import as_times
 from .._core.times import beside
-from .._core.trees import cast, is_traced, read_row, stop_gradient, write_row
+from .._core.trees import cast, read_row, stop_gradient, write_row
 from .._core.types import Norm, PyTree, Scalar
 from .base import AbstractAdaptiveStepSizeController, Adapted
 

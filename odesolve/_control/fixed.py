@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.checks import show
-from .._core.conditions import Condition, as_times, rounding_slack
+from .._core.conditions import Condition
 from .._core.direction import directed
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
 from .._core.overrides import replace_fields
 from .._core.results import RESULTS
+from .._core.time_checks import as_times, rounding_slack
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
 from .base import AbstractStepSizeController, Adapted

@@ -10,14 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.checks import require_function, show
-from .._core.conditions import Condition, enforce, require_real_scalar
+from .._core.conditions import Condition, enforce
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
+from .._core.kinds import is_numeric, is_traced
 from .._core.norms import rms_norm
 from .._core.overrides import ModuleMeta
 from .._core.power import single_power
 from .._core.results import RESULTS
-from .._core.trees import cast, is_numeric, is_traced, select, stop_gradient
+from .._core.time_checks import require_real_scalar
+from .._core.trees import cast, select, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
 from .._solvers.method import Hint, Interval
 from .._terms.directed import is_ode

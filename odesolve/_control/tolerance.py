@@ -11,9 +11,10 @@ from jax import Array
 from .._core.checks import show
 from .._core.conditions import Condition
 from .._core.errors import InputError
+from .._core.kinds import broadcasts_to, is_numeric, is_traced, real_dtype
 from .._core.layout import Layout
 from .._core.results import RESULTS
-from .._core.trees import broadcasts_to, cast, is_numeric, is_traced, real_dtype
+from .._core.trees import cast
 from .._core.types import Norm, PyTree, Scalar
 
 

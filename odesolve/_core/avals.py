@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import unmapped_aval
 from jax.interpreters import ad
 
-from .trees import is_array
+from .kinds import is_array
 from .types import PyTree
 
 Axes = frozenset[Hashable]

@@ -6,11 +6,11 @@ import reprlib
 import types
 from typing import Any
 
-import jax
 import numpy as np
 
 from .errors import InputError
-from .trees import is_array, is_traced
+from .kinds import is_array, is_traced
+from .lazy import jax
 
 
 def show(value: Any) -> str:

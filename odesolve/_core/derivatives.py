@@ -11,7 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from .avals import vary, varying_axes
 from .errors import InputError
-from .trees import cast, is_traced, with_tangent_of
+from .kinds import is_traced
+from .trees import cast, with_tangent_of
 from .types import Leaves, PyTree
 
 

@@ -3,11 +3,12 @@
 import sys
 import warnings
 
-import equinox as eqx
 
+class InputError(ValueError, RuntimeError):
+    """A bad argument. Diffrax reports some as `ValueError` and some as `EquinoxRuntimeError`.
 
-class InputError(ValueError, eqx.EquinoxRuntimeError):
-    """A bad argument. Diffrax reports some as `ValueError` and some as `EquinoxRuntimeError`; this is both."""
+    This is both, once `_public.py` has imported Equinox.
+    """
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -24,10 +24,15 @@ def _host_memory() -> float:
 
 
 @functools.cache
-def available_memory() -> float:
+def _device_memory() -> float:
     """Bytes on all devices together, since an array may be sharded over them."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit * jax.device_count() if limit else _host_memory() * jax.process_count()
+
+
+def available_memory() -> float:
+    """Where the CPU is chosen by name, no back end of JAX's is started."""
+    return _host_memory() if jax.config.jax_default_device == "cpu" else _device_memory()  # type: ignore[attr-defined]
 
 
 def require_memory(size: int, what: str, cure: str) -> None:

@@ -19,6 +19,12 @@ def host_device() -> Any:
         return None
 
 
+def has_cpu() -> bool:
+    """This starts no back end of JAX's, which would claim a GPU's memory and make it unsafe to fork."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    return not platforms or "cpu" in platforms.split(",")
+
+
 def has_doubles() -> bool:
     """Whether anything can run in float64. A TPU has none, so it leaves that to the CPU if JAX has one."""
-    return default_platform() != "tpu" or host_device() is not None
+    return has_cpu() or default_platform() != "tpu"

@@ -16,7 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .avals import flat_mesh, placed, vary, varying_axes
-from .trees import is_array, is_traced, read_row, stop_gradient
+from .kinds import is_array, is_traced
+from .trees import read_row, stop_gradient
 from .types import PyTree, Scalar
 
 Describe = Callable[..., str]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,29 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .kinds import is_traced
 from .types import Leaves, PyTree, Scalar
-
-_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
-_NEVER_ARRAYS = frozenset({bool, int, float, str, types.FunctionType})  # A shortcut: `jax.Array` is slow to test for.
-
-
-def is_array(x: Any) -> bool:
-    return type(x) not in _NEVER_ARRAYS and isinstance(x, _ARRAY_TYPES)
-
-
-def is_numeric(x: Any) -> bool:
-    return isinstance(x, (*_ARRAY_TYPES, bool, int, float, complex))
-
-
-def is_traced(*values: Any) -> bool:
-    for x in values:  # noqa: SIM110
-        if isinstance(x, jax.core.Tracer):
-            return True
-    return False
-
-
-def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
 def pick(tree: PyTree, mask: PyTree) -> Leaves:
@@ -120,10 +98,6 @@ def cast(x: Any, dtype: Any) -> Array:
 def as_inexact(x: Any) -> Array:
     x = jnp.asarray(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
-
-
-def real_dtype(dtype: Any) -> np.dtype:
-    return np.dtype(jnp.finfo(dtype).dtype)
 
 
 def widest_dtype(dtypes: Iterable[Any]) -> np.dtype:

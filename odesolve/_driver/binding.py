@@ -35,6 +35,7 @@ class Bound(NamedTuple):
     hold: Hold | None  # If there are any.
     integrand: Integrand | None
     delays: Any  # A function of `(t, y)`, if they vary.
+    grouped: Any  # `Equation.grouped` of the terms as they were written.
 
 
 def obstacle(problem: Problem) -> tuple[str, str] | None:
@@ -51,20 +52,22 @@ def bind_equation(problem: Problem, direction: Scalar, times: Times, delays: Any
         return equation
 
     equation, clipping = traced(_with_flat_roots(problem), None), None
+    grouped = equation.grouped
     if problem.nonnegative is not None:
         clipping = Clipping(problem.nonnegative, _floors(problem, equation, times))
         equation = traced(clipped_terms(equation, clipping), clipping)
     integrand = problem.saveat.integrand and as_integrand(problem.saveat.integrand, problem.args, clipping)
     is_surveyed = problem.locates_switches and isinstance(problem.controller, AbstractAdaptiveStepSizeController)
     if not is_surveyed or (found := survey(equation, problem.solver.func, [integrand, delays])) is None:
-        return Bound(equation, clipping, None, None, None, integrand, delays)
+        return Bound(equation, clipping, None, None, None, integrand, delays, grouped)
     sites = Sites([], []) if obstacle(problem) else found.sites
     field = SwitchedField(found.function, found.constants, sites)
     if not sites.located:
-        return Bound(equation, clipping, found, field, None, integrand, delays)
+        return Bound(equation, clipping, found, field, None, integrand, delays, grouped)
     hold = released(field, times.t0)
     integrand, delays = (fn and held_field(equation, field, hold, i) for i, fn in ((-2, integrand), (-1, delays)))
-    return Bound(traced(held_terms(equation, field, hold), clipping), clipping, found, field, hold, integrand, delays)
+    equation = traced(held_terms(equation, field, hold), clipping)
+    return Bound(equation, clipping, found, field, hold, integrand, delays, grouped)
 
 
 def _with_flat_roots(problem: Problem) -> PyTree:

@@ -14,10 +14,11 @@ from .._core.avals import vary, varying_axes, zeros_of
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError
+from .._core.kinds import is_numeric, real_dtype
 from .._core.layout import Layout
 from .._core.norms import largest
 from .._core.times import eps
-from .._core.trees import cast, is_numeric, real_dtype, scale
+from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
 from .._paths.local import fraction
 from .._paths.sampled import combined, fitted, samples_of, value_at

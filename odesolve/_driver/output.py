@@ -12,9 +12,10 @@ from jax import Array
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError
+from .._core.kinds import is_numeric
 from .._core.memory import require_memory
 from .._core.times import Times
-from .._core.trees import any_of, cast, is_numeric, nbytes
+from .._core.trees import any_of, cast, nbytes
 from .._core.types import Packed, PyTree, Scalar
 from .._events.locator import Locator
 from .._loop.build import padding, strong

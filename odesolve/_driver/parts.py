@@ -23,7 +23,7 @@ from .._events.switches.missed import MissedSwitches
 from .._events.switches.switches import Switches
 from .._field.places import TimeTables
 from .._solvers.method import Accuracy, Method
-from .._terms.base import is_term
+from .._terms.base import ODETerm, is_term
 from .._terms.conform import conform
 from .._terms.delay import with_past
 from .._terms.directed import is_ode, summands
@@ -147,6 +147,8 @@ class Parts:
         terms, layout = equation.terms, equation.layout
 
         def read(t: Array, y: Packed) -> tuple[Packed, PyTree]:
+            if self._bound.grouped is not None and type(problem.terms) is ODETerm:
+                return self._bound.grouped(t, y), []
             state, rate = layout.unpack(y), [jnp.zeros_like(x) for x in y]
             if not is_term(terms):
                 found = problem.solver.func(terms, t, state, problem.args)

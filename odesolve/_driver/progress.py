@@ -13,12 +13,13 @@ from jax import Array
 from jax.experimental import io_callback
 
 from .._core.checks import optional_count, show
-from .._core.conditions import require_real_scalar
 from .._core.display import Display, close_screen, open_screen, screen_of
 from .._core.errors import InputError
+from .._core.kinds import is_traced
 from .._core.overrides import keeps
 from .._core.screens import Bar, Lines, Tqdm
-from .._core.trees import is_traced, stop_gradient
+from .._core.time_checks import require_real_scalar
+from .._core.trees import stop_gradient
 from .._core.types import Scalar
 from .._tracing.flow import when
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from .._core.checks import optional_count, require_function, require_instance, show
-from .._core.conditions import as_times
 from .._core.errors import InputError
+from .._core.kinds import is_traced
 from .._core.overrides import restore_fields
-from .._core.trees import is_traced
+from .._core.time_checks import as_times
 from .._core.types import PyTree, Scalar
 
 SaveFn = Callable[[Scalar, PyTree, PyTree], PyTree]

@@ -16,9 +16,10 @@ from .._core.avals import vary, varying_axes
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError
+from .._core.kinds import is_numeric
 from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.times import eps
-from .._core.trees import cast, is_numeric, read_row, select, stop_gradient, widest_dtype
+from .._core.trees import cast, read_row, select, stop_gradient, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._solvers.method import Interval, Method
 from .._terms.conform import conform

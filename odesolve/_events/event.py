@@ -14,9 +14,9 @@ from jax import Array
 from .._control.base import AbstractAdaptiveStepSizeController
 from .._control.tolerance import error_size
 from .._core.checks import optional_count, require_function, require_instance, show
-from .._core.conditions import as_times
 from .._core.errors import InputError
 from .._core.norms import largest
+from .._core.time_checks import as_times
 from .._core.types import Norm, PyTree, Scalar
 from .._terms.directed import is_ode, summands
 

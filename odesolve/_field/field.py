@@ -18,6 +18,7 @@ from .._tracing.jaxprs import apply_equation, interpret, walk
 from .._tracing.widening import with_constants_widened
 from .cost import cost_of
 from .flatten import any_jumps
+from .grouping import with_repeats_grouped
 from .matrices import with_sparse_products
 from .powers import with_sound_powers
 from .roots import with_flat_roots
@@ -35,10 +36,13 @@ class Field:
     constants: Leaves  # What it closes over.
     function: Callable[[Leaves, Scalar, Packed], Packed]  # It is jitted, and so is differentiated and lowered once.
     may_jump: bool
+    # If the field repeats formulas: the same as array code, before any other pass. It spares others a long trace.
+    grouped: Callable[[Scalar, Packed], Packed] | None
 
     @classmethod
     def of(cls, fn: Callable[[Scalar, Packed], Packed], t: Array, y: Packed) -> "Field":
-        traced = closure_convert(fn, t, y)
+        traced = with_repeats_grouped(*(written := closure_convert(fn, t, y)))
+        grouped = None if traced[0] is written[0] else functools.partial(traced[0], traced[1])
         may_jump = any_jumps(traced[0].jaxpr.eqns)  # The passes inline JAX's functions, which then cannot be known.
         for rewritten in _PASSES:
             traced = rewritten(*traced)
@@ -48,7 +52,7 @@ class Field:
             slope = interpret(jaxpr, [*constants, t, *map(materialise, y)], _materialise_products)
             return vary(list(map(materialise, slope)), varying_axes(t))
 
-        return cls(jaxpr, traced[1], jax.jit(vector_field), may_jump)
+        return cls(jaxpr, traced[1], jax.jit(vector_field), may_jump, grouped)
 
     @functools.cached_property
     def operations(self) -> list[str]:

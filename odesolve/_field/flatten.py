@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
 from .._core.types import Leaves
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import (
@@ -107,16 +107,16 @@ def _with_stopped_copies(function: Converted, constants: Leaves) -> tuple[Conver
         plain, copies = (Environment(jaxpr.invars, [*constants, *jax.tree.leaves(args)]) for _ in range(2))
         for equation in behind:
             with jax.named_scope(_FIXED):
-                copies.run([equation], _keeping_marks)
+                copies.run([equation], keeping_marks)
         for equation in jaxpr.eqns:
             source = copies if _is_users_stop(equation) else plain
-            plain.write(equation.outvars, _keeping_marks(equation, source.read(equation.invars)))
+            plain.write(equation.outvars, keeping_marks(equation, source.read(equation.invars)))
         return jax.tree.unflatten(jax.tree.structure(function.out_avals), plain.read(jaxpr.outvars))
 
     return closure_convert(copied, *function.in_avals, hoist=False)
 
 
-def _keeping_marks(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
+def keeping_marks(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     with jax.named_scope(CONTINUOUS) if is_marked_continuous(equation) else contextlib.nullcontext():
         return apply_equation(equation, operands)
 
@@ -138,7 +138,7 @@ def _call(closed: Any, operands: Leaves) -> Leaves:
 def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
     name = equation.primitive.name
     if is_marked_continuous(equation):
-        return _keeping_marks(equation, operands)
+        return keeping_marks(equation, operands)
     if library_function(equation) == "copysign":
         return _call(jax.make_jaxpr(_copysign)(*operands), operands)
     if (

@@ -9,8 +9,9 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from .._core.density import is_mostly_zero
+from .._core.kinds import is_array, is_traced
 from .._core.platform import default_platform
-from .._core.trees import cast, is_array, is_traced
+from .._core.trees import cast
 from .._core.types import Leaves
 from .._linalg.products import Places, sparse_product
 from .._tracing.closure import Converted, closure_convert

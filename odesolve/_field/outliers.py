@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core.kinds import real_dtype
 from .._core.times import eps
-from .._core.trees import cast, real_dtype, select, widest_dtype
+from .._core.trees import cast, select, widest_dtype
 from .._tracing.flow import repeat
 
 # The curve is the polynomial through the rows nearest to Chebyshev's points. Its degree is above that of the methods.

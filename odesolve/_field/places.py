@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from .._core.trees import cast, is_traced, stop_gradient
+from .._core.kinds import is_traced
+from .._core.trees import cast, stop_gradient
 from .._core.types import Leaves, Packed
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, upstream, walk

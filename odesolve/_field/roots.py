@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .._core.trees import is_traced, stop_gradient
+from .._core.kinds import is_traced
+from .._core.trees import stop_gradient
 from .._core.types import Leaves, PyTree
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import CONTINUOUS, apply_equation, inlining, walk

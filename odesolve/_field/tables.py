@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
 from .._core.types import Leaves
 from .._tracing.closure import Converted, hoisted
 from .._tracing.jaxprs import interpret, opened

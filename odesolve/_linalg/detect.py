@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.errors import InputError
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
 from .._tracing.jaxprs import callee, interpret, opened
 from .._tracing.primitives import ARITHMETIC, CALLS, IDENTITIES, MOVING, READS, REDUCTIONS, SCATTERS
 from .evaluate import evaluate

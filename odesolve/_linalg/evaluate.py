@@ -29,11 +29,17 @@ def _gather(x: Any, indices: Any, *, dimension_numbers: Any, slice_sizes: Any, *
     return x[indices[..., 0]] if is_plain and np.all((indices >= 0) & (indices < len(x))) else None
 
 
+def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
+    firsts = np.clip(np.array(starts, int), 0, np.subtract(x.shape, slice_sizes, dtype=int))
+    return x[tuple(map(slice, firsts, firsts + slice_sizes))]
+
+
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, **_: x + y,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
     "convert_element_type": lambda x, new_dtype, **_: x.astype(new_dtype) if x.dtype.kind in "biu" else None,
+    "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "lt": np.less,
     "reshape": _reshape,
@@ -48,9 +54,15 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+def in_numpy(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any] | None:
+    """It is `None` for an equation that has no rule here."""
     is_plain = all(isinstance(x.aval.dtype, np.dtype) for x in equation.invars)  # type: ignore[attr-defined]
     rule = _IN_NUMPY.get(equation.primitive.name) if is_plain else None
     if rule is None or (result := rule(*map(np.asarray, operands), **equation.params)) is None:
-        return apply_equation(equation, list(operands))
+        return None
     return result if equation.primitive.multiple_results else [result]
+
+
+def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    found = in_numpy(equation, operands)
+    return apply_equation(equation, list(operands)) if found is None else found

@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from .._core.checks import show
+from .._core.errors import InputError
+from .._core.kinds import holds_tracers
+
 _SHORTEST_LONG_ROW = 32
 
 
@@ -72,6 +76,24 @@ class Pattern:
         options = [np.arange(self.size, dtype=np.int32), np.argsort(order).astype(np.int32)]
         widths = [int(np.max(abs(place[self.rows] - place[self.columns]), initial=0)) for place in options]
         return options[np.argmin(widths)], min(widths)
+
+
+def as_sparsity(value: Any) -> Pattern | str | None:
+    if value is None or isinstance(value, Pattern) or (isinstance(value, str) and value == "auto"):
+        return value
+    if holds_tracers(value):
+        raise InputError(
+            "`jacobian_sparsity` shapes the compiled program, so it cannot be traced. Build it with NumPy or SciPy, "
+            "or outside `jit`."
+        )
+    if hasattr(value, "todense") and not hasattr(value, "toarray"):  # One of JAX's sparse matrices.
+        value = value.todense()
+    matrix = value if hasattr(value, "toarray") else np.asarray(value)
+    if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind not in "biufc":
+        raise InputError(
+            f'`jacobian_sparsity` must be "auto", or a square array or SciPy sparse matrix, but got {show(value)}.'
+        )
+    return Pattern(matrix)
 
 
 def _greedy_colours(matrix: Any) -> np.ndarray:

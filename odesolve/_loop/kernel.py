@@ -21,7 +21,8 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from .._core.avals import avals_of, zeros_of
 from .._core.display import report_p
 from .._core.experimental import as_one_kernel, never_inlined
-from .._core.trees import is_traced, nbytes, pick, put
+from .._core.kinds import is_traced
+from .._core.trees import nbytes, pick, put
 from .._core.types import Leaves
 from .._tracing.jaxprs import apply_equation, callee, interpret, opened, walk
 from .._tracing.primitives import CALLS, ELEMENTWISE

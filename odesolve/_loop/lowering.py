@@ -8,6 +8,7 @@ from jax.interpreters import mlir
 
 from .._core.avals import flat_mesh, zeros_of
 from .._core.errors import InputError
+from .._core.forking import history, require_xla
 from .._core.materialise import materialise
 from .._core.trees import pick
 from .._core.types import Leaves, Mask
@@ -35,6 +36,7 @@ def _decline(op: Op, reason: str) -> None:
 
 
 def _in_xla_kernels(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
+    history.loops += 1
     if runs_apart(op.program, levels) and (apart := op.apart()) is not None and len(apart.out_avals) == len(keep):
         op = apart
     # XLA would move a table that is an `arange` into the loop, and fill it anew in each step.
@@ -87,10 +89,12 @@ def lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
 
 def lower_elsewhere(context: Any, *operands: Any, **params: Any) -> Any:
     _decline(params["op"], "it runs only on CPU")
+    history.loops += 1
     return _lower(in_lockstep, context, *operands, **params)
 
 
 def _lower(on_one_device: Any, context: Any, *operands: Any, **params: Any) -> Any:
+    require_xla()
     chosen, axis_context = on_one_device, context.module_context.axis_context
     if is_partitioned(axis_context) or any(level.mesh_axes for level in params["levels"]):
         chosen = functools.partial(_evaluate_on_devices, devices=getattr(axis_context, "num_devices", 1))

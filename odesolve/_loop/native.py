@@ -12,14 +12,16 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, mapped_aval
 
 from .._core.avals import avals_of, mesh_of
-from .._core.trees import is_traced, pick
+from .._core.kinds import is_traced
+from .._core.trees import pick
 from .._core.types import Leaves, Mask, PyTree
 from .._native.batches import Members, call_members
-from .._native.call import call
+from .._native.call import call, image_of
 from .._native.choice import may_be_native
+from .._native.direct import Image
 from .._native.fusing import fused
 from .._native.graph import Unsupported
-from .._native.translate import INLINED
+from .._native.translate import INLINED, Piece
 from .._native.workers import Rows
 from .._tracing.jaxprs import walk
 from .._tracing.jit import split_arrays
@@ -133,6 +135,17 @@ def _in_slabs(program: Program, run: Callable[[Array], Leaves], avals: Leaves, t
 def _has_only_wanted_loops(jaxpr: Jaxpr) -> bool:
     loops = [x.params for x in walk(jaxpr.eqns) if x.primitive is loop_p]
     return all(is_wanted(x["op"].program) and not x["levels"] for x in loops)
+
+
+def as_image(jaxpr: Jaxpr, constants: Leaves) -> Image | None:
+    """A function whose first inputs are `constants` as one kernel that Python can call, if its loops are native."""
+    if jaxpr.effects or not (may_be_native() and _has_only_wanted_loops(jaxpr)):
+        return None
+    count = len(constants)
+    try:
+        return image_of(Piece(jaxpr.invars[count:], jaxpr.eqns, jaxpr.outvars, jaxpr.invars[:count], constants))
+    except Unsupported:
+        return None
 
 
 def with_its_loops(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -10,7 +10,8 @@ import numpy as np
 from .._core.avals import avals_of, in_shard_map
 from .._core.checks import optional_count, require_function, show
 from .._core.errors import InputError
-from .._core.trees import cast, is_numeric, widest_dtype
+from .._core.kinds import is_numeric
+from .._core.trees import cast, widest_dtype
 from .._core.types import Leaves, PyTree, Scalar
 from .._tracing.closure import closure_convert
 from .._tracing.jit import Skeleton, cached_jit, split_arrays

@@ -10,9 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .._core.types import Leaves
+from .direct import Image, Kind, with_entry
 from .graph import Unsupported
 from .kernel import Kernel, build, out_avals
-from .objects import compiled
+from .objects import compiled, host_code
 from .runtime import TARGET, Calls, attribute
 from .target import Target, host
 
@@ -35,6 +36,23 @@ def is_local(context: Any) -> bool:
 
 def call(closed: Any, operands: Leaves) -> Leaves:
     return _launch(build(closed, native_target()), operands, out_avals(closed), 1)
+
+
+def _kinds(variables: Sequence[Any]) -> list[Kind]:
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in variables):
+        raise Unsupported("NumPy has no random keys")
+    return [(x.shape, np.dtype(x.dtype)) for x in variables]
+
+
+def image_of(closed: Any) -> Image:
+    """For a call from Python."""
+    operands, results = _kinds([x.aval for x in closed.invars]), _kinds(out_avals(closed))
+    kernel = build(closed, target := native_target())
+    if "call void %divide" in kernel.text:
+        raise Unsupported("it divides a product among XLA's threads")
+    constants = [np.asarray(x, dtype) for x, (_, dtype) in zip(kernel.constants, _kinds(kernel.constants), strict=True)]
+    code = host_code(with_entry(kernel.text, target))
+    return Image(code, operands, constants, kernel.taken, results, kernel.scratch, kernel.calls)
 
 
 def call_workers(closed: Any, operands: Leaves, rows: Sequence[Any], lanes: int, most: int) -> Leaves:

@@ -1,25 +1,15 @@
 """Which back end compiles a solve on CPU."""
 
 import contextlib
-import os
-from typing import Literal
 
 import jax
 
-from .._core.errors import InputError
 from .._core.platform import default_platform
+from .default import Backend, checked_backend, default_backend
 from .target import host
 
-Backend = Literal["auto", "native", "xla"]
-_NAMES = ("auto", "native", "xla")
 # It is part of the key of every cache of `jax.jit`.
 _chosen = jax.make_user_context(None)
-
-
-def _checked(name: str, source: str) -> Backend:
-    if not isinstance(name, str) or (known := name.strip().lower()) not in _NAMES:
-        raise InputError(f'{source} must be "auto", "native" or "xla", but it is {name!r}.')
-    return known  # type: ignore[return-value]
 
 
 def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
@@ -36,7 +26,7 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
         >>> print(result.y[0, -1].round(3))
         0.368
     """
-    return _chosen(_checked(name, "The name of a back end"))
+    return _chosen(checked_backend(name, "The name of a back end"))
 
 
 def may_be_native() -> bool:
@@ -44,4 +34,4 @@ def may_be_native() -> bool:
 
 
 def chosen_backend() -> Backend:
-    return _chosen.value or _checked(os.environ.get("ODESOLVE_BACKEND") or "auto", "`ODESOLVE_BACKEND`")
+    return _chosen.value or default_backend()

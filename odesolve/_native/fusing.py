@@ -14,7 +14,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, set_current_tra
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from .._core.avals import mesh_of
-from .._core.trees import is_traced, pick, put, spread
+from .._core.forking import require_xla
+from .._core.garbage import without_collections
+from .._core.kinds import is_traced
+from .._core.trees import pick, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .._tracing.closure import closure_convert
 from .call import call, is_local
@@ -63,6 +66,7 @@ def _bind(*operands: Any, jaxpr: Jaxpr, known: _Known) -> Leaves:
     return [x.val if isinstance(x, Literal) else values[x] for x in jaxpr.outvars]
 
 
+@without_collections()
 def fused(fn: Callable[..., PyTree], *args: PyTree, only_if: Callable[[Jaxpr], bool] = lambda _: True) -> PyTree:
     """`fn(*args)`, on pytrees of arrays."""
     params, operands, structure = _traced(fn, *args)
@@ -230,6 +234,7 @@ def _as_kernel(*operands: Any, **params: Any) -> Leaves:
 
 
 def _lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+    require_xla()
     return mlir.lower_fun(_as_kernel if is_local(context) else _run)(context, *operands, **params)
 
 

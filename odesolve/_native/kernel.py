@@ -1,18 +1,18 @@
 """From a jaxpr to the text of an LLVM module, whose function `kernel` reads XLA's call frame."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .._core.garbage import without_collections
 from .._tracing.jaxprs import opened
 from . import analysis, arrays
 from .code import Code
 from .contracting import absorb
+from .direct import ARGUMENTS, DATA, RESULTS
 from .emitter import Emitter
 from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
@@ -25,8 +25,6 @@ from .workers import emit_claim, emit_count, emit_put
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
 # The most elements of an array in registers: without lanes, and with them.
 _LIMITS = 128, 32
-# Where `xla/ffi/api/c_api.h` puts the lists of arguments and results in a call frame, and the data in a buffer.
-_ARGUMENTS, _RESULTS, _DATA = 72, 112, 24
 _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
@@ -75,7 +73,7 @@ def _buffer(code: Code, side: str, place: int, name: str | None = None) -> str:
     code.prelude += [
         f"{name}.entry = getelementptr ptr, ptr %{side}, i64 {place}",
         f"{name}.buffer = load ptr, ptr {name}.entry",
-        f"{name}.data = getelementptr i8, ptr {name}.buffer, i64 {_DATA}",
+        f"{name}.data = getelementptr i8, ptr {name}.buffer, i64 {DATA}",
         f"{name} = load ptr, ptr {name}.data",
     ]
     return name
@@ -156,19 +154,7 @@ def out_avals(closed: Any) -> list[Any]:
     return [x.aval for x in opened(closed)[0].outvars]
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Emitting makes many objects that all stay in use, and each full collection goes through the whole of JAX."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | None = None) -> Kernel:
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
     width = target.vector_bytes // 8 if lanes == 1 else 1
@@ -203,9 +189,9 @@ def _module(code: Code, outputs: int) -> tuple[str, int]:
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
         "define ptr @kernel(ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide) #0 {",
         "start:",
-        f"%arguments.at = getelementptr i8, ptr %frame, i64 {_ARGUMENTS}",
+        f"%arguments.at = getelementptr i8, ptr %frame, i64 {ARGUMENTS}",
         "%arguments = load ptr, ptr %arguments.at",
-        f"%results.at = getelementptr i8, ptr %frame, i64 {_RESULTS}",
+        f"%results.at = getelementptr i8, ptr %frame, i64 {RESULTS}",
         "%results = load ptr, ptr %results.at",
     ]
     _buffer(code, "results", outputs, "%scratches")

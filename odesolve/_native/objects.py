@@ -9,9 +9,9 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 import llvmlite.binding as llvm
 
+from .._core.lazy import jax
 from .target import Target, host
 
 _libraries = itertools.count()
@@ -60,6 +60,10 @@ def _cached_object_code(text: str, folder: str | None) -> bytes:
 def _cache_folder() -> str | None:
     folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     return str(folder) if folder and "://" not in str(folder) else None
+
+
+def host_code(text: str) -> bytes:
+    return _cached_object_code(text, _cache_folder())
 
 
 @functools.cache

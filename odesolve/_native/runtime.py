@@ -11,13 +11,12 @@ import traceback
 import uuid
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any, NoReturn
 
 import jax
 
-from .host import HostCall
 from .objects import compiled, loaded, object_code
 from .target import host
 
@@ -35,7 +34,7 @@ class _Instance(ctypes.Structure):
 class Calls:
     """The Python functions of one kernel. The executable keeps them, as it does the host callbacks of JAX."""
 
-    def __init__(self, calls: Sequence[HostCall]) -> None:
+    def __init__(self, calls: Sequence[Callable[[int], None]]) -> None:
         self.key, self._calls = uuid.uuid4().hex, calls
         _calls[self.key] = self
 

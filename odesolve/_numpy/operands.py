@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from .._core.kinds import is_jax_array
 from .graph import CAST, DOUBLE, FLAG, INTEGER, LITERAL, NUMBER, STACK, TRACER, WHOLE, Node, as_double, blank, kind
 from .values import UNKNOWN, Array, Recording, Scalar, StandIn, Value, revealed
 
 _SEQUENCES = list, tuple
 
 
-def is_jax_array(x: Any) -> bool:
-    return "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array)
-
-
 def is_tracer(x: Any) -> bool:
-    return "jax" in sys.modules and issubclass(type(x), sys.modules["jax"].core.Tracer)
+    return issubclass(type(x), getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
 
 def is_unknown(x: Any) -> bool:

@@ -19,10 +19,11 @@ UFUNCS = frozenset(
 )
 # Those of `scipy.special` whose rules hold only in these domains. Elsewhere the recorded function gives NaN.
 DOMAINS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("beta", "betaln"), lambda a, b: (a > 0) & (a < 1e5) & (b > 0) & (b < 1e5)),
-    **dict.fromkeys(("gammainc", "gammaincc"), lambda a, x: (a > 0) & (a < 1e4) & (x >= 0)),
+    "beta": lambda a, b: (a > 0) & (a < 1e5) & (b > 0) & (b < 1e5),
     "betainc": lambda a, b, x: (a > 0) & (a < 1e3) & (b > 0) & (b < 1e3) & (x >= 0) & (x <= 1),
+    "gammainc": lambda a, x: (a > 0) & (a < 1e4) & (x >= 0),
 }
+DOMAINS |= {"betaln": DOMAINS["beta"], "gammaincc": DOMAINS["gammainc"]}
 # All those of `scipy.special`. They are for real arguments.
 SPECIAL = frozenset(DOMAINS).union(
     """

@@ -7,7 +7,9 @@ import numpy as np
 
 from .graph import Node
 
-_SLOT = object()
+
+class _Slot:
+    """A class keeps its identity when it is pickled."""
 
 
 def template(x: Any, node_of: Callable[[Any], Node | None], nodes: list[Node]) -> Hashable:
@@ -21,7 +23,7 @@ def template(x: Any, node_of: Callable[[Any], Node | None], nodes: list[Node]) -
         return cls, *[template(pair, node_of, nodes) for pair in x.items()]
     if (node := node_of(x)) is not None:
         nodes.append(node)
-        return _SLOT
+        return _Slot
     if cls is range:
         return range, x.start, x.stop, x.step
     return (bool, x) if cls is bool else x  # As an index, `True` is not 1.
@@ -29,7 +31,7 @@ def template(x: Any, node_of: Callable[[Any], Node | None], nodes: list[Node]) -
 
 def _filled(x: Any, values: Iterator[Any]) -> Any:
     if type(x) is not tuple:
-        return next(values) if x is _SLOT else x
+        return next(values) if x is _Slot else x
     cls, parts = x[0], [_filled(part, values) for part in x[1:]]
     return cls(*parts) if cls in (slice, bool) else np.arange(*parts) if cls is range else cls(parts)
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.kinds import is_jax_array
 from .._tracing.names import codes
 from .builtins import PURE, import_module, replacement
 from .composites import vectorized
@@ -26,7 +27,7 @@ from .foreign import RANDOM_CURE, Foreign, Ufunc
 from .libraries import matrix
 from .libraries.catalogue import stand_in
 from .objects import Object
-from .operands import is_jax_array, name_of, own
+from .operands import name_of, own
 from .purity import LIBRARIES, ON_JAX, home_of
 from .values import Array, Recording, Scalar, StandIn, revealed
 

@@ -13,12 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.checks import show
-from .._core.conditions import Condition, enforce, require_real_scalar, rounding_slack
+from .._core.conditions import Condition, enforce
 from .._core.dtypes import time_dtype
 from .._core.errors import InputError
+from .._core.kinds import is_array, is_traced, real_dtype
 from .._core.random import Words, derive, normal
 from .._core.results import RESULTS
-from .._core.trees import cast, is_array, is_traced, real_dtype, scale, stop_gradient, widest_dtype
+from .._core.time_checks import require_real_scalar, rounding_slack
+from .._core.trees import cast, scale, stop_gradient, widest_dtype
 from .._core.types import PyTree, Scalar
 from .._tracing.jaxprs import CONTINUOUS
 from .._tracing.jit import cached_jit

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.conditions import ROUNDING_SLACK
 from .._core.direction import directed
+from .._core.time_checks import ROUNDING_SLACK
 from .._core.trees import cast, read_row
 from .._core.types import PyTree, Scalar
 from .._tracing.jaxprs import CONTINUOUS

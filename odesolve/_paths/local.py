@@ -17,6 +17,10 @@ from .path import AbstractPath, as_time, increment
 class AbstractLocalInterpolation(AbstractPath):
     """A solver's dense output over one step, built as `cls(t0=t0, t1=t1, **dense_info)`."""
 
+    def _series(self) -> Array | None:
+        """Of a state that is one array: the stacked coefficients of 1, θ, θ², …, if it is known to be a polynomial."""
+        return None
+
 
 def fraction(t0: Scalar, t: Scalar, t1: Scalar) -> Array:
     """How far `t` is from `t0` towards `t1`; zero in a step of no length."""

@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from .._core.checks import show
 from .._core.errors import InputError
+from .._core.kinds import broadcasts_to, is_traced
 from .._core.raising import raise_if
-from .._core.trees import broadcasts_to, cast, is_traced, widest_dtype
+from .._core.trees import cast, widest_dtype
 from .._core.types import PyTree
 from .._tracing.jit import cached_jit
 from .splines import as_knots, require_rows

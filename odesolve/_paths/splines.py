@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from .._core.checks import show
-from .._core.conditions import as_times
 from .._core.errors import InputError
-from .._core.trees import cast, horner, is_array, is_numeric, is_traced, read_row, widest_dtype
+from .._core.kinds import is_array, is_numeric, is_traced
+from .._core.time_checks import as_times
+from .._core.trees import cast, horner, read_row, widest_dtype
 from .._core.types import PyTree, Scalar
 from .._tracing.jaxprs import CONTINUOUS
 from .._tracing.jit import cached_jit

@@ -1,45 +1,33 @@
 """Checking the arguments of `solve_ivp`, other than its functions."""
 
+import enum
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._api.nonnegative import as_mask
-from .._core.checks import optional_count, require_flag, require_instance, show
-from .._core.conditions import as_times, require_real_scalar, rounding_slack
+from .._core.checks import optional_count, require_flag, show
 from .._core.errors import InputError, warn
-from .._core.trees import broadcasts_to, is_traced
-from .._linalg.pattern import Pattern, sparse
-from .._solvers import explicit_methods
-from .._solvers.base import AbstractAdaptiveSolver, AbstractSolver
-from .._solvers.half import HalfSolver
-from .._solvers.stiff import diagonal_methods, methods
-from .._solvers.stiff.switch import AutoSwitch, UntilStiff
-from .._terms.options import as_mass_matrix, as_sparsity
+from .._core.kinds import broadcasts_to, dtypes, holds_tracers, is_traced
+from .._core.lazy import has_jax, jax, jnp
+from .._core.time_checks import as_times, require_real_scalar, rounding_slack
+from .._linalg.pattern import Pattern, as_sparsity, sparse
+from .late import with_jax
 
-DEFAULT_SOLVER, UNTIL_STIFF, _WITH_MASS = AutoSwitch(), UntilStiff(), methods.BySize()
-_SCIPY: dict[str, AbstractSolver] = {
-    "RK45": explicit_methods.Dopri5(),
-    "RK23": explicit_methods.Bosh3(),
-    "DOP853": explicit_methods.DOP853(),
-    "Radau": methods.Radau5(),
-    "BDF": methods.BDF(),
-    "LSODA": DEFAULT_SOLVER,
-}
-NAMED_SOLVERS = (*_SCIPY.values(), UNTIL_STIFF, _WITH_MASS)
-_OURS = {
-    name: kind
-    for module in (explicit_methods, diagonal_methods, methods)
-    for name, kind in vars(module).items()
-    if isinstance(kind, type) and kind.__module__ == module.__name__ and issubclass(kind, AbstractSolver)
-    if not name.startswith(("_", "Abstract", "BySize"))
-} | {"AutoSwitch": AutoSwitch}
+
+class Method(enum.Enum):
+    """A solver that is known by its name, and so needs no JAX until it is compiled."""
+
+    RK45, RK23, DOP853, Radau, BDF, LSODA = range(6)
+    UNTIL_STIFF = 6  # The explicit half of the default.
+    WITH_MASS = 7  # Its stiff half.
+
+
+SCIPY_METHODS = {x.name: x for x in Method if x not in (Method.UNTIL_STIFF, Method.WITH_MASS)}
 _DEFAULTS: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-6, "first_step": None, "max_step": np.inf, "min_step": None}
 _DEFAULTS |= {"jac": None, "jac_sparsity": None, "lband": None, "uband": None, "max_steps": None, "max_events": None}
 _DEFAULTS |= {"locate_switches": True, "nonnegative": False, "mass_matrix": None, "jump_ts": None, "progress": False}
 _DEFAULTS |= {"estimate_error": False}
+_PLAIN = frozenset({float, int, np.float64})
 
 
 class Arguments(NamedTuple):
@@ -49,7 +37,7 @@ class Arguments(NamedTuple):
     t1: Any
     y0: Any
     t_eval: Any
-    solver: AbstractSolver
+    solver: Any  # A `Method`, or a solver.
     rtol: Any
     atol: Any
     first_step: Any
@@ -67,32 +55,40 @@ class Arguments(NamedTuple):
     keeps_steps: bool = False
 
 
-def _solver(method: Any) -> AbstractSolver:
+def _solver(method: Any) -> Any:
     name = "LSODA" if method is None else method.__name__ if isinstance(method, type) else method
-    if isinstance(name, str) and name in _SCIPY:
-        return _SCIPY[name]
-    if isinstance(method, str) and method not in _OURS:
-        raise InputError(f"`method` must be one of {list(_SCIPY)}, or a solver such as `Tsit5()`, but got {method!r}.")
-    solver = _OURS[name]() if isinstance(name, str) and name in _OURS else method
-    require_instance("method", solver, AbstractSolver, "Tsit5()")
-    has_estimate = getattr(getattr(solver, "tableau", None), "b_error", True) is not None
-    return solver if isinstance(solver, AbstractAdaptiveSolver) and has_estimate else HalfSolver(solver)
+    return SCIPY_METHODS[name] if isinstance(name, str) and name in SCIPY_METHODS else with_jax.as_solver(method)
+
+
+def _is_double() -> bool:
+    return not has_jax() or jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def as_numbers(name: str, value: Any) -> Any:
     """In JAX's default precision, unless it is traced or a JAX array that has another."""
-    if type(value) is np.ndarray and value.dtype == np.float64 and jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        return value.copy()
+    is_plain = type(value) in (tuple, list) and _PLAIN.issuperset(map(type, value))
+    if (is_plain or (type(value) is np.ndarray and value.dtype == np.float64)) and _is_double():
+        return np.array(value, np.float64)
     try:
-        x = jnp.asarray(value) if is_traced(*jax.tree.leaves(value)) else np.asarray(value)
+        x = jnp.asarray(value) if holds_tracers(value) else np.asarray(value)
         x = np.array([1.0 * y for y in x.ravel()]).reshape(x.shape) if x.dtype == object else x
     except (TypeError, ValueError):
         x = np.asarray(None)
-    if not (x.dtype.kind in "biufc" or jnp.issubdtype(x.dtype, jnp.floating)):
+    if not (x.dtype.kind in "biufc" or dtypes().issubdtype(x.dtype, np.floating)):
         raise InputError(f"`{name}` must hold numbers, but got {show(value)}.")
     if is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact):
         return x
-    return x.astype(jax.dtypes.canonicalize_dtype(complex if x.dtype.kind == "c" else float))
+    real = np.float64 if _is_double() else np.float32
+    return x.astype(np.result_type(real, 1j) if x.dtype.kind == "c" else real)
+
+
+def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
+    """Like SciPy, it raises a tolerance that the precision cannot meet."""
+    if min(rtol.tolist(), default=1) >= (least := 10 * np.finfo(rtol.dtype).eps):
+        return rtol
+    if (tolerance := np.min(rtol, where=rtol > 0, initial=np.inf)) < least:
+        warn(f"`rtol` = {tolerance:.1e} is beyond the precision of {rtol.dtype}. Using {least:.1e}.")
+    return np.maximum(rtol, least)
 
 
 def _require(holds: Any, name: str, expected: str, value: Any) -> None:
@@ -159,8 +155,9 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
     first, longest, shortest = (_step(name, options[name]) for name in ("first_step", "max_step", "min_step"))
     if first is not None:
         _require(first <= abs(span[1] - span[0]), "first_step", "not exceed the length of `t_span`", first)
-    solver, mass_matrix, jump_ts = _solver(method), as_mass_matrix(options["mass_matrix"]), options["jump_ts"]
+    solver, mass_matrix, jump_ts = _solver(method), options["mass_matrix"], options["jump_ts"]
     if mass_matrix is not None:
+        mass_matrix = with_jax.as_mass_matrix(mass_matrix)
         _require(len(mass_matrix) == len(y0), "mass_matrix", f"have {len(y0)} rows, as `y0` has", mass_matrix)
     if jump_ts is not None:
         jump_ts = as_numbers("jump_ts", jump_ts).reshape(-1)
@@ -170,7 +167,7 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         span[1],
         y0,
         None if t_eval is None else _times(t_eval, span[0], span[1]),
-        _WITH_MASS if mass_matrix is not None and solver is DEFAULT_SOLVER else solver,
+        Method.WITH_MASS if mass_matrix is not None and solver is Method.LSODA else solver,
         rtol,
         atol,
         first,
@@ -180,7 +177,7 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         optional_count("max_steps", options["max_steps"], 0),
         optional_count("max_events", options["max_events"], 1),
         require_flag("locate_switches", options["locate_switches"]),
-        None if options["nonnegative"] is False else as_mask(options["nonnegative"], y0),
+        None if options["nonnegative"] is False else with_jax.as_mask(options["nonnegative"], y0),
         mass_matrix,
         jump_ts if jump_ts is not None and len(jump_ts) else None,
         require_flag("progress", options["progress"]),

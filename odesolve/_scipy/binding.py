@@ -1,27 +1,27 @@
 """How each function of a SciPy problem is to be run: recorded, traced by JAX, or called back."""
 
+import contextlib
 import functools
 import itertools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._core.checks import require_function
 from .._core.errors import InputError, warn
-from .._core.trees import is_traced, real_dtype
-from .._linalg.choice import LARGEST_ALWAYS_DENSE
+from .._core.garbage import without_collections
+from .._core.kinds import holds_tracers, is_traced, real_dtype
+from .._core.lazy import jax
 from .._linalg.pattern import Pattern, sparse
-from .._numpy.lowering.program import Function, function_of
+from .._numpy.form import Function, function_of
 from .._numpy.record import record
 from .._numpy.refusals import SideEffectError, UntraceableError, place_of
 from . import callers
 from .arguments import Arguments
-from .checking import MismatchError, check_ahead
+from .checking import MismatchError
 from .functions import Compiled, Functions, Source, Stop
-from .host import HostFunction, on_host_with_tracers
-from .tracing import closes_over_tracers, traced_by_jax
+from .late import with_jax
 
 _WRITES_STATE = (
     "it writes to its `y`. That changes what it returns, but never the solution's state, which some of SciPy's methods "
@@ -57,7 +57,7 @@ class Binder:
         self.compiled: dict[str, Compiled] = {}
         self.reasons: dict[str, UntraceableError] = {}
         self.errors: list[BaseException] = []
-        self._host_functions: list[HostFunction] = []
+        self._host_functions: list[Any] = []
         self._told = 0
         for source in (field, *self.events):
             if not callable(source.fn):
@@ -67,22 +67,33 @@ class Binder:
                 f"`jac` must be a function or have shape {jacobian.shape}, but it has {np.shape(jacobian.fn)}."
             )
 
+    @without_collections()
     def _recorded(self, source: Source) -> Compiled:
         t0, t1, y0 = self.given[:3]
         span = (-math.inf, math.inf) if is_traced(t0, t1) else (float(min(t0, t1)), float(max(t0, t1)))
         recorded = record(source.caller, source.fn, self.args, y0, span)
-        function = function_of(recorded.result)
+        return Compiled(source, function_of(recorded.result), recorded)
+
+    def _require_rules(self, compiled: Compiled) -> None:
+        source, (program, *operands), recorded = compiled
+        if recorded is None:
+            return
+        lowered = program.lowered
         try:
-            function.program.require_rules(function.numbers, function.arrays, y0)
+            lowered.require_rules(*operands, self.given.y0)
         except Exception as error:
             text = next(iter(str(error).splitlines()), "")[:120].rstrip(".")
-            raise UntraceableError(f"does what JAX cannot: `{text}`", "", place_of(source.fn)) from error
-        return Compiled(source, function, recorded)
+            raise MismatchError(source.name, f"does what JAX cannot: `{text}`") from error
+
+    def require_rules(self) -> None:
+        """An eager solve asks only once it has failed to compile, so that a cached one needs no JAX."""
+        for compiled in self.compiled.values():
+            self._require_rules(compiled)
 
     def _has_only_values(self, source: Source) -> bool:
         """Whether it can be called as SciPy would, with no tracer."""
         return self.is_eager or not (
-            is_traced(*jax.tree.leaves((self.given[:3], self.args))) or closes_over_tracers(source.fn, self.args)
+            holds_tracers((self.given[:3], self.args)) or with_jax.closes_over_tracers(source.fn, self.args)
         )
 
     def _recorded_when_warm(self, source: Source) -> Compiled:
@@ -92,7 +103,7 @@ class Binder:
         except SideEffectError:
             if not self._has_only_values(source):
                 raise
-        with jax.core.eval_context():
+        with contextlib.nullcontext() if self.is_eager else jax.core.eval_context():
             source.call(self.given.t0, self.given.y0, self.args)
         return self._recorded(source)
 
@@ -104,7 +115,8 @@ class Binder:
             if isinstance(error.__cause__, InputError | IndexError) and not self.is_eager:
                 raise error.__cause__ from None
             is_offered = error.reaches_jax and type(error) is UntraceableError
-            if not is_offered or (found := traced_by_jax(source, self.args, self.given, self.is_eager)) is None:
+            found = with_jax.traced_by_jax(source, self.args, self.given, self.is_eager) if is_offered else None
+            if found is None:
                 raise
             return Compiled(source, found, None)
 
@@ -114,7 +126,8 @@ class Binder:
         try:
             self.compiled[source.name] = compiled = self._compiled(source)
             if not self.is_eager:
-                check_ahead(compiled, self.args, self.given)
+                self._require_rules(compiled)
+                with_jax.check_ahead(compiled, self.args, self.given)
         except UntraceableError as error:
             self.reasons[source.name] = error.with_traceback(None)
         except MismatchError as error:
@@ -133,11 +146,12 @@ class Binder:
         dtype = y0.dtype if shape else real_dtype(y0.dtype)
         if self.is_eager:
             source.call(self.given.t0, y0, args)  # A plain mistake in the function raises here, with its own traceback.
-            self._host_functions.append(HostFunction(caller, fn, args, self.errors))
+            self._host_functions.append(with_jax.HostFunction(caller, fn, args, self.errors))
             return self._host_functions[-1].function(shape, dtype)
-        if closes_over_tracers(fn, args):
+        if with_jax.closes_over_tracers(fn, args):
             raise InputError(_CLOSES_OVER_TRACERS.format(name, self.reasons[name]))
-        return on_host_with_tracers(caller, fn, args, shape, dtype, f"`{name}` has no derivative: {self.reasons[name]}")
+        why = f"`{name}` has no derivative: {self.reasons[name]}"
+        return with_jax.on_host_with_tracers(caller, fn, args, shape, dtype, why)
 
     def _call_back_sharers(self) -> None:
         """A scratch attribute that another function reads is no scratch."""
@@ -165,7 +179,8 @@ class Binder:
     def _prepare_jacobian(self) -> None:
         """A sparse one is called back, as its pattern may grow."""
         (_, caller, fn, shape), (t0, _, y0, *_) = self.jacobian, self.given
-        if caller is callers.jacobian and self.is_eager and y0.dtype.kind == "f" and len(y0) > LARGEST_ALWAYS_DENSE:
+        is_large = y0.dtype.kind == "f" and len(y0) > with_jax.LARGEST_ALWAYS_DENSE
+        if caller is callers.jacobian and self.is_eager and is_large:
             value = fn(t0, y0.copy(), *self.args) if callable(fn) else fn
             if sparse().issparse(value) and value.shape == shape:
                 self.keep_sparse(Pattern(value).with_diagonal())

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.trees import real_dtype
+from .._core.kinds import real_dtype
+from .._core.lazy import jnp
 from .._linalg.pattern import Pattern, sparse
 from .._numpy.numbers import as_python
 from .._numpy.record import as_array_like
@@ -17,7 +17,7 @@ Fn = Callable[..., Any]
 
 
 def _as_array(value: Any, y: Any) -> Any:
-    return np.asarray(value) if type(y) is np.ndarray else as_array_like(value, y, jnp.asarray)
+    return np.asarray(value) if type(y) is np.ndarray else as_array_like(value, y, lambda x: jnp.asarray(x))
 
 
 def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:

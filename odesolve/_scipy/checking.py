@@ -1,26 +1,15 @@
-"""Checking the compiled functions against the user's own: at the samples of a solve, or ahead of a traced one."""
+"""Checking the compiled functions against the user's own, at the samples of a solve."""
 
-import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
-from jax import lax
 
-from .._core.platform import has_doubles, host_device
-from .._core.trees import is_traced
-from .._numpy.record import evaluated
-from .arguments import Arguments
 from .functions import Compiled, Source
-from .keys import in_order
-from .samples import TIME, VALUES
-from .tracing import closes_over_tracers, typical
+from .plan import TIME, VALUES
 
-_PROBES = 12
 Point = tuple[Any, np.ndarray]
 Own = Callable[[Any, np.ndarray], Any]
 """The user's function, of a time and a state."""
@@ -47,7 +36,7 @@ def _noise(source: Source, own: Own, point: Point, value: np.ndarray) -> np.ndar
     return np.where(np.any(np.isfinite(near) != np.isfinite(value), axis=0), np.inf, noise)
 
 
-def _compare(source: Source, own: Own, points: list[Point], compiled: np.ndarray, may_raise: bool) -> None:
+def compare(source: Source, own: Own, points: list[Point], compiled: np.ndarray, may_raise: bool) -> None:
     """If the function `may_raise` for reasons of ours, a point at which it gives nothing shows nothing."""
     values = np.array([_values(source, own, x) for x in points])
     for i in np.flatnonzero(~(abs(values - compiled) <= 1e-9 * abs(values)).all(axis=1)):
@@ -76,7 +65,7 @@ class Checker:
             values, start = rows[:, start : start + program.size], start + program.size
             if not (uses_jax and program.is_checked):
                 with np.errstate(all="ignore"):
-                    _compare(source, functools.partial(source.call, args=self._args), points, values, uses_jax)
+                    compare(source, functools.partial(source.call, args=self._args), points, values, uses_jax)
                 program.is_checked = is_last and program.is_recorded
 
     def _chosen(self, rows: np.ndarray, is_last: bool) -> np.ndarray:
@@ -87,46 +76,3 @@ class Checker:
             flags.append(mark not in self._marks if mark else is_due)
             self._marks.add(mark)
         return rows if all(flags) else rows[flags]
-
-
-def _probes(given: Arguments, random: np.random.Generator) -> list[Point]:
-    t0, t1, y0 = (typical(x, random) for x in given[:3])
-    length = np.float64(t1) - t0 if np.isfinite(t1) and not is_traced(*given[:2]) else 10.0
-    ts = np.float64(t0) + length * (np.arange(_PROBES) + random.random(_PROBES)) / _PROBES
-    sizes = np.where(y0 != 0, y0, 0.1 * np.max(abs(y0), initial=0) or 1.0)
-    return list(zip(ts, sizes * random.uniform(0.1, 1.5, (_PROBES, len(y0))), strict=True))
-
-
-def _own(compiled: Compiled, args: tuple[Any, ...], values: dict[int, Any], random: np.random.Generator) -> Own:
-    """The function itself if the `values` of its tracers can be put in its `args`, and otherwise a copy of it."""
-    source, recorded = compiled.source, compiled.recorded
-    if compiled.uses_jax or recorded.scratch or closes_over_tracers(source.fn, args):  # type: ignore[union-attr]
-        return lambda t, y: evaluated(source.caller, source.fn, args, t, y, values)
-
-    def value(x: Any) -> Any:
-        found = values[id(x)] if id(x) in values else typical(x, random)
-        return found.item() if is_traced(x) and x.weak_type and not x.shape else found
-
-    return functools.partial(source.call, args=jax.tree.map(value, in_order(args)))
-
-
-def check_ahead(compiled: Compiled, args: tuple[Any, ...], given: Arguments) -> None:
-    """A traced solve has no samples to show. So each recorded program is checked once, at points of our own choice."""
-    source, (program, numbers, tracers), recorded = compiled
-    if recorded is None or program.is_checked or not (has_doubles() and program.size):
-        return
-    random = np.random.default_rng(0)
-    values = {id(x): typical(x, random) for x in tracers}
-    points, own = _probes(given, random), _own(compiled, args, values, random)
-
-    def at_points(numbers: Any, arrays: Any, ts: Any, ys: Any) -> Any:
-        return lax.map(lambda x: program.bound(numbers, arrays)(*x).ravel(), (ts, ys))
-
-    with contextlib.ExitStack() as stack:
-        for context in jax.enable_x64(True), jax.core.eval_context(), np.errstate(all="ignore"):
-            stack.enter_context(context)
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(jax.default_device(host_device()))
-        found = jax.jit(at_points)(numbers, [values[id(x)] for x in tracers], *map(np.array, zip(*points, strict=True)))
-        _compare(source, own, points, np.asarray(found), may_raise=True)
-    program.is_checked = True

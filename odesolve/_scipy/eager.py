@@ -1,42 +1,23 @@
 """One solve of `solve_ivp` outside any transform: from its stretches to SciPy's trimmed arrays."""
 
-import contextlib
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._core.platform import default_platform, host_device
-from .._core.results import RESULTS, SUCCESS, code_of
 from .._core.screens import Bar
-from .._core.types import PyTree
-from .._paths.dense import dense_output
-from .._terms.nonnegative import Clipping
-from .arguments import UNTIL_STIFF, Arguments
+from .arguments import Arguments, Method
 from .binding import Binder
 from .callers import WiderPatternError
 from .checking import Checker, MismatchError
 from .functions import Functions
-from .host import passing_on_interrupts
-from .result import OdeSolution, Outcome, padded_length
-from .stretches import Job, Stretch, Stretches
-
-_STOPPED, _SPARSER = int(code_of(RESULTS.event_occurred)), int(code_of(RESULTS.invalid_sparsity))
-_UNFINISHED = int(code_of(RESULTS.max_steps_reached))
-# A smaller state is solved on the CPU even if there is a GPU, which takes longer for each step.
-_ACCELERATED_SIZE = 20_000
+from .late import with_jax
+from .result import EVENT_OCCURRED, INVALID_SPARSITY, MAX_STEPS_REACHED, SUCCESSFUL, Outcome
+from .solution import OdeSolution, Polynomials
+from .stretches import Job, Stretch, Stretches, joined
 
 
 class RetryError(Exception):
     """The solve is to be made again, as the binder now says."""
-
-
-def _device(functions: Functions, y0: np.ndarray) -> Any:
-    """The CPU, or `None` for JAX's own choice."""
-    if (platform := default_platform()) == "cpu":
-        return None
-    is_large = max(np.size(x) for x in (y0, functions.field.numbers, *functions.field.arrays)) >= _ACCELERATED_SIZE
-    return None if is_large and not functions.is_on_host and platform != "tpu" else host_device()
 
 
 def _job(functions: Functions, given: Arguments, is_dense: bool) -> Job:
@@ -65,11 +46,11 @@ class _Occurrences:
             if stretch.counts[f"at start {index}"] and not found:
                 self._add(index, self._given.t0, self._given.y0)
         if "events" in stretch.rows:
-            (ts, (ys,), indices), mask = stretch.rows["events"], self._given.nonnegative
+            (ts, ys, indices), mask = stretch.rows["events"], self._given.nonnegative
             ys = ys if mask is None else np.where(mask, np.maximum(ys, 0), ys)
             for index, t, y in zip(indices, ts, ys, strict=True):
                 self._add(index, t, y)
-        elif stretch.code == _STOPPED:
+        elif stretch.code == EVENT_OCCURRED:
             self._add(stretch.counts["fired"], stretch.t, stretch.y)
 
 
@@ -80,12 +61,18 @@ class Run:
         self.job, self.events, self.stretches = job, _Occurrences(job), list[Stretch]()
         (t0, t1, y0, *_), bar = job.given, Bar() if job.given.progress else None
         check = Checker(binder.compiled.values(), binder.args, len(y0))
-        for stretch in Stretches(job, binder.errors):
+        try:
+            stretches = Stretches(job, binder.errors)
+        except Exception:
+            binder.require_rules()
+            raise
+        self.interpolants = stretches.stepper.labels.interpolants
+        for stretch in stretches:
             self.stretches.append(stretch)
             self.events.add(stretch)
             is_last = bool(stretch.code or stretch.t >= t1 or self.events.last)
             if "samples" in stretch.rows:
-                check(stretch.rows.pop("samples"), is_last)
+                check(stretch.rows.pop("samples")[0], is_last)
             if bar and not is_last:
                 bar.show(min((stretch.t - t0) / (t1 - t0), 0.99))
             if self.events.last is not None:
@@ -97,41 +84,36 @@ class Run:
     def code(self) -> int:
         last = self.stretches[-1]
         if self.events.last is not None:
-            return _STOPPED
-        return _UNFINISHED if last.code == SUCCESS and last.t < self.job.given.t1 else last.code
-
-    def joined(self, name: str) -> PyTree:
-        rows = [stretch.rows[name] for stretch in self.stretches]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *rows) if len(rows) > 1 else rows[0]
+            return EVENT_OCCURRED
+        return MAX_STEPS_REACHED if last.code == SUCCESSFUL and last.t < self.job.given.t1 else last.code
 
 
 def _path(run: Run, end: tuple[float, np.ndarray]) -> tuple[Any, Any]:
     """The ends of the steps and their states, up to `end`."""
-    (ts, ys), given = run.joined("steps"), run.job.given
+    (ts, ys), given = joined(run.stretches, "steps"), run.job.given
     count = ts.searchsorted(end[0])
-    moved = end[0] > given.t0 or run.stretches[-1].code in (SUCCESS, _STOPPED)  # SciPy repeats `t0` if it ends there.
+    moved = end[0] > given.t0 or run.stretches[-1].code in (
+        SUCCESSFUL,
+        EVENT_OCCURRED,
+    )  # SciPy repeats `t0` if it ends there.
     ts, ys = np.concatenate([[given.t0], ts[:count], [end[0]]]), np.concatenate([[given.y0], ys[:count], [end[1]]])
     return run.job.sign * ts[: count + 1 + moved], ys[: count + 1 + moved]
 
 
 def _at_times(run: Run, t_eval: np.ndarray, t_end: float) -> tuple[Any, Any]:
-    count, ys = run.job.given.t_eval.searchsorted(t_end, "right"), run.joined("times")
+    count, (ys,) = run.job.given.t_eval.searchsorted(t_end, "right"), joined(run.stretches, "times")
     return t_eval[:count], ys[:count] if len(ys) >= count else np.tile(run.job.given.y0, (int(count), 1))
 
 
 def _dense(run: Run, t_end: float) -> OdeSolution:
-    (ends, infos, full_ends), given = run.joined("dense"), run.job.given
-    count = min(int(np.searchsorted(ends, t_end)) + 1, len(ends))
-    full_ends, mask = ends if full_ends is None else full_ends, given.nonnegative
-
-    def padded(x: np.ndarray, value: float = 0) -> Any:
-        return np.pad(x[:count], [(0, padded_length(count) - count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
-
-    ts, infos = np.r_[given.t0, padded(np.minimum(ends, t_end), np.inf)], jax.tree.map(padded, infos)
-    interpolation_cls = run.stretches[-1].interpolation_cls
-    fields = ts, np.int32(count + 1), infos, interpolation_cls, np.int32(1), given.t0, given.y0, padded(full_ends)
-    clipping = None if mask is None else Clipping(mask, np.zeros((), given.t0.dtype))
-    return OdeSolution(dense_output(fields, clipping), run.job.sign)
+    (ends, *others), given = joined(run.stretches, "dense"), run.job.given
+    count = min(int(ends.searchsorted(t_end)) + 1, len(ends))
+    ends, full_ends, *leaves = np.minimum(ends[:count], t_end), *(x[:count] for x in others)
+    if run.interpolants is not None:
+        return OdeSolution(with_jax.interpolation(run.interpolants, given, ends, full_ends, *leaves), run.job.sign)
+    ts = np.concatenate([[given.t0], ends])
+    lengths, coefficients = (full_ends - ts[:-1], leaves[0]) if count else (np.ones(1), given.y0[None, None])
+    return OdeSolution(Polynomials(ts, lengths, coefficients, given.nonnegative), run.job.sign)
 
 
 def _outcome(run: Run, t_eval: np.ndarray | None) -> Outcome:
@@ -140,16 +122,13 @@ def _outcome(run: Run, t_eval: np.ndarray | None) -> Outcome:
     ts, ys = _path(run, end) if t_eval is None else _at_times(run, t_eval, end[0])
     sol = _dense(run, end[0]) if job.is_dense else None
     events = [(np.array([sign * t for t, _ in rows]), np.array([y for _, y in rows])) for rows in run.events.found]
-    steps = sign * run.joined("steps")[0] if job.given.keeps_steps and t_eval is not None else None
+    steps = sign * joined(run.stretches, "steps")[0] if job.given.keeps_steps and t_eval is not None else None
     return Outcome(run.code, sign * end[0], ts, ys.T, sol, last.counts, last.negative, events, end[1], steps)
 
 
 def _run(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Run:
-    if (device := _device(functions, given.y0)) is not None:
-        functions = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, functions)
     try:
-        with jax.default_device(device) if device else contextlib.nullcontext(), passing_on_interrupts():
-            return Run(binder, _job(functions, given, is_dense))
+        return Run(binder, _job(functions, given, is_dense))
     except MismatchError as error:
         binder.call_back(*error.args)
     except WiderPatternError as error:
@@ -159,10 +138,12 @@ def _run(binder: Binder, functions: Functions, given: Arguments, is_dense: bool)
 
 def solve_eagerly(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Outcome:
     run = _run(binder, functions, given, is_dense)
-    if run.code == _SPARSER and given.sparsity != "auto":  # SciPy can do with a pattern that leaves entries out.
+    if (
+        run.code == INVALID_SPARSITY and given.sparsity != "auto"
+    ):  # SciPy can do with a pattern that leaves entries out.
         binder.given = binder.given._replace(sparsity="auto")
         raise RetryError
-    if run.code not in (SUCCESS, _STOPPED, _UNFINISHED) and given.solver is not UNTIL_STIFF:
+    if run.code not in (SUCCESSFUL, EVENT_OCCURRED, MAX_STEPS_REACHED) and given.solver is not Method.UNTIL_STIFF:
         for name, (_, _, recorded) in binder.compiled.items():
             if recorded is not None and recorded.may_raise:
                 binder.call_back(name, "can raise an exception, and the compiled solve failed")

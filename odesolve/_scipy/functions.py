@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._numpy.lowering.program import Function
+from .._numpy.form import Function
 from .._numpy.record import Caller, Recorded
 
 

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import optional_count, show
 from .._core.errors import InputError, warn
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
+from .._core.lazy import jnp
 from . import callers
 from .arguments import as_numbers, checked
 from .result import Outcome

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.platform import has_doubles
-from .._tracing.jit import is_eager
+from .._core.lazy import doubles_once_imported, has_jax, jax
 from . import callers
 from .arguments import checked
+from .late import is_eager, with_jax
 from .result import OdeResult
 from .solving import solved
 
@@ -24,7 +23,10 @@ def with_precision(fn: Fn) -> Fn:
 
     @functools.wraps(fn)
     def call(*args: Any, **options: Any) -> Any:
-        if jax.config.jax_enable_x64 or not (is_eager() and has_doubles()):  # type: ignore[attr-defined]
+        if not has_jax():
+            with doubles_once_imported():
+                return fn(*args, **options)
+        if not is_eager() or jax.config.jax_enable_x64 or not with_jax.has_doubles():  # type: ignore[attr-defined]
             return fn(*args, **options)
         with jax.enable_x64(True):
             return fn(*args, **options)

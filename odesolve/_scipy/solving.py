@@ -3,18 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._api.precision import attainable_rtol, check_rtol
-from .._core.results import RESULTS, SUCCESS, code_of
-from .._tracing.jit import is_eager
-from .arguments import DEFAULT_SOLVER, UNTIL_STIFF, Arguments
+from .arguments import Arguments, Method, attainable_rtol
 from .binding import Binder
 from .eager import RetryError, solve_eagerly
 from .functions import Functions
-from .global_error import estimated, finer
-from .result import OdeResult, Outcome, ode_result
-from .transformed import has_values, solve_transformed
+from .late import is_eager, with_jax
+from .result import EVENT_OCCURRED, SUCCESSFUL, OdeResult, Outcome, ode_result
 
-_OKAY = int(SUCCESS), int(code_of(RESULTS.event_occurred))
+_OKAY = SUCCESSFUL, EVENT_OCCURRED
 
 
 def _explicit_first(solve: Callable[[Arguments], Outcome], given: Arguments) -> Outcome:
@@ -22,7 +18,7 @@ def _explicit_first(solve: Callable[[Arguments], Outcome], given: Arguments) -> 
 
     The whole method then starts again. It takes the same steps as far as they went, so only the time depends on this.
     """
-    first = solve(given._replace(solver=UNTIL_STIFF))
+    first = solve(given._replace(solver=Method.UNTIL_STIFF))
     return first if int(first.code) in _OKAY else solve(given)._replace(t_stiff=first.t_reached)
 
 
@@ -32,10 +28,10 @@ def _once(binder: Binder, functions: Functions, given: Arguments, is_dense: bool
     def solve(given: Arguments) -> Outcome:
         if binder.is_eager:
             return solve_eagerly(binder, functions, given, is_dense)
-        return solve_transformed(given, functions, is_dense)
+        return with_jax.solve_transformed(given, functions, is_dense)
 
-    may_restart = given.solver is DEFAULT_SOLVER and not (binder.reasons or given.progress)
-    if may_restart and (binder.is_eager or has_values(given, functions)):
+    may_restart = given.solver is Method.LSODA and not (binder.reasons or given.progress)
+    if may_restart and (binder.is_eager or with_jax.has_values(given, functions)):
         return _explicit_first(solve, given)
     return solve(given)
 
@@ -45,7 +41,7 @@ def _outcomes(binder: Binder, functions: Functions, is_dense: bool) -> tuple[Out
     try:
         first = _once(binder, functions, binder.given, is_dense)
         has_second = binder.given.estimates_error and len(first.t)
-        return first, _once(binder, functions, finer(binder.given, first), False) if has_second else first
+        return first, _once(binder, functions, with_jax.finer(binder.given, first), False) if has_second else first
     except RetryError:
         pass
     return _outcomes(binder, binder.functions(), is_dense)
@@ -58,11 +54,11 @@ def solved(
     if eager := is_eager():
         given = given._replace(rtol=attainable_rtol(given.rtol), keeps_steps=given.keeps_steps or given.t_eval is None)
     else:
-        check_rtol(given.rtol, given.y0.dtype)
+        with_jax.check_rtol(given.rtol, given.y0.dtype)
     binder = Binder(given, args, eager, field, jacobian, events)
     functions = binder.functions()
     binder.advise()
     first, second = _outcomes(binder, functions, is_dense)
     binder.advise()  # Of what only the solve showed. Calling the function back might have raised the user's own error.
-    error = (estimated(given, first, second), second.code) if given.estimates_error else None
+    error = (with_jax.estimated(given, first, second), second.code) if given.estimates_error else None
     return ode_result(first, binder.has_events, error), first

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.errors import InputError
+from .._core.kinds import is_numeric
 from .._core.results import code_of
-from .._core.trees import cast, is_numeric, stop_gradient, widest_dtype
+from .._core.trees import cast, stop_gradient, widest_dtype
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._terms.conform import conform
 from .._terms.dynamics import Dynamics

@@ -60,6 +60,16 @@ class RungeKuttaInterpolation(AbstractFractionInterpolation):
 
         return jax.tree.map(leaf, self.y0, self.k)
 
+    def _series(self) -> Array | None:
+        if type(self).at_fraction is not RungeKuttaInterpolation.at_fraction:
+            return None
+        first, *others = self.k
+        weights, differences = self.weights.b[1:].T, [k - first for k in others]
+        terms = [
+            sum((w * x for w, x in zip(row.tolist(), differences, strict=True) if w), 0 * first) for row in weights
+        ]
+        return jnp.stack([self.y0, first + terms[1], *terms[2:]])
+
 
 def _field_cost(equation: Equation, stages: int) -> int:
     """In a kernel, that of an operation grows with its arrays. A loop's own sums must be cheap beside the field."""

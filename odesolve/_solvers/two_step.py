@@ -5,7 +5,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._core.trees import cast, is_numeric, select
+from .._core.kinds import is_numeric
+from .._core.trees import cast, select
 from .._core.types import PyTree, Scalar
 from .._terms.base import AbstractTerm
 from .._tracing.flow import branch

@@ -13,9 +13,10 @@ from .._core.checks import require_function, require_instance
 from .._core.errors import InputError
 from .._core.trees import scale
 from .._core.types import PyTree, Scalar
+from .._linalg.pattern import as_sparsity
 from .._paths.brownian import AbstractBrownianPath
 from .conform import conform
-from .options import as_mass_matrix, as_sparsity, check_derivatives
+from .options import as_mass_matrix, check_derivatives
 
 Field = TypeVar("Field")
 Control = TypeVar("Control")

@@ -9,7 +9,8 @@ from jax import Array
 
 from .._core.checks import show
 from .._core.errors import InputError
-from .._core.trees import broadcasts_to, cast, is_array, is_numeric
+from .._core.kinds import broadcasts_to, is_array, is_numeric
+from .._core.trees import cast
 from .._core.types import PyTree
 
 

@@ -13,7 +13,8 @@ from jax import Array
 
 from .._core.checks import require_function, show
 from .._core.errors import InputError
-from .._core.trees import cast, is_array, is_numeric, widest_dtype
+from .._core.kinds import is_array, is_numeric
+from .._core.trees import cast, widest_dtype
 from .._core.types import PyTree, Scalar
 from .._paths.path import AbstractPath
 from .base import AbstractTerm, Control, Field, ODETerm

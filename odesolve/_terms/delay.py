@@ -11,7 +11,8 @@ from jax import Array
 
 from .._core.checks import require_function, show
 from .._core.errors import InputError
-from .._core.trees import cast, is_numeric, is_traced, scale
+from .._core.kinds import is_numeric, is_traced
+from .._core.trees import cast, scale
 from .._core.types import PyTree, Scalar
 from .base import AbstractTerm, MultiTerm, ODETerm
 from .conform import conform

@@ -10,7 +10,7 @@ from .._core.layout import Layout
 from .._core.trees import stop_gradient
 from .._core.types import Leaves, Packed, PyTree, Scalar
 from .._field.field import Field
-from .base import is_term
+from .base import ODETerm, is_term
 from .conform import conform
 from .directed import Tally, direct, is_ode, summands, undirect
 
@@ -73,6 +73,11 @@ class Equation:
     def constants(self) -> Leaves:
         """What the traced field closes over."""
         return [] if self.traced is None else self.traced.constants
+
+    @property
+    def grouped(self) -> Callable[[Scalar, Packed], Packed] | None:
+        """`Field.grouped`, if that is the field of one plain term."""
+        return self.traced.grouped if self.traced is not None and type(undirect(self.terms)[0]) is ODETerm else None
 
     def _evaluated(self, constants: Leaves, t: Scalar, y: Packed) -> Packed:
         return self._field(t, y) if self.traced is None else self.traced.function(constants, t, y)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core.kinds import real_dtype
 from .._core.layout import Layout
-from .._core.trees import cast, real_dtype, widest_dtype
+from .._core.trees import cast, widest_dtype
 from .._core.types import Packed, PyTree
 from .._linalg.pattern import Pattern, sparse
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from .._core.checks import require_function, require_instance, show
 from .._core.errors import InputError
-from .._core.trees import broadcasts_to, cast, is_numeric, scale, zeros_like
+from .._core.kinds import broadcasts_to, is_numeric
+from .._core.trees import cast, scale, zeros_like
 from .._core.types import PyTree, Scalar
 from .._paths.brownian import AbstractBrownianPath
 from .base import AbstractTerm

@@ -13,8 +13,9 @@ from jax.tree_util import Partial
 from .._core.checks import show
 from .._core.direction import directed
 from .._core.errors import InputError, warn
+from .._core.kinds import is_array
 from .._core.random import scattered
-from .._core.trees import cast, is_array, marker, stop_gradient
+from .._core.trees import cast, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.choice import LinearAlgebra, choose_pencil
 from .._linalg.jacobian import Mode, jacobian_times

@@ -8,10 +8,9 @@ import numpy as np
 
 from .._core.checks import require_function, show
 from .._core.errors import InputError
+from .._core.kinds import is_array, is_numeric, is_traced
 from .._core.memory import require_memory
-from .._core.trees import is_array, is_numeric, is_traced
 from .._linalg.mass import SparseMass, sparse_mass
-from .._linalg.pattern import Pattern
 
 MODES = ("forward", "reverse", "finite_difference")
 # The matrices that are held to find the null space of a dense mass matrix.
@@ -49,24 +48,6 @@ def as_mass_matrix(value: Any) -> Any:
     if not is_traced(value) and not np.isfinite(value).all():
         raise InputError(f"`mass_matrix` must be finite, but got {show(value)}.")
     return value
-
-
-def as_sparsity(value: Any) -> Pattern | str | None:
-    if value is None or isinstance(value, Pattern) or (isinstance(value, str) and value == "auto"):
-        return value
-    if is_traced(*jax.tree.leaves(value)):
-        raise InputError(
-            "`jacobian_sparsity` shapes the compiled program, so it cannot be traced. Build it with NumPy or SciPy, "
-            "or outside `jit`."
-        )
-    if hasattr(value, "todense") and not hasattr(value, "toarray"):  # One of JAX's sparse matrices.
-        value = value.todense()
-    matrix = value if hasattr(value, "toarray") else np.asarray(value)
-    if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind not in "biufc":
-        raise InputError(
-            f'`jacobian_sparsity` must be "auto", or a square array or SciPy sparse matrix, but got {show(value)}.'
-        )
-    return Pattern(matrix)
 
 
 def check_derivatives(jacobian: Any, time_derivative: Any) -> None:

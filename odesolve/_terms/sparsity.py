@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from .._core.errors import InputError
-from .._core.trees import is_traced
+from .._core.kinds import is_traced
 from .._core.types import PyTree
 from .._linalg.choice import GREATEST_FILL, LARGEST_ALWAYS_DENSE, LARGEST_FACTORED_WHOLE, LinearAlgebra
 from .._linalg.detect import TooDenseError, detect_pattern

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from .._core.avals import in_shard_map, vary, varying_axes, zeros_of
-from .._core.trees import is_traced, stop_gradient
+from .._core.kinds import is_traced
+from .._core.trees import stop_gradient
 from .._core.types import PyTree, Scalar
 from .closure import closure_convert, with_invariants_hoisted
 

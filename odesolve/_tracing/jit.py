@@ -13,8 +13,10 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from .._core.avals import mesh_of
+from .._core.forking import history, require_xla
+from .._core.garbage import without_collections
+from .._core.kinds import is_array, is_traced
 from .._core.materialise import materialise
-from .._core.trees import is_array, is_traced
 from .._core.types import Leaves, PyTree
 from .fingerprint import PLAIN, fingerprint, has_state, identity, is_framework
 
@@ -79,6 +81,10 @@ def key_of(skeleton: Skeleton, watched: list[Any]) -> Hashable:
     return form, fingerprint(roots, watched, form.classes) if roots or form.classes else None
 
 
+def _shapes(arrays: Leaves) -> Hashable:
+    return tuple(x.shape for x in arrays)
+
+
 class _Entry:
     """The compiled function for one skeleton, which it holds only while a call is in progress."""
 
@@ -91,15 +97,21 @@ class _Entry:
         flat.__name__ = flat.__qualname__ = fn.__name__.lstrip("_")
         self.compiled = jax.jit(flat)
         self.watchers: list[weakref.ref[Any]] = []
+        self._shapes_in_xla = set[Hashable]()  # Those for which a loop was left to XLA.
 
     def call(self, skeleton: Skeleton, arrays: Leaves) -> tuple[Leaves, Skeleton]:
-        outer = getattr(self.current, "skeleton", None)
+        if history.is_cut_off and _shapes(arrays) in self._shapes_in_xla and is_eager():
+            require_xla()
+        outer, loops = getattr(self.current, "skeleton", None), history.loops
         self.current.skeleton = skeleton
         try:
             return self.compiled(*arrays)
         finally:
             self.current.skeleton = outer
+            if history.loops != loops:
+                self._shapes_in_xla.add(_shapes(arrays))
 
+    @without_collections()
     def closes_over_tracers(self, skeleton: Skeleton, arrays: Leaves) -> bool:
         return is_traced(*jax.make_jaxpr(lambda *xs: self.call(skeleton, list(xs)))(*arrays).consts)
 

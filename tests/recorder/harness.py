@@ -19,7 +19,7 @@ import scipy.integrate
 import scipy.linalg
 import scipy.special
 
-from odesolve._numpy.lowering.program import function_of
+from odesolve._numpy.form import function_of
 from odesolve._numpy.record import as_array_like, record
 from odesolve._numpy.refusals import UntraceableError
 from odesolve._numpy.values import Array, Scalar

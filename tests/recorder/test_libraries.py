@@ -13,8 +13,8 @@ import scipy.sparse
 from scipy import fft, fftpack, integrate, interpolate, signal, stats
 
 import odesolve
+from odesolve._numpy.form import function_of
 from odesolve._numpy.libraries import catalogue, linalg, scalar_math, solutions
-from odesolve._numpy.lowering.program import function_of
 from odesolve._numpy.record import as_array_like, record
 from odesolve._numpy.refusals import SideEffectError, UntraceableError
 from tests.common import close

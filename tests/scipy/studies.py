@@ -36,7 +36,7 @@ def repeated_infusions_with_saturable_clearance(lib, duration):
         return 0.0
 
     def two_compartments(t, y):
-        central, peripheral, auc = y
+        central, peripheral, _ = y
         conc = central / 30
         exchange = 5 * (conc - peripheral / 60)
         return [infusion(t) - 90 * conc / (8 + conc) - exchange, exchange, conc]

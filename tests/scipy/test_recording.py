@@ -25,7 +25,7 @@ import scipy.special
 from scipy import interpolate
 
 from odesolve import solve_ivp
-from odesolve._numpy.lowering.program import function_of
+from odesolve._numpy.form import function_of
 from odesolve._numpy.record import record
 from odesolve._numpy.refusals import SideEffectError, UntraceableError
 from odesolve._scipy import callers

@@ -16,7 +16,7 @@ from benchmarks.scripts import SCRIPTS
 from odesolve import solve_ivp
 from odesolve._core.results import code_of
 from odesolve._numpy.lowering.elementwise import ELEMENTWISE
-from odesolve._scipy import stretches
+from odesolve._scipy import steppers, stretches
 from odesolve._solvers.stiff.switch import TURNED_STIFF, UntilStiff
 from tests.common import close
 from tests.scipy.test_solve_ivp import TIGHT, opaque, untraceable
@@ -199,14 +199,14 @@ def test_a_solve_that_turns_stiff_just_as_its_steps_end_says_that_they_ran_out()
 
 def test_the_stiff_half_is_compiled_only_when_it_is_needed():
     def solvers():
-        return {type(x._job.given.solver).__name__ for x in stretches._steppers.values()}
+        return {key[0].name for key in steppers._steppers}
 
-    stretches._steppers.clear()
+    steppers._steppers.clear()
     options = {"events": lambda t, y: y[0], "dense_output": True, "rtol": 1e-8, "atol": 1e-8}
     assert solve_ivp(stiffening, (0, 1.9), [1], t_eval=[1], **options).njev == 0
-    assert solvers() == {"UntilStiff"}
+    assert solvers() == {"UNTIL_STIFF"}
     result = solve_ivp(stiffening, (0, 9), [1], t_eval=(ts := np.linspace(0, 9, 50)), **options)
-    assert solvers() == {"UntilStiff", "AutoSwitch"} and result.nfev < 20_000
+    assert solvers() == {"UNTIL_STIFF", "LSODA"} and result.nfev < 20_000
     close([result.y[0], result.sol(ts)[0]], [np.cos(ts)] * 2, 1e-5)
     close(result.t_events[0], np.pi * np.array([0.5, 1.5, 2.5]), 1e-5)
 

@@ -13,7 +13,8 @@ import scipy.sparse
 
 import odesolve as ode
 from odesolve import solve_ivp
-from odesolve._scipy import eager, stretches
+from odesolve._scipy import stretches
+from odesolve._scipy.with_jax import stepper
 from tests.common import close, decay, run_in_child
 
 TIGHT = {"rtol": 1e-10, "atol": 1e-10}
@@ -338,16 +339,16 @@ def test_warnings_of_unknown_options_and_of_a_tolerance_beyond_float64():
     ("platform", "size", "stays"), [("gpu", 2, False), ("gpu", 20_000, True), ("tpu", 20_000, False)]
 )
 def test_only_a_large_problem_stays_on_a_gpu(platform, size, stays, monkeypatch):
-    accelerator, used, run = jax.devices()[-1], set(), stretches.Stretches._run
+    accelerator, used, read = jax.devices()[-1], set(), stretches.Stretches._read
 
-    def watched(*arguments):
-        used.update((outputs := run(*arguments))[0][0].devices())
-        return outputs
+    def watched(self, results):
+        used.update(results[0].devices())
+        return read(self, results)
 
-    monkeypatch.setattr(eager, "default_platform", lambda: platform)
-    monkeypatch.setattr(stretches.Stretches, "_run", watched)
+    monkeypatch.setattr(stepper, "default_platform", lambda: platform)
+    monkeypatch.setattr(stretches.Stretches, "_read", watched)
     rates = np.linspace(1, 2, size)
-    with jax.default_device(accelerator):
+    with jax.default_device(accelerator), ode.backend("xla"):
         result = solve_ivp(decay, (0, 1), np.ones(size), "RK45", args=(jax.device_put(rates, accelerator),), **TIGHT)
     close(result.y[:, -1], np.exp(-rates))
     assert used == {accelerator if stays else jax.devices("cpu")[0]}
@@ -372,6 +373,8 @@ def test_without_a_cpu_platform(platform, dtype):
             jax.config.update("jax_platforms", "cuda")
         else:
             jax.local_devices = no_cpu
+            mock.patch("odesolve._core.platform.has_cpu", bool).start()
+            mock.patch("odesolve._scipy.with_jax.stepper.has_cpu", bool).start()
         jax.default_backend = lambda: "{platform}"
         warnings.filterwarnings("ignore", "odesolve cannot trace")
         traced, called_back = lambda t, y, w: [w * y[1], -w * y[0]], lambda t, y, w: y.tobytes() and traced(t, y, w)

@@ -11,8 +11,9 @@ from jax.extend import source_info_util
 from ..._core.avals import vary, varying_axes
 from ..._core.derivatives import refusing_derivative
 from ..._core.direction import directed
+from ..._core.kinds import is_numeric
 from ..._core.overrides import keeps
-from ..._core.trees import cast, is_numeric, pick, stop_gradient
+from ..._core.trees import cast, pick, stop_gradient
 from ..._core.types import Leaves, PyTree
 from ..._field.continuity import Continuity
 from ..._field.flatten import any_jumps, flattened
@@ -80,10 +81,12 @@ def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any
     if (is_smooth and all(fn is None for fn in others)) or not (is_term(terms) or is_ode(terms)):
         return None
 
-    def fields(t: Array, y: PyTree) -> PyTree:
-        t, args = directed(equation.direction, t), equation.args
+    def fields(solver_time: Array, y: PyTree) -> PyTree:
+        t, args, layout = directed(equation.direction, solver_time), equation.args, equation.layout
         if not is_term(terms):
             found = [func(terms, t, y, args)]
+        elif equation.grouped is not None:
+            found = [layout.unpack(equation.grouped(solver_time, layout.pack(y)))]
         else:
             found = [x.vf(t, y, args) if can_be_held(x) else None for x in summands(terms)]
         return split_arrays([*found, *(fn and fn(t, y) for fn in others)], is_numeric)

@@ -80,7 +80,7 @@ def _standard(recording: Recording, family: _Family, method: str, z: Any, shapes
     is_outside = z <= 0
     found = family.standard(recording, own, np.where(is_outside, 1.0, z), *shapes)
     if family.standard is _gamma and own == "logpdf":  # Its density at zero is that of z ** (a - 1).
-        # `z < 0` would be a second switch at the same time, and a derivative between the two would meet log(0).
+        # `z < 0` would be a second switch at the same time.
         outside = np.where((z != 0) | (shapes[0] > 1), outside, np.where(shapes[0] < 1, np.inf, 0.0))[()]
     found = np.where(is_outside, outside, found)
     return np.exp(found) if method == "pdf" else found

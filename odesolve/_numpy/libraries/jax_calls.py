@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.lazy import jax
 from ..calls import applied
 from ..foreign import Foreign
 from ..graph import CALL, Call, Node, blank, kind
@@ -20,7 +21,7 @@ class Function(Foreign):
     __slots__ = ()
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        fn, recording, jax = self._original, self._view.recording, sys.modules["jax"]
+        fn, recording = self._original, self._view.recording
         name, recording.uses_jax = getattr(fn, "__name__", ""), True
         for ours, theirs in ((jax.numpy, np), (jax.numpy.linalg, np.linalg), (jax.numpy.fft, np.fft)):
             if getattr(ours, name, None) is fn and hasattr(theirs, name):
@@ -34,7 +35,7 @@ class Function(Foreign):
 
 def of_jax(recording: Recording, fn: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """The call of a function that JAX can trace, and that returns one array."""
-    jax, nodes = sys.modules["jax"], list[Node]()
+    nodes = list[Node]()
     if any(callable(revealed(x)) for x in (*args, *options.values())):
         recording.refuse("hands a function to JAX", "Write the whole function with JAX alone.")
     call = Call(fn, template((args, options), lambda x: x.node if isinstance(x, Value) else None, nodes), None)

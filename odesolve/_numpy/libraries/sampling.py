@@ -63,6 +63,19 @@ def _padded(knots: np.ndarray, coefficients: np.ndarray) -> Pieces:
     return Pieces(knots[pieces], coefficients[:terms][::-1][:, pieces[:-1]])
 
 
+def of_fractions(knots: np.ndarray, widths: np.ndarray, series: np.ndarray) -> Pieces | None:
+    """From a power series in the fraction of each width. Its axes are the piece, the power and the component."""
+    coefficients = np.zeros((_MOST_TERMS, len(widths), series.shape[2]), np.result_type(series, float))
+    coefficients[: series.shape[1]] = series.swapaxes(0, 1)
+    return _in_offsets(knots.astype(float), widths[:, None], coefficients)
+
+
+def _in_offsets(knots: np.ndarray, widths: np.ndarray, coefficients: np.ndarray) -> Pieces | None:
+    for power in range(1, _MOST_TERMS):
+        coefficients[power:] /= widths
+    return _padded(knots, coefficients) if np.isfinite(coefficients).all() else None
+
+
 def sampled(fn: Callable[[np.ndarray], np.ndarray], ends: np.ndarray) -> Pieces | None:
     """`fn` gives a column for each time, and continues its first and last polynomials beyond the `ends` of its steps.
 
@@ -79,7 +92,4 @@ def sampled(fn: Callable[[np.ndarray], np.ndarray], ends: np.ndarray) -> Pieces 
     noise = abs(series[_MOST_TERMS:]).max(0)
     if not np.all(noise[inside] <= (rounding + eps**0.75 * sizes[inside].max(0, initial=0))[inside]):
         return None
-    coefficients = np.tensordot(to_powers, _trimmed(series, np.maximum(rounding, 4 * noise)), 1)
-    for power in range(1, _MOST_TERMS):
-        coefficients[power:] /= widths
-    return _padded(knots, coefficients) if np.isfinite(coefficients).all() else None
+    return _in_offsets(knots, widths, np.tensordot(to_powers, _trimmed(series, np.maximum(rounding, 4 * noise)), 1))

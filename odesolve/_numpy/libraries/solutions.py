@@ -1,6 +1,5 @@
 """The result of an earlier solve, SciPy's or ours, and its `sol` as a function of time."""
 
-import sys
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -8,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.lazy import jax, jnp
 from ..foreign import Foreign
 from ..operands import as_array, foreign, is_tracer, is_unknown, own, plain
 from ..tables import polynomials
 from ..values import Recording
 from .arguments import doubles
 from .jax_calls import of_jax
-from .sampling import Pieces, sampled
+from .sampling import Pieces, of_fractions, sampled
 
 # For each solution, what tells if its steps have been changed, and its pieces.
 _sampled: weakref.WeakKeyDictionary[Any, tuple[Hashable, Pieces | None]] = weakref.WeakKeyDictionary()
+_converted: weakref.WeakKeyDictionary[Any, Pieces | None] = weakref.WeakKeyDictionary()
 
 
 def _pieces(sol: Any) -> Pieces | None:
@@ -39,12 +40,11 @@ class _DenseOutput:
     method: str
 
     def __call__(self, leaves: list[Any], t: Any) -> Any:
-        as_jax = sys.modules["jax"].numpy.asarray
+        as_jax = jnp.asarray
         return getattr(self.structure.unflatten(map(as_jax, leaves, self.dtypes)), self.method)(as_jax(t)).T
 
 
 def _in_jax(recording: Recording, dense: Any, method: str, t: Any) -> Any:
-    jax = sys.modules["jax"]
     leaves, structure = jax.tree.flatten(dense)
     dtypes = tuple(x if x.kind in "biu" else None for x in map(jax.numpy.result_type, leaves))
     fn, args = (
@@ -56,6 +56,16 @@ def _in_jax(recording: Recording, dense: Any, method: str, t: Any) -> Any:
         return found.astype(np.result_type(found.dtype, float), copy=False)
     with jax.core.eval_context():
         return own(recording, np.array(fn(*plain(args))))
+
+
+def _of_polynomials(recording: Recording, dense: Any, t: Any) -> Any:
+    """`dense` has ours, in the fraction of each step."""
+    if dense not in _converted:
+        _converted[dense] = of_fractions(np.resize(dense.ts, len(dense.lengths) + 1), dense.lengths, dense.coefficients)
+    if (pieces := _converted[dense]) is None:
+        recording.refuse("calls an `OdeSolution` that is not finite")
+    ys = polynomials(recording, *pieces, True, t)
+    return (ys if dense.nonnegative is None else np.where(dense.nonnegative, np.maximum(ys, 0), ys)).T
 
 
 def _times(recording: Recording, t: Any) -> Any:
@@ -77,6 +87,8 @@ class _Solution(Foreign):
         if not is_unknown(t):
             return foreign(recording, lambda t: np.array(sol(t)), [t], {})
         t, dense = _times(recording, t), getattr(sol, "_dense", None)
+        if hasattr(dense, "coefficients"):
+            return _of_polynomials(recording, dense, t if sol._sign > 0 else -t)
         # With `nonnegative`, ours is clipped within a step.
         if not hasattr(dense, "clipping") and (pieces := _pieces(sol)) is not None:
             return polynomials(recording, *pieces, True, t).T

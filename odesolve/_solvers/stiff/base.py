@@ -57,6 +57,9 @@ class PolynomialInterpolation(AbstractFractionInterpolation):
     def at_fraction(self, theta: Array) -> PyTree:
         return jax.tree.map(lambda y0, c: horner([y0, *c], cast(theta, y0.dtype)), self.y0, self.coefficients)
 
+    def _series(self) -> Array:
+        return jnp.concatenate([self.y0[None], self.coefficients])
+
 
 def mix(weights: Any, rows: Array) -> Array:
     """`weights @ rows` as one elementwise expression, which unlike a matrix product can be in a CPU kernel."""

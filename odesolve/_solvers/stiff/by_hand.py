@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..._core.kinds import is_traced
 from ..._core.results import first_code, result_of
-from ..._core.trees import is_traced
 from ..._core.types import PyTree, Scalar
 from ..._tracing.flow import frozen
 from ..._tracing.jit import cached_jit

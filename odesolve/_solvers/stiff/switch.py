@@ -256,6 +256,13 @@ class _Either(AbstractLocalInterpolation):
             return increment(self.evaluate(t0, left=left), self.evaluate(t1, left=left))
         return select(self.is_stiff, self.stiff.evaluate(t0, left=left), self.nonstiff.evaluate(t0, left=left))
 
+    def _series(self) -> Array | None:
+        if (stiff := self.stiff._series()) is None or (nonstiff := self.nonstiff._series()) is None:
+            return None
+        terms = max(len(stiff), len(nonstiff))
+        stiff, nonstiff = (jnp.pad(x, [(0, terms - len(x)), (0, 0)]) for x in (stiff, nonstiff))
+        return jnp.where(self.is_stiff, stiff, nonstiff)
+
 
 class _EitherOf(eqx.Module):
     """The `interpolation_cls` that picks the interpolant of the method that took the step."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._core.errors import InputError
-from ..._core.trees import is_numeric
+from ..._core.kinds import is_numeric
 from ..._core.types import PyTree, Scalar
 from ..._paths.levy import LEVY_AREAS, AbstractBrownianIncrement
 from ..._terms.base import AbstractTerm, MultiTerm, brownian_paths

@@ -5,16 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._api.global_error import MORE_STEPS, gain, halved, midpoints, tighter_rtol
-from .._core.results import RESULTS, code_of
-from .._core.trees import is_traced
-from .._terms.base import ODETerm
-from .arguments import Arguments
-from .result import Outcome
+from ..._api.global_error import MORE_STEPS, gain, halved, midpoints, tighter_rtol
+from ..._core.kinds import is_traced
+from ..._core.results import RESULTS, code_of
+from ..._terms.base import ODETerm
+from ..arguments import Arguments
+from ..result import Outcome
+from .methods import solver_of
 
 
 def _gain(given: Arguments) -> float:
-    return gain(given.solver, ODETerm(lambda t, y, args: y))
+    return gain(solver_of(given.solver), ODETerm(lambda t, y, args: y))
 
 
 def finer(given: Arguments, first: Outcome) -> Arguments:

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .._core.trees import cast, stop_gradient
-from .._core.types import Leaves
-from .._numpy.lowering.program import Function
-from .._tracing.closure import closure_convert
-from .._tracing.jaxprs import apply_equation, called, inlining
-from .arguments import Arguments
+from ..._core.trees import cast, stop_gradient
+from ..._core.types import Leaves
+from ..._numpy.form import Function
+from ..._tracing.closure import closure_convert
+from ..._tracing.jaxprs import apply_equation, called, inlining
+from ..arguments import Arguments
 
 _SINGLE = np.finfo(np.float32)
 _TINY, _HUGE = float(_SINGLE.tiny), float(_SINGLE.max)

@@ -16,19 +16,21 @@ from jax import Array
 from jax.dtypes import float0
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from .._core.trees import cast, is_array, is_traced, pick, put
-from .._core.types import Leaves
-from .._numpy.lowering.program import Function
-from .._numpy.refusals import SideEffectError, place_of
-from .._tracing.closure import closure_convert
-from .._tracing.fingerprint import Same, fingerprint
-from .._tracing.jaxprs import apply_equation, interpret, opened, walk
-from .._tracing.jit import split_arrays
-from .._tracing.names import names_in
-from .._tracing.primitives import CUSTOM_DERIVATIVES
-from .arguments import Arguments
-from .functions import Source
-from .keys import in_order, remembered
+from ..._core.kinds import is_array, is_traced
+from ..._core.recent import remembered
+from ..._core.trees import cast, pick, put
+from ..._core.types import Leaves
+from ..._numpy.form import Function
+from ..._numpy.refusals import SideEffectError, place_of
+from ..._tracing.closure import closure_convert
+from ..._tracing.fingerprint import Same, fingerprint
+from ..._tracing.jaxprs import apply_equation, interpret, opened, walk
+from ..._tracing.jit import split_arrays
+from ..._tracing.names import names_in
+from ..._tracing.primitives import CUSTOM_DERIVATIVES
+from ..arguments import Arguments
+from ..functions import Source
+from .keys import in_order
 
 
 def _is_number(x: Any) -> bool:

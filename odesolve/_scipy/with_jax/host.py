@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.callback import callback
-from .._core.errors import InputError
-from .._core.trees import cast, is_traced, real_dtype
-from .._core.types import Leaves
-from .._numpy.lowering.program import Function
-from .._numpy.record import Caller
-from .._tracing.jit import split_arrays
+from ..._core.callback import callback
+from ..._core.errors import InputError
+from ..._core.kinds import is_traced, real_dtype
+from ..._core.trees import cast
+from ..._core.types import Leaves
+from ..._numpy.form import Function
+from ..._numpy.record import Caller
+from ..._tracing.jit import split_arrays
 from .keys import in_order
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -57,7 +58,7 @@ class _OnHost:
     To differentiate it raises an error that says `why` it cannot be traced.
     """
 
-    is_on_host = True
+    is_on_host, is_recorded = True, False
 
     def __init__(self, fn: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype, why: str = "") -> None:
         self._fn, self._shape, self._dtype, self._why = fn, shape, dtype, why

@@ -7,19 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._api.diffeqsolve import diffeqsolve
-from .._core.errors import InputError
-from .._core.raising import warn_if
-from .._core.results import RESULTS, code_of, is_event
-from .._core.trees import cast, is_traced, real_dtype, stop_gradient
-from .._driver.positivity import NEGATIVE
-from .._driver.progress import BarMeter, NoProgressMeter
-from .._driver.saveat import SaveAt
-from .._tracing.jit import cached_jit, is_staged
-from .arguments import Arguments
-from .functions import Functions
+from ..._api.diffeqsolve import diffeqsolve
+from ..._core.errors import InputError
+from ..._core.kinds import is_traced, real_dtype
+from ..._core.raising import warn_if
+from ..._core.results import RESULTS, code_of, is_event
+from ..._core.trees import cast, stop_gradient
+from ..._driver.positivity import NEGATIVE
+from ..._driver.progress import BarMeter, NoProgressMeter
+from ..._driver.saveat import SaveAt
+from ..._tracing.jit import cached_jit, is_staged
+from ..arguments import Arguments
+from ..functions import Functions
+from ..result import Outcome
+from .dense import TracedSolution
 from .overflow import held_in_range, leaves_range
-from .result import Outcome, TracedSolution
 from .setting import setting
 
 # The default room for the steps of dense output and for events.

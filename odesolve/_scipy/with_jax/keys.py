@@ -1,37 +1,22 @@
 """Keys for the caches of compiled programs, which go by value."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
 
-from .._tracing.fingerprint import Same
-from .._tracing.jit import key_of, split_arrays
-from .arguments import NAMED_SOLVERS
-
-Value = TypeVar("Value")
-_KEPT = 128
-_NAMED = frozenset(map(id, NAMED_SOLVERS))
+from ..._tracing.fingerprint import Same
+from ..._tracing.jit import key_of, split_arrays
 
 
 def key_by_value(tree: Any) -> Hashable:
     """For constants of a program: its arrays count by their values. The key keeps what it names alive."""
-    if tree is None or id(tree) in _NAMED:
-        return id(tree)
     watched: list[Any] = []
     arrays, skeleton = split_arrays(tree)
     key = key_of(skeleton, watched)
     return key, *map(Same, watched), *[(x.dtype, x.shape, np.asarray(x).tobytes()) for x in arrays]
-
-
-def remembered(cache: dict[Hashable, Value], key: Hashable, make: Callable[[], Value]) -> Value:
-    """The least recently used entry makes room for a new one."""
-    cache[key] = value = cache.pop(key, None) or make()
-    if len(cache) > _KEPT:
-        cache.pop(next(iter(cache.copy())), None)
-    return value
 
 
 def in_order(tree: Any) -> Any:

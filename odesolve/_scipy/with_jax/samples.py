@@ -7,16 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.trees import cast, read_row, select, write_row
-from .._native.hints import unset
-from .._numpy.lowering.program import Function
+from ..._core.trees import cast, read_row, select, write_row
+from ..._native.hints import unset
+from ..._numpy.form import Function
+from ..plan import TIME, VALUES
 
 # So many are spread evenly over the steps, up to the end. Before them is one for each way through the functions.
 _SPREAD = 3
 # The ways that have been sampled are kept in a hash table of this size. One that it loses is sampled again.
 _SLOTS = 251
-# A row has the mark of its way or 0, the true time, and then the values: the state's, and those of the functions.
-TIME, VALUES = 1, 2
 
 
 class Samples(NamedTuple):
@@ -33,7 +32,7 @@ def _with_each_way(samples: Samples, functions: Sequence[Function], point: Calla
 
     def visit(i: Array, carry: tuple[Array, Samples]) -> tuple[Array, Samples]:
         (marks, samples), (t, y) = carry, point(i, 0.5)
-        mark = sum((2 * j + 1) * x.program.way(x.numbers, x.arrays, t, y) for j, x in enumerate(functions))
+        mark = sum((2 * j + 1) * x.program.lowered.way(x.numbers, x.arrays, t, y) for j, x in enumerate(functions))
         mark = jnp.maximum(cast(mark, np.uint32) + 1, 1)
         slot = cast(mark % _SLOTS, np.int32)
         is_new = read_row(marks, slot) != mark

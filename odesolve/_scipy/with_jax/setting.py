@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 import optimistix as optx
 from jax import Array
 
-from .._control.pid import PIDController
-from .._core.direction import directed
-from .._core.overrides import replace_fields
-from .._core.types import PyTree
-from .._events.event import Event
-from .._numpy.lowering.program import Function
-from .._solvers.base import AbstractSolver
-from .._solvers.stiff.methods import BDF, BySize, Rodas5P
-from .._solvers.stiff.payoff import LARGEST_SMALL
-from .._solvers.stiff.switch import AutoSwitch
-from .._solvers.tableau import MultiButcherTableau
-from .._terms.base import MultiTerm, ODETerm
-from .arguments import Arguments
-from .functions import Functions
+from ..._control.pid import PIDController
+from ..._core.direction import directed
+from ..._core.overrides import replace_fields
+from ..._core.types import PyTree
+from ..._events.event import Event
+from ..._numpy.form import Function
+from ..._solvers.stiff.methods import BDF, BySize, Rodas5P
+from ..._solvers.stiff.payoff import LARGEST_SMALL
+from ..._solvers.stiff.switch import AutoSwitch
+from ..._solvers.tableau import MultiButcherTableau
+from ..._terms.base import MultiTerm, ODETerm
+from ..arguments import Arguments
+from ..functions import Functions
+from .methods import solver_of
 
 _ROOT_FINDER: optx.AbstractRootFinder = optx.Newton(0.0, 0.0)  # Any asks for the root, which bisection then finds.
 
@@ -50,7 +50,7 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
         jacobian=None if functions.jacobian is None else in_solver_time(functions.jacobian, True),
         jacobian_sparsity=given.sparsity,
     )
-    solver: AbstractSolver = given.solver
+    solver = solver_of(given.solver)
     if isinstance(getattr(solver, "tableau", None), MultiButcherTableau):
         terms = MultiTerm(ODETerm(lambda t, y, _: 0), terms)
     rosenbrocks = (Rodas5P, BySize) if given.rtol.size <= LARGEST_SMALL else (Rodas5P,)

@@ -1,0 +1,53 @@
+"""Finding the compiled stretch for a plan: in memory, in the cache folder, or by compiling it."""
+
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from .._core import cache
+from .._core.recent import remembered
+from .._linalg.pattern import Pattern
+from .._native.direct import Image, Procedure
+from .arguments import Method
+from .late import with_jax
+from .plan import Labels, Plan, Result, Stepper
+from .provenance import content_key, is_unchanged
+
+FIRST_STEPS = 8
+
+
+class Native(NamedTuple):
+    """A stretch that is one kernel."""
+
+    image: Image
+    labels: Labels
+
+
+class _Direct:
+    def __init__(self, native: Native) -> None:
+        self._procedure, self.labels, self.pace = Procedure(native.image), native.labels, FIRST_STEPS
+
+    def advance(self, operands: Sequence[Any], read: Callable[[list[Any]], Result]) -> Result:
+        return self._procedure(operands, read)
+
+
+def _made(plan: Plan) -> Stepper:
+    key = content_key(plan) if cache.folder() is not None and plan.backend != "xla" else None
+    if key is not None and (stored := cache.read(key)) is not None:
+        return _Direct(pickle.loads(stored))
+    if not isinstance(found := with_jax.compiled(plan), Native):
+        return found
+    if key is not None and not found.image.calls and found.labels.interpolants is None and is_unchanged():
+        cache.write(key, pickle.dumps(found))
+    return _Direct(found)
+
+
+def _key(option: Any) -> Hashable:
+    return option if option is None or type(option) in (Method, Pattern, str) else with_jax.key_by_value(option)
+
+
+_steppers: dict[Hashable, Stepper] = {}
+
+
+def stepper_for(plan: Plan) -> Stepper:
+    return remembered(_steppers, (*map(_key, plan.options), *plan[1:]), lambda: _made(plan))

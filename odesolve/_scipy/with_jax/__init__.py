@@ -1,0 +1,29 @@
+"""The parts of `solve_ivp` that need JAX: to compile it, to run it under a transform, and for its rarer options."""
+
+from ..._api.nonnegative import as_mask as as_mask
+from ..._api.precision import check_rtol as check_rtol
+from ..._core.platform import has_doubles as has_doubles
+from ..._core.results import result_of as result_of
+from ..._driver.positivity import NEGATIVE as NEGATIVE
+from ..._linalg.choice import LARGEST_ALWAYS_DENSE as LARGEST_ALWAYS_DENSE
+from ..._native.choice import chosen_backend as chosen_backend
+from ..._terms.options import as_mass_matrix as as_mass_matrix
+from ..._tracing.jit import is_eager as is_eager
+from .ahead import check_ahead as check_ahead
+from .dense import TracedSolution as TracedSolution
+from .dense import interpolation as interpolation
+from .dense import values_at as values_at
+from .global_error import estimated as estimated
+from .global_error import finer as finer
+from .host import HostFunction as HostFunction
+from .host import on_host_with_tracers as on_host_with_tracers
+from .keys import key_by_value as key_by_value
+from .messages import describe as describe
+from .messages import messages_of as messages_of
+from .methods import as_solver as as_solver
+from .stepper import compiled as compiled
+from .stepper import is_accelerated as is_accelerated
+from .tracing import closes_over_tracers as closes_over_tracers
+from .tracing import traced_by_jax as traced_by_jax
+from .transformed import has_values as has_values
+from .transformed import solve_transformed as solve_transformed
