@@ -262,3 +262,16 @@ def test_a_search_in_a_table_that_the_field_derives():
 
     table = np.stack([np.arange(1.0, 400), np.random.default_rng(0).normal(size=399)], 1)
     close(solve(field, 0, 399, 0.0, table, controller=ode.PIDController(1e-3, 1e-3)).ys[0], table[:, 1].sum(), 1e-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_branch_that_is_nan_on_its_edge_beside_a_switch_at_the_same_time(order):
+    def release(t, p):
+        return lax.cond(t > p[0], lambda: p[1] * jnp.exp(2.5 * jnp.log(t - p[0])), lambda: 0.0)
+
+    def field(t, y, p):
+        return sum(part(t, p) for part in (release, lambda t, p: jnp.where(t < p[0], 1.0, 0))[::order])
+
+    expected = jax.grad(lambda p: p[0] + p[1] * (3 - p[0]) ** 3.5 / 3.5)(P)
+    close(jax.grad(lambda p: end(field, 0, 3, 0.0, p))(P), expected, 1e-6)

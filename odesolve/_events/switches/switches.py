@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..._control.norm import Taken
 from ..._core.derivatives import is_differentiated
-from ..._core.times import Times
+from ..._core.times import Times, eps
 from ..._core.trees import all_finite, cast, either, select
 from ..._core.types import Packed, PyTree, Scalar
 from ..._field.switched import Levels
@@ -55,7 +55,7 @@ class Switches(Source):
     def __init__(
         self, gauge: JumpGauge, hold: Hold, times: Times, room: Room, may_be_moved: bool, inputs: PyTree
     ) -> None:
-        self._hold, self._norm, self._times, self._may_be_moved = hold, gauge.norm, times, may_be_moved
+        self._hold, self._gauge, self._times, self._may_be_moved = hold, gauge, times, may_be_moved
         field = gauge.field
         self._timetable = timetable = Timetable(field, times) if field.timed else None
         self._first_phase = None if timetable is None else frozen(lambda: timetable.first(times.t0))
@@ -116,7 +116,7 @@ class Switches(Source):
         step = arrival.taken.step
         is_due = state.phase is not None and self._is_due(state.phase, arrival)
         if state.phase is not None:
-            state = self._next_phase(state, is_due)
+            state = self._next_phase(state, is_due, arrival.y)
         is_crossed = state.watch is not None and arrival.root >= 0
         jumps = either(is_due, is_crossed, state.watch is not None and arrival.accepted & step.is_empty)
         if state.watch is not None:
@@ -129,23 +129,41 @@ class Switches(Source):
         is_shared = either(arrival.change.is_pinned, arrival.t > arrival.taken.step.t1)
         return is_due & ~(self._take_turns & is_shared)
 
-    def _next_phase(self, state: SwitchState, is_due: Scalar) -> SwitchState:
+    def _next_phase(self, state: SwitchState, is_due: Scalar, y: Packed) -> SwitchState:
         timetable, old, phases = self._timetable, state.phase, state.phases + cast(is_due, np.int32)
         assert timetable and old
 
         def following(old: Phase) -> Phase:
             phase = timetable.after(old.until, old.levels, old.tied & self._timed_move)
+            if timetable.size > 1:
+                is_instant = self._timed_move & (phase.until - old.until <= 4 * eps(old.until) * abs(old.until))
+                phase = when(is_instant, lambda x: self._off_the_edge(state._replace(phase=x), y), phase)
             return phase if self._most_phases is None else select(phases > self._most_phases, phase.endless(), phase)
 
         new = when(is_due, following, old)
         count = state.count + cast(is_due & (old.index >= 0) & ~new.flickers_after(old), np.int32)
         return state._replace(phase=new, count=count, phases=phases)
 
+    def _off_the_edge(self, state: SwitchState, y: Packed) -> Phase:
+        """An instant between two switches, in which the field is shown a time just after or else just before it.
+
+        On the edge itself a branch may be NaN, as one with a logarithm of the time since its onset is. A side will not
+        do if the field rises there as a root does: steps that move along such a slope have no accurate derivative.
+        """
+        phase = state.phase
+        assert phase
+        t, levels = phase.window[0], self.mode(state).hold.levels
+        sides = t + 16 * eps(t) * abs(t) * np.array([[1, -1], [4, -4], [16, -16]], t.dtype)
+        near, middle, far = lax.map(lambda t: self._gauge.values(levels, t, y), sides.ravel()).reshape(3, 2, -1)
+        are_gentle = jnp.all(3 * abs(middle - near) <= abs(far - middle) + 32 * eps(t) * abs(near), 1)
+        shown = jnp.where(are_gentle[0], sides[0, 0], jnp.where(are_gentle[1], sides[0, 1], t))
+        return phase._replace(window=jnp.stack([shown, shown]))
+
     def _next_levels(self, state: SwitchState, arrival: Arrival, jumps: Scalar) -> SwitchState:
         watcher, (taken, t, y, accepted, *_), y0 = self._watcher, arrival, arrival.taken.start.y
         assert watcher and state.watch
         is_crossed = arrival.root >= 0
-        moved = cast(self._norm([a - b for a, b in zip(y, y0, strict=True)], y0, y), t.dtype)
+        moved = cast(self._gauge.norm([a - b for a, b in zip(y, y0, strict=True)], y0, y), t.dtype)
         watch = state.watch._replace(travel=state.watch.travel + jnp.where(accepted, moved, 0))
         count = state.count + cast(is_crossed, np.int32)
 
