@@ -5,6 +5,7 @@ Name sections to run only those. `report` runs none, and prints every stored row
 
 import argparse
 import itertools
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -21,18 +22,21 @@ from . import (
     dependents,
     driven,
     events,
+    everyday,
     ivp,
     large,
     meters,
     models,
     report,
     results,
+    scalar_code,
     single,
     stiff,
     switches,
     tables,
     taylor,
     training,
+    whole,
 )
 from .timing import Row
 
@@ -60,6 +64,9 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
     "ivp": ivp.ivp,
     "odeint": ivp.odeint,
     "ivp_first": ivp.first,
+    "whole": whole.whole,
+    "everyday": everyday.everyday,
+    "scalar_code": scalar_code.scalar_code,
     "meters": meters.meters,
     "first": lambda: itertools.chain(single.first(), stiff.stiff_first(), driven.first()),
     "scaling": lambda: itertools.chain(single.scaling(), tables.scaling(), stiff.banded()),
@@ -68,6 +75,7 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
 
 def main(names: list[str], copy_to: Path | None) -> None:
     jax.config.update("jax_enable_x64", True)
+    os.environ["ODESOLVE_CACHE"] = "off"  # A first call is to compile.
     sections = _ON_CPU if jax.default_backend() == "cpu" else accelerator.SECTIONS
     if unknown := set(names) - {*sections, "report"}:
         raise SystemExit(f"Unknown sections {sorted(unknown)}. On this device, choose from {list(sections)}.")

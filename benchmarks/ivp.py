@@ -20,7 +20,7 @@ from .timing import Row, costing, first_calls, race, times, versus
 _WITH_DEFAULT_METHOD = ("SIR", "Duffing", "Hodgkin–Huxley, with an `if`", "A projectile with an event")
 
 
-def _solve_ivp(module: str) -> Solve:
+def solve_ivp_of(module: str) -> Solve:
     solve = importlib.import_module(module).solve_ivp
     return lambda *args, **options: solve(*args, **options).y
 
@@ -56,7 +56,7 @@ def _exactly(fun: Any, span: Any, y0: Any, **options: Any) -> Any:
     return scipy.integrate.solve_ivp(fun, span, y0, **options | tight).y
 
 
-def _raced(name: str, script: Script, ours: Solve, theirs: Solve, target: float | None = None) -> Row:
+def raced(name: str, script: Script, ours: Solve, theirs: Solve, target: float | None = None) -> Row:
     """Each call has another parameter. Our error may be at most half a digit above SciPy's."""
     with warnings.catch_warnings(action="ignore"):
         exact, numbers = script(_exactly, 1.0), itertools.cycle([1.01, 0.99, 1.02])
@@ -79,20 +79,20 @@ def _with_median(rows: Iterator[Row], work: str, target: float) -> Iterator[Row]
 
 
 def ivp() -> Iterator[Row]:
-    ours, theirs = map(_solve_ivp, ("odesolve", "scipy.integrate"))
+    ours, theirs = map(solve_ivp_of, ("odesolve", "scipy.integrate"))
     with warnings.catch_warnings(action="error"):  # One that is called back would warn.
         for script in SCRIPTS.values():
             script(ours, 1.0)
-    rows = (_raced(name, script, ours, theirs, 2) for name, script in SCRIPTS.items())
+    rows = (raced(name, script, ours, theirs, 2) for name, script in SCRIPTS.items())
     yield from _with_median(rows, "Median of the scripts", 20)
     for name in ("SIR", "Duffing", "Robertson, by BDF"):
-        yield _raced(f"Called back: {name}", SCRIPTS[name], _logging(ours), _logging(theirs), 0.5)
+        yield raced(f"Called back: {name}", SCRIPTS[name], _logging(ours), _logging(theirs), 0.5)
 
 
 def odeint() -> Iterator[Row]:
     both = list(map(_odeint, ("odesolve", "scipy.integrate")))
     chosen = {name.partition(", by")[0]: script for name, script in SCRIPTS.items() if script is not scripts.projectile}
-    rows = (_raced(f"`odeint`: {name}", script, *both) for name, script in chosen.items())
+    rows = (raced(f"`odeint`: {name}", script, *both) for name, script in chosen.items())
     yield from _with_median(rows, "Median of the scripts with `odeint`", 3)
 
 
@@ -124,7 +124,7 @@ def first() -> Iterator[Row]:
 
 
 def _first_call(library: str, name: str) -> Callable[[], Any]:
-    solve = _solve_ivp(library)
+    solve = solve_ivp_of(library)
     return (
         functools.partial(SCRIPTS[name], solve, 1.0) if name in SCRIPTS else functools.partial(_gradient, library, name)
     )

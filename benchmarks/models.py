@@ -19,7 +19,7 @@ import odesolve
 from .stiff import matched
 from .timing import Row, duration, race, times, versus
 
-_NAMES = "Weber Boehm Fujita Giordano Blasi Bachmann Lucarelli Chen".split()  # noqa: SIM905
+NAMES = "Weber Boehm Fujita Giordano Blasi Bachmann Lucarelli Chen".split()  # noqa: SIM905
 _METHODS = "Rodas5P", "BDF", "AutoSwitch"
 _MOST_FOR_ROSENBROCK = 100  # States. Beyond, its gradient takes many seconds.
 _RTOL, _ATOL_PER_RTOL, _SAMPLES, _MAX_STEPS = 1e-8, 1e-4, 50, 20_000
@@ -49,7 +49,7 @@ def _sizes(ys: Any) -> Any:
     return abs(ys).max(0) + 1e-6 * abs(ys).max()
 
 
-def _loss(experiment: Any, method: str, theta: Array, rtol: Array) -> tuple[Array, tuple[Array, Array]]:
+def loss(experiment: Any, method: str, theta: Array, rtol: Array) -> tuple[Array, tuple[Array, Array]]:
     """Every species and save time has a like share in it."""
     solution = _solve(experiment, method, theta, rtol)
     weights = np.cos(np.arange(solution.ys.size)).reshape(solution.ys.shape) / _sizes(solution.ys)
@@ -65,8 +65,8 @@ def _has_finite_slope(experiment: Any, theta: Array) -> Array:
 
 
 def _figures(experiment: Any, method: str, thetas: list[Array]) -> Figures:
-    loss, rtol, published = functools.partial(_loss, experiment, method), jnp.asarray(_RTOL), thetas[0]
-    solve, gradient = jax.jit(loss), jax.jit(jax.grad(loss, has_aux=True))
+    own, rtol, published = functools.partial(loss, experiment, method), jnp.asarray(_RTOL), thetas[0]
+    solve, gradient = jax.jit(own), jax.jit(jax.grad(own, has_aux=True))
     found, (_, steps) = gradient(published, rtol)
     exact = gradient(published, rtol / 100)[0]
     assert abs(found - exact).max() < 1e-4 * abs(exact).max(), method
@@ -132,7 +132,7 @@ def models() -> Iterator[Row]:
     from .petab import Experiment
 
     speedups, costs, everything = [], [], []
-    for name in _NAMES:
+    for name in NAMES:
         (folder,) = Path(os.environ["PETAB_MODELS"]).glob(f"{name}_*")
         experiment = Experiment(folder)
         title = f"{name}, {len(experiment.model.states)} states"

@@ -75,16 +75,16 @@ def series(saves: int) -> Task:
     return Task(model, loss, (jnp.asarray(ts), _swings(32, ts)))
 
 
-def one_state(width: int, batch: int | None) -> Task:
+def one_state(width: int, batch: int | None, activation: Any = jnp.tanh, saves: int = 20) -> Task:
     """Without a `batch`, it is one sample."""
 
     def loss(lib: Any, solve: Solve, model: Any, ts: Array, ys: Array) -> Array:
         term = lib.ODETerm(lambda t, y, args: (model if y.ndim == 1 else jax.vmap(model))(y))
         return jnp.mean((solve(term, ts[0], ts[-1], None, ys[0], ts) - ys) ** 2)
 
-    ts = np.linspace(0, 10, 20)
+    ts = np.linspace(0, 10, saves)
     ys = _swings(batch or 1, ts, 2).swapaxes(0, 1)
-    model = _mlp(4, 4, width, 2, activation=jnp.tanh)
+    model = _mlp(4, 4, width, 2, activation=activation)
     return Task(model, loss, (jnp.asarray(ts), ys if batch else ys[:, 0]), 100 if width < 512 else 5)
 
 
@@ -144,6 +144,43 @@ def convolutional() -> Task:
     return Task(model, loss, (images, blurred), 5)
 
 
+def transformer() -> Task:
+    """Three blocks of attention with four heads, on 8 sequences of 16 tokens of width 32."""
+
+    def block(key: Array) -> Any:
+        keys = jax.random.split(key)
+        attention, mlp = (
+            eqx.nn.MultiheadAttention(4, 32, key=keys[0]),
+            eqx.nn.MLP(32, 32, 64, 1, jax.nn.gelu, key=keys[1]),
+        )
+        return eqx.nn.LayerNorm(32), attention, eqx.nn.LayerNorm(32), mlp
+
+    def loss(lib: Any, solve: Solve, model: Any, tokens: Array) -> Array:
+        def field(t: Array, y: Array, args: None) -> Array:
+            x = y
+            for first, attention, second, mlp in model:
+                x += attention(*[jax.vmap(first)(x)] * 3)
+                x += jax.vmap(mlp)(jax.vmap(second)(x))
+            return x - y
+
+        final = jax.vmap(lambda y0: solve(lib.ODETerm(field), 0, 1, None, y0)[0])(tokens)
+        return jnp.mean((final - tokens[:, ::-1]) ** 2)
+
+    model = list(map(block, jax.random.split(jax.random.key(0), 3)))
+    return Task(model, loss, (jax.random.normal(jax.random.key(1), (8, 16, 32)),), 5)
+
+
+def sampling(lib: Any) -> Callable[[], Array]:
+    """20 Euler steps of a SiLU network on a batch of 512 as one state, as in flow matching."""
+    model, y0 = _mlp(3, 2, 512, 3, activation=jax.nn.silu), jax.random.normal(jax.random.key(1), (512, 2))
+
+    def samples(model: Any, y0: Array) -> Array:
+        term = lib.ODETerm(lambda t, y, args: jax.vmap(lambda x: model(jnp.append(x, t)))(y))
+        return lib.diffeqsolve(term, lib.Euler(), 0, 1, 0.05, y0).ys
+
+    return functools.partial(eqx.filter_jit(samples), model, y0)
+
+
 # Each with its target, against Diffrax.
 TASKS: dict[str, tuple[Callable[[], Task], float]] = {
     "32 series under `vmap`, softplus 64 × 2, 10 save times": (lambda: series(10), 2),
@@ -152,6 +189,9 @@ TASKS: dict[str, tuple[Callable[[], Task], float]] = {
     "A batch of 64 as one state, tanh 64 × 2": (lambda: one_state(64, 64), 1.7),
     "One sample, tanh 24 × 2": (lambda: one_state(24, None), 3),
     "One sample, tanh 32 × 2": (lambda: one_state(32, None), 3),
+    "A batch of 100 as one state, GELU 100 × 2": (lambda: one_state(100, 100, jax.nn.gelu), 1.5),
+    "One sample, GELU 24 × 2, 40 save times": (lambda: one_state(24, None, jax.nn.gelu, 40), 2),
+    "Three transformer blocks of width 32, `vmap` of 8": (transformer, 1),
     "A normalising flow of 500 points, constant steps": (flow, 1.6),
     "A convolutional field on 16 images": (convolutional, 1.15),
     "A batch of 64 as one state, tanh 512 × 2": (lambda: one_state(512, 64), 1.15),

@@ -22,14 +22,14 @@ class Experiment:
     `theta` holds the estimated parameters, each on its own scale.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, as_arrays: bool = False) -> None:
         spec = yaml.safe_load(min(x for x in folder.glob("*.yaml") if "solution" not in x.name).read_text("utf-8"))
         files = spec["problems"][0]
         parameters = {row["parameterId"]: row for row in _table(folder, spec["parameter_file"])}
         condition, self.ts = _longest(_table(folder, files["measurement_files"]))
         row = next(x for x in _table(folder, files["condition_files"]) if x["conditionId"] == condition)
         self.document = sbml.read(folder / files["sbml_files"][0])
-        self.model = sbml.Model(self.document, list(dict.fromkeys([*parameters, *row])))
+        self.model = sbml.Model(self.document, list(dict.fromkeys([*parameters, *row])), as_arrays)
 
         free = [x for x in parameters.values() if float(x["estimate"])]
         self._bases = np.array([_LOG_BASES[x["parameterScale"]] for x in free])

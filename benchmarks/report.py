@@ -19,6 +19,8 @@ _MARKED = re.compile(r"(<!-- figures: ([\w ]+) -->\n).*?(<!-- end -->)", re.S)
 # The README's name for each of its rows, and the row's own.
 _HEADLINES = {
     "Twelve SciPy scripts, called again: the median against SciPy": "Median of the scripts",
+    "Whole SciPy scripts as processes, run again with new numbers": "Run again: the median",
+    "The same on their very first run": "With an empty cache: the median",
     "Small stiff systems, against compiled libraries": "Geometric mean against the fastest compiled peer",
     "Eight published models: the median against libroadrunner": "Median against libroadrunner",
     "Small stiff systems, against Diffrax": "Geometric mean against Diffrax",
@@ -33,6 +35,9 @@ _CHOSEN = {
     "single": r"^Lorenz to|^Pleiades|64 in one state",
     "ivp": r"^(SIR|Duffing|Median)",
     "odeint": r"^Median",
+    "whole": r":.*, by",
+    "everyday": r"^(Median|`sol)",
+    "scalar_code": r".",
     "stiff": r"^Geometric mean",
     "models": r"^(Median|Gradients that fail)",
     "large": r"64 × 64|1,000 species",
@@ -48,7 +53,7 @@ _CHOSEN = {
     "delays": r"^Mackey–Glass, against",
     "driven": r"^Euler–Maruyama, (1 path$|4,096)|adaptive",
     "first": r": (Lorenz|Lotka–Volterra gradient|`hires` with BDF)$",
-    "backends": r"^(2,000|100,000) states",
+    "backends": r"^Within",
     "global_error": r"^All estimates",
     "scaling": r"^Steps of a gradient",
     "accelerator": r".",

@@ -36,8 +36,6 @@ _CALLS = {
     libsbml.AST_FUNCTION_ABS: "abs",
 }
 _NAME = re.compile(r"\bs_(\w+)")  # The id `x` of SBML, which is an identifier, becomes `s_x`.
-# Scalar code for more reactions takes minutes to compile, so those of one form become array code.
-_MOST_SCALAR_REACTIONS = 200
 
 
 def _code(node: Any) -> str:
@@ -108,10 +106,11 @@ def read(path: Path) -> Any:
 class Model:
     """It has `field(t, y, p)`, and `initial(q)`, which gives `(y0, p)`.
 
-    `q` has the values of `inputs`. NaN there leaves a state at the file's own first value.
+    `q` has the values of `inputs`. NaN there leaves a state at the file's own first value. The field has an
+    expression for each reaction, unless it is written `as_arrays`.
     """
 
-    def __init__(self, document: Any, inputs: Sequence[str]) -> None:
+    def __init__(self, document: Any, inputs: Sequence[str], as_arrays: bool) -> None:
         model = document.getModel()
         rules = {x.getVariable(): _code(x.getMath()) for x in model.getListOfRules() if x.isAssignment()}
         rates = {x.getVariable(): _code(x.getMath()) for x in model.getListOfRules() if x.isRate()}
@@ -146,7 +145,7 @@ class Model:
         self._places = {x: ("y", i) for i, x in enumerate(self.states)}
         self._places |= {x: ("p", i) for i, x in enumerate(self.constants)}
         scope = rules | {x: f"{array}[{i}]" for x, (array, i) in self._places.items()}
-        if model.getNumReactions() > _MOST_SCALAR_REACTIONS:
+        if as_arrays:
             self.field = self._array_field(scope, list(rates.values()))
         else:
             self.field = _function("t, y, p", scope, _stack([*map(self._rate, self._volumes), *rates.values()]))

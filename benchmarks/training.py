@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from .networks import TASKS, Task, first_state, solver, training_step
+from .networks import TASKS, Task, first_state, sampling, solver, training_step
 from .timing import Row, duration, peak_memory, race, versus
 
 _LIBRARIES = ("odesolve", "diffrax")
@@ -72,9 +72,16 @@ def _share(with_it: float, without: float, name: str, changes_steps: bool) -> Ro
     return Row(f"Error control's share: {name}", figure, "" if changes_steps else "≤ 8%", share > 0.08)
 
 
+def _sampling() -> Row:
+    calls = {name: sampling(importlib.import_module(name)) for name in _LIBRARIES}
+    np.testing.assert_allclose(*(call() for call in calls.values()), atol=1e-4)
+    return versus("20 Euler steps of SiLU 512 × 3, a batch of 512 as one state", *race(calls, burst=2).values(), 1)
+
+
 def training() -> Iterator[Row]:
     with jax.enable_x64(False):
         rows = [row for name, (make, target) in TASKS.items() for row in _rows(name, make(), target)]
+        rows.append(_sampling())
     yield from sorted(rows, key=lambda row: row.speedup is None)
 
 
@@ -87,7 +94,7 @@ def first_steps() -> Iterator[Row]:
     for name in [x for x in TASKS if "10 save times" not in x and "24 × 2" not in x]:
         seconds, peaks = np.min([[in_child(library, name) for library in _LIBRARIES] for _ in range(2)], 0).T.tolist()
         excess.append((peaks[0] - peaks[1]) / 2**20)
-        yield versus(f"First step: {name}", *seconds, 1.5)
+        yield versus(f"First step: {name}", *seconds, 1.2 if "transformer" in name else 1.5)
     figure = f"{min(excess):+.0f} to {max(excess):+.0f} MiB"
     yield Row("Peak memory of these processes, less Diffrax's", figure, "≤ +64 MB", max(excess) > 64)
 
