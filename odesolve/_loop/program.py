@@ -151,6 +151,7 @@ class Program:
     backend: Backend
     revision: BoundRevision | None = None
     meter: Meter | None = None
+    is_revised: bool = False  # Whether it was made from another, to be differentiated.
 
     def seen_through(self, unwrap: Callable[..., tuple[PyTree, PyTree, PyTree]]) -> dict[str, Any]:
         """`cond` and `meter` for a derived program, from whose arguments `unwrap` takes this one's."""

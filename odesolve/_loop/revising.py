@@ -118,5 +118,6 @@ def _revised(program: Program, mask: Mask) -> tuple[Program, Callable[..., PyTre
         decide=decide,
         avals=Operands(avals.inputs, (avals.fixed, settings), (avals.control, log)),
         revision=None,
+        is_revised=True,
     )
     return derived, lambda *arguments: start(constants, *arguments)

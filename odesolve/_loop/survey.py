@@ -1,6 +1,7 @@
 """Whether a loop suits the native back end, and in which form. The sizes come from `benchmarks/backends.py`."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,12 @@ from .batch import Batch, Level, Out, steps_apart
 from .op import Op
 from .program import Program
 
-# XLA divides larger operations among threads. That matters less where products, which a kernel divides too, prevail.
-_LARGEST_OPERATION, _LARGEST_BESIDE_PRODUCTS = 2**14, 2**18
+# XLA divides larger operations among threads, and so gains the more cores there are.
+_LARGEST_OPERATION = 2**19 if (os.cpu_count() or 1) <= 4 else 2**16
+# That matters less where products, which a kernel divides too, prevail. But XLA is better at the very largest of those.
+_LARGEST_BESIDE_PRODUCTS, _LARGE_PRODUCT, _LARGEST_BESIDE_THAT = 2**18, 2**24, 2**15
+# A matrix of this size outgrows the cache. If it multiplies single vectors, XLA is quicker at its gradient.
+_LARGE_MATRIX = 2**18
 # So many multiplications in one product make a step dear, as a network's is.
 _DENSE_PRODUCT = 512
 # Lanes hold every element in a register of its own, so a longer step takes too long to compile.
@@ -38,6 +43,7 @@ _LARGEST_FACTORISED = 40
 class Sizes(NamedTuple):
     operations: np.ndarray  # The elements that each computes.
     product: int  # The multiplications in the largest.
+    matrix: int  # The same among the products with one vector.
     factorised: int  # The rows of the largest matrix that it factorises.
     has_doubles: bool
     holds_kernels: bool  # Whether a part of it is native in any case, as a sparse LU is.
@@ -68,6 +74,7 @@ def sizes_of(program: Program) -> Sizes:
                 ]
             ),
             max(map(multiplications, equations), default=0),
+            max((n for x in equations if (n := multiplications(x)) in [y.aval.size for y in x.invars]), default=0),  # type: ignore[attr-defined]
             max((x.invars[0].aval.shape[-1] for x in equations if x.primitive.name in ("cholesky", "lu")), default=0),  # type: ignore[attr-defined]
             any(group[-1].dtype in (np.float64, np.complex128) for group in avals),
             any(x.primitive.name == SUBROUTINE for x in equations),
@@ -75,16 +82,21 @@ def sizes_of(program: Program) -> Sizes:
     return program.memo[Sizes]
 
 
+def _most_elements(sizes: Sizes) -> int:
+    if sizes.product >= _LARGE_PRODUCT:
+        return _LARGEST_BESIDE_THAT
+    return max(_LARGEST_OPERATION, _LARGEST_BESIDE_PRODUCTS * (sizes.product >= 16 * int(sizes.operations.max())))
+
+
 def is_wanted(program: Program, members: int = 1) -> bool:
     """For so many members in lockstep."""
     if program.backend != "auto":
         return program.backend == "native"
     sizes = sizes_of(program)
-    largest = int(sizes.operations.max())
-    most = _LARGEST_BESIDE_PRODUCTS if sizes.product >= 16 * largest else _LARGEST_OPERATION
-    return (
-        sizes.holds_kernels or members * largest <= most
-    ) and members * sizes.factorised**3 <= _LARGEST_FACTORISED**3
+    if members * sizes.factorised**3 > _LARGEST_FACTORISED**3:
+        return False
+    is_streamed = program.is_revised and sizes.matrix >= _LARGE_MATRIX
+    return sizes.holds_kernels or (members * int(sizes.operations.max()) <= _most_elements(sizes) and not is_streamed)
 
 
 def has_dense_product(jaxprs: Sequence[Jaxpr]) -> bool:

@@ -1,6 +1,7 @@
 """Loops that go through a large array a block at a time. Each block is a tile."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -67,7 +68,10 @@ def fold_blocks(
             new = along([*spans, Span(start, 0, length)], from_registers(code, registers, like))
             return to_registers(code, new, is_varying)
 
-        if count > 1:
+        if count > 1 and not math.prod(like):
+            with code.array_loop():
+                counted(code, count, length, [], turn)
+        elif count > 1:
             state = from_registers(
                 code, counted(code, count, length, to_registers(code, state, is_varying), turn), like
             )

@@ -56,6 +56,9 @@ class Code:
         self.storages: list[Any] = []
         self.loops: list[Extent] = []
         self.mask: Mask | None = None
+        # The outermost loops over arrays that leave no value in a register: their lines, and the blocks around each.
+        self.array_loops: list[tuple[int, int, str, str]] = []
+        self.outlined: dict[str, str] = {}  # The names of the functions that those became, by their text.
         self.block, self._began = "start", 0
         self._numbers = itertools.count()
 
@@ -63,6 +66,7 @@ class Code:
         """For another function of the same module."""
         code = Code(self.lanes, self.width, self.limit, self.target, self.has_doubles)
         code.declarations, code.functions, code._numbers = self.declarations, self.functions, self._numbers
+        code.outlined = self.outlined
         return code
 
     def width_of(self, dtype: Any) -> int:
@@ -124,6 +128,13 @@ class Code:
         self.loops.append(Extent(len(self.lines)))
         yield
         self.loops.pop().end = len(self.lines)
+
+    @contextlib.contextmanager
+    def array_loop(self) -> Iterator[None]:
+        """Around one loop, and nothing else."""
+        start, before, count = len(self.lines), self.block, len(self.array_loops)
+        yield
+        self.array_loops[count:] = [(start, len(self.lines) - 1, before, self.block)]
 
     @contextlib.contextmanager
     def in_scalars(self) -> Iterator[None]:

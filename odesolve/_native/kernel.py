@@ -17,6 +17,7 @@ from .emitter import Emitter
 from .graph import Block, Node, Unsupported, all_nodes, place_of, require_no_effects
 from .host import HOST_PRIMITIVES, HostCall, as_host_call, emit_host_call
 from .memory import Storage, allocate, place_in_scratch, pointer_to, touch
+from .outlining import outline
 from .target import Target
 from .translate import INLINED, SUBROUTINE, Callee, Translator, part_dtypes
 from .values import F64, I8, TYPES
@@ -183,6 +184,7 @@ def _module(code: Code, outputs: int) -> tuple[str, int]:
     pointers, code.prelude = code.prelude, []
     size = place_in_scratch(code, code.storages)
     places, code.prelude = code.prelude, []
+    outline(code)
     lines = [
         *code.declarations,
         *code.functions.values(),

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import io
+import os
 import pickle
 import sys
 import types
@@ -64,4 +65,4 @@ def content_of(plan: Plan) -> bytes | None:
 def content_key(plan: Plan) -> str | None:
     if _AT_IMPORT is None or (content := content_of(plan)) is None:
         return None
-    return hashlib.sha256(_AT_IMPORT + repr(host()).encode() + content).hexdigest()
+    return hashlib.sha256(_AT_IMPORT + repr((host(), os.cpu_count())).encode() + content).hexdigest()

@@ -26,7 +26,7 @@ def with_precision(fn: Fn) -> Fn:
         if not has_jax():
             with doubles_once_imported():
                 return fn(*args, **options)
-        if not is_eager() or jax.config.jax_enable_x64 or not with_jax.has_doubles():  # type: ignore[attr-defined]
+        if jax.config.jax_enable_x64 or not is_eager() or not with_jax.has_doubles():  # type: ignore[attr-defined]
             return fn(*args, **options)
         with jax.enable_x64(True):
             return fn(*args, **options)

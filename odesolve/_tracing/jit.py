@@ -118,7 +118,8 @@ class _Entry:
 
 def is_eager() -> bool:
     """Whether the caller is under no transform at all."""
-    state = get_opaque_trace_state()
+    if (state := get_opaque_trace_state()) == _UNTRACED:
+        return True
     with jax.core.eval_context():
         return state == get_opaque_trace_state()
 

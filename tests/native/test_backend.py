@@ -11,7 +11,7 @@ import pytest
 
 import odesolve as ode
 from odesolve._linalg.dense import Inverse
-from odesolve._native import runtime
+from odesolve._native import call, runtime
 from tests.common import FAMILIES, close, decay, mesh_of_two, paired, run_in_child, solve
 from tests.native.harness import alone, batched, needs_native
 
@@ -55,11 +55,29 @@ def test_the_choice(monkeypatch):
 
 
 def test_a_large_problem_is_left_to_xla_unless_asked():
-    y0 = np.ones(20_000)
+    y0 = np.ones(600_000)
     assert kernels(lambda k: final(k, y0=y0), 2.0) == 0
     with ode.backend("native"):
         assert kernels(lambda k: final(k, y0=y0), 2.0) == 1
         close(final(2.0, y0=y0), np.exp(-2))
+
+
+@pytest.mark.slow
+def test_the_loops_of_a_long_kernel_become_few_functions(monkeypatch):
+    """Each of the 40 layers stores its array, and the field is in the step several times."""
+    texts, compiled = [], call.compiled
+    monkeypatch.setattr(call, "compiled", lambda text: texts.append(text) or compiled(text))
+
+    def field(t, y, k):
+        x = y
+        for _ in range(40):
+            x = (jnp.roll(x, 1) + jnp.roll(x, -1)) * (k / 4)
+        return -x
+
+    value, slope = jax.value_and_grad(lambda k: final(k, field, np.ones(1000)))(2.0)
+    close([value, slope], np.exp(-1) * np.array([1, -20]), 1e-5)
+    for text in texts:
+        assert text.count("call fastcc void @loop") > 3 * text.count("define internal fastcc void @loop") > 0
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.vmap(jax.grad(lambda k: -f(k)[0]))])

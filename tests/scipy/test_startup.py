@@ -243,10 +243,10 @@ def test_a_forked_pool_solves_or_names_spawn():
         def spectral(k):
             return ode.solve_ivp(lambda t, y: -k * np.fft.ifft(np.fft.fft(y)).real, (0, 1), np.ones(4), "RK23").y[0, -1]
 
-        driven(1.0), of_size(2), of_size(2), of_size(50_000), spectral(1.0)
+        driven(1.0), of_size(2), of_size(2), of_size(600_000), spectral(1.0)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(*pool.map(driven, [2.0, 1e7]), *pool.map(counted, [2.0]), *pool.map(of_size, [2]))
-            for fn, x in (of_size, 3), (of_size, 50_000), (spectral, 1.0):
+            for fn, x in (of_size, 3), (of_size, 600_000), (spectral, 1.0):
                 try:
                     pool.map(fn, [x])
                 except RuntimeError as error:
