@@ -40,7 +40,8 @@ def read(key: str) -> bytes | None:
     try:
         with open(os.open(place / (_PREFIX + key), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
-            stored = file.read(_MOST_BYTES) if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
+            is_ours = stat.S_ISREG(status.st_mode) and _is_private(status) and _is_private(place.stat())
+            stored = file.read() if is_ours and status.st_size <= _MOST_BYTES else b""
             with contextlib.suppress(OSError):
                 os.utime(file.fileno())  # The least recently used go first.
     except OSError:

@@ -1,6 +1,7 @@
 """A graph as its form, which is the key of a compiled program, and the numbers that may change without changing it."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable
@@ -34,22 +35,33 @@ class Function(NamedTuple):
 
 
 def function_of(result: Node) -> Function:
-    places, lines, scalars, arrays, tracers = in_order(result), [], [], [], []
-    place_of = places.__getitem__
+    """It runs on every call. So the key is flat, and names no dtype for the commonest kind, a double."""
+    places, key, scalars, arrays, tracers = in_order(result), list[Hashable](), [], [], []
     for node in places:
         op, like, options = node.op, node.like, node.options
-        own = _DOUBLE if like is DOUBLE or type(like) is float else kind(node)
-        if op is NUMBER and own is _DOUBLE:
+        own = None if like is DOUBLE or type(like) is float or (own := kind(node)) == _DOUBLE else own
+        if op is NUMBER and own is None:
             scalars.append(like)
         elif op is NUMBER:
             options = True
-            arrays += [np.ravel(x) for x in ((like.real, like.imag) if own[1].kind == "c" else [like])]
+            arrays += [np.ravel(x) for x in ((like.real, like.imag) if np.iscomplexobj(like) else [like])]
         elif op is LITERAL:
             options = np.asarray(like).tobytes()
         elif op is TRACER:
             tracers.append(like)
-        lines.append((op, options, own, tuple(map(place_of, node.args))))
-    return Function(_program(tuple(lines)), np.concatenate([scalars, *arrays], dtype=float), tracers)
+        key += op, options, own, len(node.args)
+        for x in node.args:
+            key.append(places[x])
+    return Function(_program(tuple(key)), np.concatenate([scalars, *arrays], dtype=float), tracers)
+
+
+def _lines(key: tuple[Any, ...]) -> Form:
+    lines, parts = [], iter(key)
+    for op in parts:
+        options, own, count = itertools.islice(parts, 3)
+        # Operations are compared by identity, which a pickle loses.
+        lines.append((sys.intern(op), options, own or _DOUBLE, tuple(itertools.islice(parts, count))))
+    return tuple(lines)
 
 
 class Program:
@@ -61,15 +73,16 @@ class Program:
 
     is_on_host, is_recorded = False, True
 
-    def __init__(self, form: Form) -> None:
-        self._form, self.size = form, math.prod(form[-1][2][0])
+    def __init__(self, key: tuple[Any, ...]) -> None:
+        form = _lines(key)
+        self._key, self._form, self.size = key, form, math.prod(form[-1][2][0])
         self.conditions = [
             i for i, (_, _, (shape, dtype), args) in enumerate(form) if args and not shape and dtype.kind in "biu"
         ]
         self.has_ways, self.is_checked = bool(self.conditions), False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._form,)
+        return Program, (self._key,)
 
     @functools.cached_property
     def lowered(self) -> "lowering.Lowered":
@@ -80,8 +93,3 @@ class Program:
 
 
 _program = functools.lru_cache(128)(Program)
-
-
-def _unpickled(form: Form) -> Program:
-    """Operations are compared by identity."""
-    return _program(tuple((sys.intern(line[0]), *line[1:]) for line in form))

@@ -147,14 +147,15 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
     options = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
     span, y0 = as_numbers("t_span", t_span), as_numbers("y0", y0)
     _require(span.shape == (2,) and span.dtype.kind != "c", "t_span", "be two real times, `(t0, t1)`", t_span)
-    _require((abs(span[0]) < np.inf) & (span[1] == span[1]), "t_span", "have a finite start and no NaN", span)
+    t0, t1 = span[0], span[1]
+    _require((abs(t0) < np.inf) & (t1 == t1), "t_span", "have a finite start and no NaN", span)
     _require(y0.ndim == 1, "y0", "be one-dimensional, as in `[1.0]`", y0)
     _require(abs(y0) < np.inf, "y0", "be finite", y0)
     rtol, atol = (_tolerance(name, options[name], y0) for name in ("rtol", "atol"))
     _require((rtol > 0) | (atol > 0), "atol", "be positive wherever `rtol` is zero", options["atol"])
     first, longest, shortest = (_step(name, options[name]) for name in ("first_step", "max_step", "min_step"))
     if first is not None:
-        _require(first <= abs(span[1] - span[0]), "first_step", "not exceed the length of `t_span`", first)
+        _require(first <= abs(t1 - t0), "first_step", "not exceed the length of `t_span`", first)
     solver, mass_matrix, jump_ts = _solver(method), options["mass_matrix"], options["jump_ts"]
     if mass_matrix is not None:
         mass_matrix = with_jax.as_mass_matrix(mass_matrix)
@@ -163,10 +164,10 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         jump_ts = as_numbers("jump_ts", jump_ts).reshape(-1)
         _require((jump_ts == jump_ts) & (jump_ts.dtype.kind == "f"), "jump_ts", "be real times", jump_ts)
     return Arguments(
-        span[0],
-        span[1],
+        t0,
+        t1,
         y0,
-        None if t_eval is None else _times(t_eval, span[0], span[1]),
+        None if t_eval is None else _times(t_eval, t0, t1),
         Method.WITH_MASS if mass_matrix is not None and solver is Method.LSODA else solver,
         rtol,
         atol,

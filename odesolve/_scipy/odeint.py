@@ -100,10 +100,11 @@ def odeint(
     if "result" in result:
         rows = jnp.where(jnp.isinf(result.t)[:, None], np.nan, result.y.T)
         return (rows, {"nfe": result.nfev, "nje": result.njev, "success": result.success}) if full_output else rows
-    ys, message = result.y.T, _SUCCESS if result.success else result.message
-    if not result.success:
+    ys, has_failed = outcome.y.T, not result["success"]
+    message = result.message if has_failed else _SUCCESS
+    if has_failed:
         ys = np.concatenate([ys, np.full((len(ts) - len(ys), len(y0)), np.nan, ys.dtype)])
-    if printmessg or not result.success:
+    if printmessg or has_failed:
         from scipy.integrate import ODEintWarning  # It takes long to import.
 
         warn(message, ODEintWarning)

@@ -90,6 +90,7 @@ def random_field(seed):
                 change = change.at[place()].set(value)
             elif way == 4:
                 change = change.at[2:6].add(value * grid[place() % 3])
+                change = change.at[2:6].add(grid[0] - grid[1] + grid[2] - value * grid[1])
             elif way == 5:
                 grid = grid.at[place() % 3, place() % 4].set(value)
             elif way == 6:

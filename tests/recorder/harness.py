@@ -87,7 +87,7 @@ class Case:
         """As in a solve, it is refused too if JAX lacks an option."""
         function = function_of(record(self._flat, self.fn, (), self.ys[0]).result)
         try:
-            function.program.require_rules(function.numbers, function.arrays, self.ys[0])
+            function.program.lowered.require_rules(function.numbers, function.arrays, self.ys[0])
         except (NotImplementedError, TypeError, ValueError) as error:
             raise UntraceableError(str(error)) from error
         return function

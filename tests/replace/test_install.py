@@ -40,14 +40,14 @@ def test_every_way_to_import_it(is_installed):
         assert (importlib.util.find_spec("diffrax") is not None) == {is_installed}
 
         import odesolve
-        before = set(vars(odesolve))
+        before = set(dir(odesolve))
         odesolve.replace_diffrax()
         import diffrax as dfx
         odesolve.replace_diffrax()
         with pytest.raises(RuntimeError, match="already called with `locate_switches=True`"):
             odesolve.replace_diffrax(locate_switches=False)
         assert dfx.diffeqsolve is odesolve.diffeqsolve
-        assert sys.modules["diffrax"] is dfx and set(vars(odesolve)) == before
+        assert sys.modules["diffrax"] is dfx and set(dir(odesolve)) == before
         assert importlib.util.find_spec("diffrax").name == "diffrax"
         assert dfx.__version__ == {diffrax.__version__!r}
 

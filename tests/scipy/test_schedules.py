@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from odesolve import solve_ivp
+from odesolve._numpy.form import function_of
 from odesolve._numpy.graph import in_order
-from odesolve._numpy.lowering.program import function_of
 from odesolve._numpy.record import record
 from odesolve._scipy import callers
 from tests.common import close

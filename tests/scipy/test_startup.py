@@ -143,6 +143,9 @@ def test_only_a_private_whole_entry_under_its_own_key_is_read(folder):
     cache.write("b", b"second")
     assert cache.read("a") == b"first" and cache.read("c") is None
     assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, folder / "kernel-a")] == [0o700, 0o600]
+    folder.chmod(0o777)
+    assert cache.read("a") is None
+    folder.chmod(0o700)
     (folder / "kernel-c").write_bytes((folder / "kernel-a").read_bytes())
     (folder / "kernel-a").chmod(0o666)
     (folder / "kernel-b").write_bytes(b"")

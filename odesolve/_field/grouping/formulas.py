@@ -86,7 +86,7 @@ class _Uses:
 def _is_sum(step: Step | None) -> bool:
     if step is None or step.name not in _SIGNS or step.key is None:
         return False
-    return not step.results[0].shape and step.results[0].dtype.kind in "fc"
+    return step.results[0].dtype.kind in "fc" and step.operands[0].shape == step.operands[1].shape
 
 
 class _Cutter:
@@ -202,7 +202,7 @@ def _cost(batch: Batch) -> float:
     if not is_together(batch):
         return sum(x.steps + sum(leaf.known is None for leaf in x.leaves) for x in batch)
     if batch[0].tree is None:
-        return 2 * _GATHER + _ELEMENT * sum(len(x.leaves) for x in batch)
+        return 2 * _GATHER + _ELEMENT * sum(len(x.leaves) for x in batch) * math.prod(batch[0].leaves[0].shape)
     return batch[0].steps + sum(map(_cost_to_read, zip(*(x.leaves for x in batch), strict=True)))
 
 

@@ -137,7 +137,8 @@ class _Reader:
         return self._moved(equation, operands) if name in MOVING else None
 
     def _value(self, elements: np.ndarray, dtype: Any, origin: Any = None) -> Value:
-        if not elements.shape and not (whole := self._graph.wholes[int(elements) >> SHIFT]).shape:
+        whole = self._graph.wholes[int(elements.flat[0]) >> SHIFT]
+        if whole.shape == elements.shape and np.array_equal(whole.elements, elements):
             return whole
         return Moved(elements if origin else elements.copy(), dtype, origin)
 

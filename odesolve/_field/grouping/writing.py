@@ -94,7 +94,7 @@ class _Writer:
 
     def _signed(self, elements: Any, signs: Any) -> Array:
         terms, signs = jnp.asarray(self._gathered(np.array(elements))), np.array(signs)
-        return terms if np.all(signs == 1) else terms * signs.astype(terms.dtype)
+        return terms if np.all(signs == 1) else terms * signs.astype(terms.dtype).reshape(-1, *[1] * (terms.ndim - 1))
 
     def _sums(self, batch: Batch) -> Array:
         """On a CPU each is added in the order in which it was written."""
@@ -114,7 +114,7 @@ class _Writer:
             np.concatenate([x.signs for x in batch]),
         )
         values = self._signed(elements[order], signs[order])
-        total = jnp.zeros(len(batch), values.dtype).at[rows[order]]
+        total = jnp.zeros((len(batch), *values.shape[1:]), values.dtype).at[rows[order]]
         return total.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _trees(self, batch: Batch, axis: int) -> Array:
@@ -133,7 +133,7 @@ class _Writer:
                 self._one(formula)
             return
         results: list[Whole] = [x.root.results[0] for x in batch]
-        is_last = all(math.prod(x.shape) <= _SHORT for x in batch[0].leaves)
+        is_last = batch[0].tree is not None and all(math.prod(x.shape) <= _SHORT for x in batch[0].leaves)
         array = self._sums(batch) if batch[0].tree is None else self._trees(batch, -1 if is_last else 0)
         size = math.prod(results[0].shape)
         for i, whole in enumerate(results):
