@@ -31,7 +31,6 @@ from ._events.event import (
     steady_state_event,
 )
 from ._linalg.mass import SparseMass
-from ._linalg.pattern import Pattern
 from ._loop.while_loop import while_loop
 from ._native.choice import backend
 from ._paths.brownian import AbstractBrownianPath, UnsafeBrownianPath, VirtualBrownianTree
@@ -259,7 +258,7 @@ __all__ = [
 ]
 
 # The private objects that a pickle can hold. Their names, and the fields of these classes, must stay.
-_IN_ARGUMENTS = BySize, FromController, FunctionPath, Pattern, SparseMass, _AlongPath, _Diagonal, _SteadyState
+_IN_ARGUMENTS = BySize, FromController, FunctionPath, SparseMass, _AlongPath, _Diagonal, _SteadyState
 _DEFAULT_FUNCTIONS = rms_norm, save_y
 _IN_SAVED_STATES = History, _ClipState, _Grid, _Leaf, _State
 _IN_DENSE_OUTPUT = ClippedInterpolation, Clipping, PolynomialInterpolation, TracedSolution, _EitherOf, _HalvesOf

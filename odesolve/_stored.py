@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ._core.lazy import library
+from ._linalg.pattern import Pattern
 from ._scipy.result import OdeResult
 from ._scipy.solution import OdeSolution, Polynomials
 
@@ -45,4 +46,4 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-name_private([OdeResult, OdeSolution, Polynomials])
+name_private([OdeResult, OdeSolution, Pattern, Polynomials])

@@ -26,7 +26,8 @@ class Object(StandIn):
     __slots__ = ("_original", "_read", "_set", "_view", "_written")
 
     def __init__(self, original: Any, view: Viewer) -> None:
-        for name, value in zip(Object.__slots__, (original, set(), {}, view, set()), strict=True):
+        values: tuple[Any, ...] = original, set(), {}, view, set()
+        for name, value in zip(Object.__slots__, values, strict=True):
             object.__setattr__(self, name, value)
 
     __class__ = property(lambda self: type(self._original))

@@ -141,6 +141,13 @@ def _sparsity(options: dict[str, Any], size: int) -> Pattern | str | None:
     return pattern
 
 
+def _mask(nonnegative: Any, y0: Any) -> Any:
+    if nonnegative is False:
+        return None
+    is_plain = nonnegative is True and type(y0) is np.ndarray and y0.dtype.kind == "f" and np.all(y0 >= 0)
+    return np.ones(y0.shape, bool) if is_plain else with_jax.as_mask(nonnegative, y0)
+
+
 def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, Any]) -> Arguments:
     if unknown := sorted(options.keys() - _DEFAULTS.keys()):
         warn(f"`solve_ivp` ignores {unknown}. Its options are {list(_DEFAULTS)}.")
@@ -178,7 +185,7 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         optional_count("max_steps", options["max_steps"], 0),
         optional_count("max_events", options["max_events"], 1),
         require_flag("locate_switches", options["locate_switches"]),
-        None if options["nonnegative"] is False else with_jax.as_mask(options["nonnegative"], y0),
+        _mask(options["nonnegative"], y0),
         mass_matrix,
         jump_ts if jump_ts is not None and len(jump_ts) else None,
         require_flag("progress", options["progress"]),

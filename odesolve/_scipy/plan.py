@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from .._native.default import Backend
 from .functions import Stop
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     has_min_step: bool
     locates_switches: bool
     is_dense: bool
-    backend: str
+    backend: Backend
     is_accelerated: bool
 
 

@@ -4,7 +4,10 @@ import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._core import cache
+from .._core.forking import history
 from .._core.recent import remembered
 from .._linalg.pattern import Pattern
 from .._native.direct import Image, Procedure
@@ -43,6 +46,8 @@ def _made(plan: Plan) -> Stepper:
 
 
 def _key(option: Any) -> Hashable:
+    if type(option) is np.ndarray:
+        return option.dtype, option.shape, option.tobytes()
     return option if option is None or type(option) in (Method, Pattern, str) else with_jax.key_by_value(option)
 
 
@@ -50,4 +55,7 @@ _steppers: dict[Hashable, Stepper] = {}
 
 
 def stepper_for(plan: Plan) -> Stepper:
-    return remembered(_steppers, (*map(_key, plan.options), *plan[1:]), lambda: _made(plan))
+    """A forked process that cannot use XLA takes a kernel at any size."""
+    stepper = remembered(_steppers, (*map(_key, plan.options), *plan[1:]), lambda: _made(plan))
+    is_stranded = history.is_cut_off and plan.backend == "auto" and type(stepper) is not _Direct
+    return stepper_for(plan._replace(backend="native")) if is_stranded else stepper

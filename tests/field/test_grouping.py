@@ -211,6 +211,24 @@ def test_a_spike_in_a_table_that_a_long_field_reads():
     close(solution.ys.sum(), y0.sum() + 3, 1e-6)
 
 
+@slow
+def test_a_table_that_each_node_reads_at_its_state():
+    """The rate is 1 up to 2, and y - 1 beyond."""
+    xs, y0 = np.linspace(0, 100, 2001), np.linspace(0, 1, 40)
+    rates = np.maximum(xs - 1, 1)
+
+    def field(t, y, k):
+        return jnp.array([k * jnp.interp(y[i], xs, rates) for i in range(40)])
+
+    def final(k):
+        controller = ode.PIDController(1e-10, 1e-10)
+        return ode.diffeqsolve(ode.ODETerm(field), ode.Tsit5(), 0, 3, None, y0, k, stepsize_controller=controller).ys[0]
+
+    assert length(Field.of(lambda t, y: [field(t, y[0], 1.0)], 0.0, [y0]).jaxpr) < 200
+    value, slope = jax.jvp(final, (jnp.array(1.0),), (jnp.array(1.0),))
+    close([value, slope], [1 + np.exp(1 + y0), 3 * np.exp(1 + y0)], 1e-5)
+
+
 def test_pairs_of_bodies_are_one_formula():
     def gravity(t, state):
         x, pulls = state[0].reshape(-1, 3), jnp.zeros((12, 3))

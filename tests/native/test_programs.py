@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from odesolve._native import objects, target
+from odesolve._native import direct, objects, target
 from odesolve._native.kernel import build
 from tests.native.harness import alone, batched, needs_native, same, vectors_of
 from tests.native.programs import program
@@ -44,4 +44,5 @@ def test_code_for_other_processors_compiles(name):
         return [jax.numpy.sin(x) ** x + jax.numpy.tanh(x), matrix @ matrix.T, matrix @ x[:19], *fn(*others)]
 
     kernel = build(jax.make_jaxpr(both)(np.ones(40), *(x[0] for x in operands)), processor)
-    assert register in machine.emit_assembly(objects.optimised(kernel.text, machine))
+    assembly = machine.emit_assembly(objects.optimised(direct.with_entry(kernel.text, processor), machine)).lower()
+    assert register in assembly and ("fpcr" if register == ".2d" else "ldmxcsr") in assembly

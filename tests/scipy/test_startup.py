@@ -55,6 +55,7 @@ SCRIPT = """
 
     a = solve_ivp(swing, (0, 2), (1, 0), events=zero, dense_output=True, args=({w},), rtol=1e-9, atol=1e-9)
     b = odeint(lambda y, t: -1e5 * (y - np.cos({w} * t)), 1, [0, 3])
+    solve_ivp(lambda t, y: -y, (0, 1), [1, 2], "RK23", jac_sparsity=np.eye(2), nonnegative=True)
     a = pickle.loads(pickle.dumps(a))
     print("jax" in sys.modules, *np.r_[a.sol(1.0)[0], a.t_events[0][0], b[1]].tolist())
 """
@@ -228,7 +229,7 @@ def test_sol_at_one_time_is_sol_at_several(method):
 def test_a_forked_pool_solves_or_names_spawn():
     printed = run_in_child("""
         import multiprocessing, warnings
-        import jax.numpy as jnp, numpy as np
+        import jax, numpy as np
         import odesolve as ode
 
         warnings.simplefilter("ignore")
@@ -246,13 +247,20 @@ def test_a_forked_pool_solves_or_names_spawn():
         def spectral(k):
             return ode.solve_ivp(lambda t, y: -k * np.fft.ifft(np.fft.fft(y)).real, (0, 1), np.ones(4), "RK23").y[0, -1]
 
+        def dense(k):
+            return ode.solve_ivp(lambda t, y: -k * y.mean() + 0 * y, (0, 1), np.ones(50), "Radau", rtol=1e-8).y[0, -1]
+
+        def mapped(k):
+            return jax.vmap(lambda k: ode.odeint(lambda y, t: -k * y**2, 1, [0, 1]))(np.array([k]))
+
         driven(1.0), of_size(2), of_size(2), of_size(600_000), spectral(1.0)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(*pool.map(driven, [2.0, 1e7]), *pool.map(counted, [2.0]), *pool.map(of_size, [2]))
-            for fn, x in (of_size, 3), (of_size, 600_000), (spectral, 1.0):
+            print(*pool.map(dense, [3.0]))
+            for fn, x in (of_size, 3), (of_size, 600_000), (spectral, 1.0), (mapped, 1.0):
                 try:
                     pool.map(fn, [x])
                 except RuntimeError as error:
                     print(int('"spawn"' in str(error)))
     """)
-    close(np.array(printed.split(), float), [2 - np.exp(-2), 2, np.exp(-2), np.exp(-1), 1, 1, 1], 1e-5)
+    close(np.array(printed.split(), float), [2 - np.exp(-2), 2, np.exp(-2), np.exp(-1), np.exp(-3), 1, 1, 1, 1], 1e-5)

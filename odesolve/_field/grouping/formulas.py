@@ -133,7 +133,7 @@ class _Cutter:
         """Its type, and as much of what it depends on as a batch must have in common."""
         inputs, moving = self._graph.inputs_of([value]), self._graph.moving
         is_exact = reader.is_steep or reader.results[0].number in self._uses.before_steep
-        has_state = inputs & moving & (moving - 1)  # The lowest bit is the time's.
+        has_state = self._graph.state_in(inputs)
         exact = inputs & moving if has_state else inputs
         return value.shape, value.dtype, exact if is_exact else has_state or (inputs & moving, bool(inputs))
 
@@ -192,7 +192,7 @@ def is_together(batch: Batch) -> bool:
 
 def _cost_to_read(leaves: Sequence[Value]) -> float:
     """Of one leaf of each member."""
-    if leaves[0].known is not None:
+    if leaves[0].known is not None or all(x is leaves[0] for x in leaves):
         return 0
     is_even = len(set(np.diff([x.elements.flat[0] for x in leaves]).tolist())) == 1
     return (_SLICE if is_even else _GATHER) + _ELEMENT * len(leaves) * math.prod(leaves[0].shape)

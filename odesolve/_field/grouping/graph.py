@@ -107,6 +107,10 @@ class Graph:
         self.wholes.append(Whole(len(self.wholes), aval, inputs, step, known))
         return self.wholes[-1]
 
+    def state_in(self, inputs: int) -> int:
+        """Those of these bits that are the state's. The lowest that moves is the time's."""
+        return inputs & self.moving & (self.moving - 1)
+
     def inputs_of(self, values: Sequence[Value]) -> int:
         bits = 0
         for value in values:

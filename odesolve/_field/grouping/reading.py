@@ -113,8 +113,19 @@ class _Reader:
         if _size(equation) <= self._largest and (found := self._without_step(equation, operands)) is not None:
             return found
         step = Step(names[0], functools.partial(keeping_marks, equation), operands, _key(equation, names))
+        if self._reads_a_table_at_the_state(equation, operands):
+            step.key = names[0], callee(equation), is_marked_continuous(equation), *operands[1:]
         step.is_steep = not _GENTLE.issuperset(names)
         return self._taken(step, [x.aval for x in equation.outvars])
+
+    def _reads_a_table_at_the_state(self, equation: JaxprEqn, operands: list[Value]) -> bool:
+        """Such steps are taken together only if their table is the same, as in one `interp` of an array.
+
+        A read that moves with time is left alone, as it is searched for spikes.
+        """
+        is_interp = library_function(equation) == "_interp" and len(operands) == 3 and not operands[0].shape
+        moving = self._graph.inputs_of(operands[:1]) & self._graph.moving if is_interp else 0
+        return moving == self._graph.state_in(moving) != 0
 
     def _taken(self, step: Step, avals: Sequence[Any]) -> list[Whole]:
         inputs = self._graph.inputs_of(step.operands)

@@ -120,7 +120,8 @@ class _Writer:
     def _trees(self, batch: Batch, axis: int) -> Array:
         leaves, axes = [], list[int | None]()
         for column in zip(*(x.leaves for x in batch), strict=True):
-            elements = np.stack([x.elements for x in column])
+            is_same = all(x is column[0] for x in column)
+            elements = np.stack([x.elements for x in column[: 1 if is_same else None]])
             is_shared = np.all(elements == elements[0])
             leaves.append(self.value(column[0]) if is_shared else self._gathered(np.moveaxis(elements, 0, axis)))
             axes.append(None if is_shared else axis)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from ..._core.forking import require_xla
 from ..._core.kinds import is_traced
 from ..._core.platform import has_doubles, host_device
 from ..._numpy.record import evaluated
@@ -47,6 +48,7 @@ def check_ahead(compiled: Compiled, args: tuple[Any, ...], given: Arguments) -> 
     source, (program, numbers, tracers), recorded = compiled
     if recorded is None or program.is_checked or not (has_doubles() and program.size):
         return
+    require_xla()
     random = np.random.default_rng(0)
     values = {id(x): typical(x, random) for x in tracers}
     points, own = _probes(given, random), _own(compiled, args, values, random)

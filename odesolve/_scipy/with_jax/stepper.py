@@ -22,6 +22,7 @@ from ..._driver.integrator import Integrator, Pause, State
 from ..._driver.problem import Problem, Resume
 from ..._driver.saveat import SaveAt
 from ..._loop.native import as_image, with_its_loops
+from ..._native.choice import backend
 from ..._numpy.form import Function
 from ..._tracing.closure import Converted, closure_convert
 from ..arguments import Arguments
@@ -142,7 +143,7 @@ def is_accelerated(is_large: bool) -> bool:
 def compiled(plan: Plan) -> Native | Stepper:
     if jax.config.jax_log_compiles:  # type: ignore[attr-defined]
         logging.getLogger("odesolve").warning("Compiling a solve of `solve_ivp` or `odeint`.")
-    with jax.disable_jit(False), _on(None if plan.is_accelerated else "cpu"):
+    with backend(plan.backend), jax.disable_jit(False), _on(None if plan.is_accelerated else "cpu"):
         converted, constants, labels = _traced(plan)
         if (image := as_image(converted.jaxpr, constants)) is not None:
             return Native(image, labels)
