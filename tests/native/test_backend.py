@@ -74,7 +74,7 @@ def test_the_loops_of_a_long_kernel_become_few_functions(monkeypatch):
             x = (jnp.roll(x, 1) + jnp.roll(x, -1)) * (k / 4)
         return -x
 
-    value, slope = jax.value_and_grad(lambda k: final(k, field, np.ones(1000)))(2.0)
+    value, slope = jax.value_and_grad(lambda k: final(k, field, np.ones(1000)).mean())(2.0)
     close([value, slope], np.exp(-1) * np.array([1, -20]), 1e-5)
     for text in texts:
         assert text.count("call fastcc void @loop") > 3 * text.count("define internal fastcc void @loop") > 0
