@@ -6,6 +6,7 @@ from .._core.types import PyTree, Scalar
 from .._driver.saveat import save_y
 from .._paths.local import fraction
 from .._solvers.base import SolverState
+from .._solvers.root_finder import BY_FIELD, ChordState, WithoutAux
 from .._terms.base import Control, Field, brownian_paths
 from .._terms.directed import DirectedTerm
 
@@ -22,6 +23,8 @@ PRIVATE: dict[str, dict[str, Any]] = {
     },
     "_heuristics": {"is_sde": is_sde},
     "_misc": {"linear_rescale": fraction},
+    "_root_finder._verychord": {"_NoAux": WithoutAux, "_VeryChordState": ChordState},
+    "_root_finder._with_tols": {"use_stepsize_tol": BY_FIELD},
     "_saveat": {"save_y": save_y},
     "_solver.base": {"_SolverState": SolverState},
     "_term": {"WrapTerm": DirectedTerm, "_Control": Control, "_VF": Field},

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
 from jax import Array
 
+from .._core.errors import InputError
 from .._core.norms import rms_norm
 from .._core.trees import cast, stop_gradient
 from .._core.types import Norm, PyTree, Scalar
@@ -25,6 +27,10 @@ class FromController:
     """Stands for the controller's `rtol`, `atol` or `norm` until a solve begins."""
 
     name: str
+
+
+BY_FIELD = FromController("field")
+"""Stands for whichever of the three its field is named after."""
 
 
 def with_stepsize_controller_tols(cls: Callable[..., Finder]) -> Callable[..., Finder]:
@@ -60,20 +66,62 @@ def with_tolerances(tree: PyTree, accuracy: Accuracy, equation: Equation) -> PyT
 
     rtol, atol = (tight, tight) if accuracy.tolerances is None else map(tightest, accuracy.tolerances())
     values = {"rtol": rtol, "atol": atol, "norm": rms_norm}
-    return jax.tree.map(lambda leaf: values[leaf.name] if isinstance(leaf, FromController) else leaf, tree)
+
+    def filled(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not isinstance(leaf, FromController):
+            return leaf
+        name = getattr(path[-1], "name", None) if leaf == BY_FIELD else leaf.name
+        if name not in values:
+            raise InputError(
+                f"`use_stepsize_tol` was given as `{jax.tree_util.keystr(path).lstrip('.')}`, but can only stand for "
+                "a root finder's `rtol`, `atol` or `norm`. Give a value there."
+            )
+        return values[name]
+
+    return jax.tree_util.tree_map_with_path(filled, tree)
 
 
-class _ChordState(NamedTuple):
-    factors: PyTree
-    size: Array  # Of the last correction, in units of the tolerances.
-    rate: Array
+class ChordState(eqx.Module):
+    """The state of `VeryChord`. Subclasses written for Diffrax read and build it, so its fields have Diffrax's names.
+
+    Attributes:
+        linear_state: The Jacobian as a Lineax operator, and what the linear solver's `init` made of it.
+        diff: The last correction, which was subtracted from the iterate.
+        diffsize: Its norm, in units of the tolerances.
+        diffsize_prev: The same for the correction before it.
+        result: The outcome of the last linear solve.
+        step: The number of corrections so far.
+    """
+
+    linear_state: tuple[lx.AbstractLinearOperator, PyTree]
+    diff: PyTree
+    diffsize: Array
+    diffsize_prev: Array
     result: Any
+    step: Array
+
+
+class WithoutAux(eqx.Module):
+    """The residual alone, from a function that returns it with auxiliary data."""
+
+    fn: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+
+    def __call__(self, y: PyTree, args: PyTree) -> PyTree:
+        return self.fn(y, args)[0]
+
+
+def _is_rounding(correction: PyTree, y: PyTree) -> Array:
+    """Whether no component has moved by more than a few spacings of its floats."""
+    within = jax.tree.map(lambda dy, y: jnp.all(abs(dy) <= 4 * jnp.finfo(y.dtype).eps * abs(y)), correction, y)
+    return jnp.all(jnp.array(jax.tree.leaves(within)))
 
 
 class VeryChord(optx.AbstractRootFinder):
     """Newton's iteration with one Jacobian, stopped when its rate of convergence says that the root is near.
 
     It is the default `root_finder`. There the solvers also keep the Jacobian and its factors from step to step.
+    A subclass is run through its own methods, and pays for a new Jacobian in each step. To start from a state that an
+    earlier `init` returned, and so use its Jacobian, pass it as the option `init_state`.
 
     Args:
         rtol: The relative tolerance.
@@ -97,29 +145,32 @@ class VeryChord(optx.AbstractRootFinder):
 
     def init(
         self, fn: Any, y: PyTree, args: PyTree, options: Any, f_struct: PyTree, aux_struct: PyTree, tags: Any
-    ) -> _ChordState:
-        jacobian = lx.linearise(lx.JacobianLinearOperator(lambda y, args: fn(y, args)[0], y, args, tags=tags))
-        factors = stop_gradient(self.linear_solver.init(jacobian, {}))
-        unknown = jnp.full_like(rms_norm(y), jnp.inf)
-        return _ChordState(factors, unknown, jnp.zeros_like(unknown), optx.RESULTS.successful)
+    ) -> ChordState:
+        if options and "init_state" in options:
+            return options["init_state"]
+        jacobian = lx.linearise(lx.JacobianLinearOperator(WithoutAux(fn), y, args, tags=tags))
+        linear_state = stop_gradient((jacobian, self.linear_solver.init(jacobian, {})))
+        diff, size = jax.tree.map(lambda x: jnp.full_like(x, jnp.inf), y), jnp.full_like(rms_norm(y), jnp.inf)
+        return ChordState(linear_state, diff, size, jnp.ones_like(size), optx.RESULTS.successful, jnp.array(0))
 
     def step(
-        self, fn: Any, y: PyTree, args: PyTree, options: Any, state: _ChordState, tags: Any
-    ) -> tuple[PyTree, _ChordState, PyTree]:
+        self, fn: Any, y: PyTree, args: PyTree, options: Any, state: ChordState, tags: Any
+    ) -> tuple[PyTree, ChordState, PyTree]:
         residual, aux = fn(y, args)
-        correction, result, _ = self.linear_solver.compute(state.factors, residual, {})
+        correction, outcome, _ = self.linear_solver.compute(state.linear_state[1], residual, {})
         y = jax.tree.map(jnp.subtract, y, correction)
         scaled = jax.tree.map(lambda dy, y: abs(dy) / (self.atol + self.rtol * abs(y)), correction, y)
-        size = cast(self.norm(scaled), state.size.dtype)
-        rate = jnp.where(state.size < jnp.inf, size / state.size, 0.5)
-        return y, state._replace(size=size, rate=rate, result=optx.RESULTS.promote(result)), aux
+        size, result = cast(self.norm(scaled), state.diffsize.dtype), optx.RESULTS.promote(outcome)
+        return y, ChordState(state.linear_state, correction, size, state.diffsize, result, state.step + 1), aux
 
     def terminate(
-        self, fn: Any, y: PyTree, args: PyTree, options: Any, state: _ChordState, tags: Any
+        self, fn: Any, y: PyTree, args: PyTree, options: Any, state: ChordState, tags: Any
     ) -> tuple[Array, Any]:
-        near = (state.rate < 1) & (state.size * state.rate <= self.kappa * (1 - state.rate)) & (state.size < jnp.inf)
-        converged = near | (state.size <= 0.01 * self.kappa)
-        diverged = ~converged & (~(state.rate < 2) | jnp.isnan(state.size))
+        size = state.diffsize
+        rate = jnp.where(state.step > 1, size / state.diffsize_prev, 0.5)  # It takes two corrections to measure one.
+        near = (rate < 1) & (size * rate <= self.kappa * (1 - rate))
+        converged = (size < jnp.inf) & (near | (size <= 0.01 * self.kappa) | _is_rounding(state.diff, y))
+        diverged = ~converged & (~(rate < 2) | jnp.isnan(size))
         result = optx.RESULTS.where(diverged, optx.RESULTS.nonlinear_divergence, state.result)
         return converged | (result != optx.RESULTS.successful), result
 

@@ -65,6 +65,12 @@ def _finder_code(result: Any) -> Array:
     return jnp.where(result == optx.RESULTS.nonfinite_input, code_of(RESULTS.nonfinite), code_of(result))
 
 
+def _in_state(stage: Stage) -> Callable[[Array, None], Array]:
+    """A stage's residual as a function of its state, to which a root finder's relative tolerance applies."""
+    gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
+    return lambda y, _: gamma * stage.residual((y - stage.base) / gamma)
+
+
 def _weighted(weights: Sequence[Any], stages: list[Array]) -> Array:
     return sum(map(mix, weights, stages))  # type: ignore[return-value]
 
@@ -185,21 +191,47 @@ class DiagonalMethod(IteratingMethod):
         t = node_times(step, np.array(self.tableau.c1))
         return self.length(step) * self._fields_over(step)[self.implicit](t, y0)
 
+    def _chord_state(self, stage: Stage, y: Array) -> PyTree:
+        """What the `init` of a subclass of `VeryChord` makes of a stage's equation, at a state known to be good.
+
+        A Jacobian from a wild guess can be so large that every correction is tiny, and the iteration seems to converge.
+        """
+        finder, residual = with_tolerances(self.finder, self.accuracy, self.equation), _in_state(stage)
+        like = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        return finder.init(lambda y, args: (residual(y, args), None), y, None, {}, like, None, frozenset())
+
+    def _shared_chord_state(self, step: Interval, y0: Array) -> PyTree:
+        """One for all stages, if they have one γ and a step that it fails can be shortened. Otherwise `None`."""
+        diagonal, first = np.asarray(self.tableau.a_diagonal), int(self._first_is_explicit)
+        if not (isinstance(self.finder, VeryChord) and self.is_adaptive and len(set(diagonal[first:])) == 1):
+            return None
+        t = node_times(step, np.array([self.tableau.c1, *self.tableau.c]))[first]
+        field, gamma = self._fields_over(step)[self.implicit], cast(diagonal[first], y0.dtype)
+        return self._chord_state(Stage(field, t, y0, 0.0, self.length(step), gamma), y0)
+
     def _solve_stage(
-        self, y0: Array, policy: Policy | None, floor: Scalar, stage: Stage, guess: Array, progress: _Progress
+        self,
+        y0: Array,
+        policy: Policy | None,
+        floor: Scalar,
+        shared: PyTree,
+        stage: Stage,
+        guess: Array,
+        progress: _Progress,
     ) -> Any:
+        """By the built-in iteration if there is a `policy`, and otherwise by the root finder's own methods."""
         code, latest, reuse, tally = progress
         equations, steps = self.equations(stage, y0, latest), self.solver.root_find_max_steps
         if policy is not None:
             root, outcome, reuse, tally = newton(equations, policy, guess, floor, reuse, tally, code == SUCCESS)
             return root, _Progress(first_code(code, outcome), stage.state(root), reuse, tally)
         finder = with_tolerances(self.finder, self.accuracy, self.equation)
-        # The unknown is the stage's state, to which the finder's relative tolerance applies.
-        gamma = jnp.where(stage.gamma == 0, 1, stage.gamma)
+        gamma, options = jnp.where(stage.gamma == 0, 1, stage.gamma), {}
+        if isinstance(finder, VeryChord):
+            options["init_state"] = self._chord_state(stage, latest) if shared is None else shared
         found: Any = optx.root_find(
-            lambda y, _: gamma * stage.residual((y - stage.base) / gamma), finder, stage.base + gamma * guess,
-            max_steps=steps, throw=False,
-        )  # fmt: skip
+            _in_state(stage), finder, stage.base + gamma * guess, options=options, max_steps=steps, throw=False
+        )
         root = (found.value - stage.base) / gamma
         reuse, tally = refresh(equations, 0.3, root, reuse, tally)  # For the filter of the error.
         tally = tally._replace(iterations=tally.iterations + cast(found.stats["num_steps"], np.int32))
@@ -216,11 +248,12 @@ class DiagonalMethod(IteratingMethod):
         policy, iterations = None, self.solver.root_find_max_steps or 10
         if type(self.finder) is VeryChord:
             policy = self.policy(cache, self.finder.kappa, iterations, 2, 2 * self.tableau.num_stages)
+        shared = self._shared_chord_state(step, y) if policy is None else None
         floor, start = self.rounding(y), _Progress(jnp.asarray(SUCCESS), y, cache.reuse, Tally())
 
         def solve(_: Scalar, stage: Stage, guess: Array, progress: _Progress) -> Any:
             guess = select(self.trusts_predictor(step, cache), guess, stage.reaching(y))
-            return self._solve_stage(y, policy, floor, stage, guess, progress)
+            return self._solve_stage(y, policy, floor, shared, stage, guess, progress)
 
         trial, (code, _, reuse, tally) = self._take(step, y, first, solve, start)
         own, work = trial.stages[self.implicit], self.work(evaluations + tally.iterations, tally)
