@@ -40,6 +40,8 @@ _CHOSEN = {
     "scalar_code": r".",
     "stiff": r"^Geometric mean",
     "models": r"^(Median|Gradients that fail)",
+    "daes": r".",
+    "steady": r".",
     "large": r"64 × 64|1,000 species",
     "large_gradients": r"1,000 species.*CVODES",
     "large_default": r"^Gray.*our best",

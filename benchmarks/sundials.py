@@ -1,4 +1,4 @@
-"""CVODE and CVODES, compiled with a problem that is written in C.
+"""CVODE, CVODES and IDA, compiled with a problem that is written in C.
 
 They need a C compiler and an optimised SUNDIALS 7 with KLU and LAPACK, in the folder that `SUNDIALS_PREFIX` names.
 conda-forge has one. Debian 12's SUNDIALS 6 is compiled without optimisation, and would flatter odesolve.
@@ -64,8 +64,13 @@ def compiled_adjoint(header: str, y0: np.ndarray, args: np.ndarray, ts: Any, ato
     return _bound(_compiled("cvodes", header), y0, args, ts, np.empty(len(args)), atol_over_rtol)
 
 
-def declarations(sizes: dict[str, int], tables: dict[str, np.ndarray]) -> str:
-    lines = [f"#define {name} {size}" for name, size in sizes.items()]
+def compiled_ida(header: str, y0: np.ndarray, yp0: np.ndarray, args: np.ndarray, t1: float) -> Solve:
+    """From a consistent start, with `atol` equal to `rtol`."""
+    return _bound(_compiled("ida", header), np.r_[y0, yp0], args, t1, np.empty(len(y0)), 1)
+
+
+def declarations(sizes: dict[str, float], tables: dict[str, np.ndarray]) -> str:
+    lines = [f"#define {name} ({size})" for name, size in sizes.items()]
     for name, table in tables.items():
         kind = "double" if table.dtype.kind == "f" else "int"
         lines.append(f"static const {kind} {name}[] = {{{', '.join(map(repr, table.ravel().tolist()))}}};")

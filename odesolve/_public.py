@@ -12,6 +12,7 @@ from ._api.diffeqsolve import diffeqsolve
 from ._api.ensemble import ensemble
 from ._api.reductions import Histogram
 from ._api.solution import Solution
+from ._api.steady import steady_state
 from ._control.base import AbstractAdaptiveStepSizeController, AbstractStepSizeController
 from ._control.clip import ClipStepSizeController, _ClipState
 from ._control.fixed import ConstantStepSize, StepTo, _Grid
@@ -113,6 +114,7 @@ from ._solvers.two_step import LeapfrogMidpoint, ReversibleHeun
 from ._terms.base import AbstractTerm, MultiTerm, ODETerm
 from ._terms.control import ControlTerm, FunctionPath, WeaklyDiagonalControlTerm, _AlongPath, _Diagonal
 from ._terms.delay import DelayTerm
+from ._terms.implicit import ResidualTerm
 from ._terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm
 from ._terms.nonnegative import Clipping
 
@@ -202,6 +204,7 @@ __all__ = [
     "Radau5",
     "Ralston",
     "RecursiveCheckpointAdjoint",
+    "ResidualTerm",
     "ReversibleHeun",
     "Rodas4",
     "Rodas4P",
@@ -252,6 +255,7 @@ __all__ = [
     "rectilinear_interpolation",
     "replace_diffrax",
     "solve_ivp",
+    "steady_state",
     "steady_state_event",
     "while_loop",
     "with_stepsize_controller_tols",

@@ -1,12 +1,14 @@
 """The examples and the manual's code run, and print the right answers."""
 
 import re
+import sys
 from decimal import Decimal
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import scipy.integrate
 
 from tests.common import run_in_child
 
@@ -109,6 +111,26 @@ def test_signalling_fit_loses_no_gradient():
     assert float(re.search(r"rates: (\S+)%", printed)[1]) < 0.1
 
 
+@pytest.mark.slow
+def test_slider_crank_conserves_its_energy():
+    """After a quarter of a turn the slider moves as fast as the crank's pin: J + m r² = J / 0.95²."""
+    flywheel = float(re.search(r"of (\S+) kg", run_example("slider_crank"))[1])
+    np.testing.assert_allclose(flywheel, 2 * 0.1**2 / (0.95**-2 - 1), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_steady_dosing_returns_to_its_trough():
+    def kinetics(t, y, capacity):
+        return -0.8 * y[0], (0.8 * y[0] - capacity * y[1] / (4 + y[1])) / 45
+
+    found = np.array(re.findall(r"capacity (\S+) .* dose (\S+)", run_example("steady_dosing")), float)
+    assert len(found) == 3
+    for capacity, dose in found:
+        start = [dose / -np.expm1(-0.8 * 12), 10]
+        end = scipy.integrate.solve_ivp(kinetics, (0, 12), start, args=(capacity,), rtol=1e-10).y[1, -1]
+        np.testing.assert_allclose(end, 10, rtol=1e-6)
+
+
 def test_every_example_is_run():
     assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
         re.findall(r'example\("(\w+)"', Path(__file__).read_text())
@@ -123,6 +145,8 @@ PAGES = [x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "``
 )
 def test_code_in_the_manual(page, tmp_path):
     """A page's blocks run as one program. What they print stands in comments, or in a block of output."""
+    if page.stem == "from-diffrax" and sys.version_info < (3, 12):
+        pytest.skip("sbmlode needs Python 3.12.")
     code, expected = [f"import os, odesolve; os.chdir({str(tmp_path)!r})"], []
     code += ["import jax; jax.config.update('jax_platforms', 'cpu')"] * (page.stem == "backends")
     for kind, text in re.findall(r"```(python|output)\n(.*?)```", page.read_text(), re.S):

@@ -27,6 +27,7 @@ from .._loop.revising import Reviser, revisable
 from .._solvers.method import Accuracy, Method, Point
 from .._solvers.tableau import ButcherTableau
 from .._terms.base import is_term
+from .._terms.lifting import structure_of
 from .._tracing.closure import closure_convert
 from .sparing import SparingControl
 from .stand_in import Functions, StandIn
@@ -46,7 +47,7 @@ def controlled(problem: Problem, method: Method, controller: Controller, accurac
     equation = method.dynamics.equation
     if not (controller.is_adaptive and equation.layout.size):
         return None
-    if method.dynamics.is_constrained:
+    if method.dynamics.is_constrained and structure_of(equation.terms) is None:
         method = problem.solver._bind(equation.with_mass_nudged(), accuracy)
     return _Marking(method, controller, problem.solver.func, room)
 
@@ -97,7 +98,9 @@ class _Marking(Sensitivity):
         t0, t1 = controller.times[:2]
         dtmin, forces_dtmin = cast(controller.dtmin, t0.dtype), jnp.asarray(controller.forces_dtmin)
         budget = _UNBOUNDED_BUDGET if self.max_steps is None else (self.max_steps + self.spare_steps) // 2
-        traits = _Traits(budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit)
+        traits = _Traits(
+            budget, method.is_stiff, method.dynamics.equation.has_field, method.explicit, method.dynamics.counted
+        )
         limits = Limits(t0, t1, *controller.tolerances(), dtmin, forces_dtmin)
         return Revision(functions, limits, functools.partial(_plan, traits))
 
@@ -120,6 +123,7 @@ class _Traits(NamedTuple):
     is_stiff: bool
     is_ode: bool
     explicit: ButcherTableau | None
+    counted: np.ndarray | None
 
 
 def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, talks: bool) -> Reviser | None:
@@ -136,4 +140,4 @@ def _plan(traits: _Traits, functions: Functions, given: Inputs, active: Inputs, 
     needs_every_step = traits.is_stiff or functions.step.out_avals.coefficients is not None
     kind = SparingControl if stand_in.moves_a_network and not needs_every_step else Control
     knots = sum(read.rows for read in stand_in.tables.groups if not read.by_state)
-    return kind(stand_in, traits.budget + _BUDGET_FOR_A_KNOT * knots, traits.explicit)
+    return kind(stand_in, traits.budget + _BUDGET_FOR_A_KNOT * knots, traits.explicit, traits.counted)

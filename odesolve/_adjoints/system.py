@@ -20,6 +20,7 @@ from .._terms.conform import conform
 from .._terms.control import FunctionPath
 from .._terms.directed import is_ode
 from .._terms.flat import Flat
+from .._terms.implicit import ResidualTerm
 from .._tracing.closure import closure_convert
 from .._tracing.widening import with_constants_widened
 from .field import closed_field, refuse
@@ -41,7 +42,7 @@ class Closed(NamedTuple):
 def closed_equation(adjoint: str, problem: Problem) -> tuple[Closed, PyTree]:
     """The equation, and `y0` as the solve has it."""
     terms, t0 = problem.terms, problem.t0
-    refuse(adjoint, {"a pytree of terms": not is_term(terms)})
+    refuse(adjoint, {"a pytree of terms": not is_term(terms), "a `ResidualTerm`": isinstance(terms, ResidualTerm)})
     if is_ode(terms):
         field, y0 = closed_field(adjoint, problem)
         return Closed(field, None), y0

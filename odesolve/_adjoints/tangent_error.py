@@ -28,6 +28,9 @@ from .tangent_norm import Limits, Sizes, Yardstick, tiny, unit_of
 
 # A tangent that is not finite may have overflowed in too long a step. After so many tries, the true one is not either.
 _TRIES = 4
+# In a lifted DAE a tangent counts as at least this share of the state. A parameter that multiplies a rate would
+# otherwise have the noise in that rate resolved, for as long as the solution is at rest.
+_LEAST_REACH = 0.01
 
 
 class Standing(NamedTuple):
@@ -78,20 +81,27 @@ class Check(NamedTuple):
 
 
 class Control(Reviser):
-    """`budget` is how many attempts the tangent may shorten. `explicit` is that of a method that can turn stiff."""
+    """`budget` is how many attempts the tangent may shorten. `explicit` is that of a method that can turn stiff.
+
+    `counted` flags the unknowns of a lifted DAE that are the user's.
+    """
 
     leeway = 1.0  # It multiplies the slack.
     weighs_shares = True  # Whether one input's small share of the tangent matters.
 
-    def __init__(self, stand_in: StandIn, budget: int, explicit: ButcherTableau | None) -> None:
-        self.stand_in, self.budget, self.explicit = stand_in, budget, explicit
+    def __init__(
+        self, stand_in: StandIn, budget: int, explicit: ButcherTableau | None, counted: np.ndarray | None
+    ) -> None:
+        self.stand_in, self.budget, self.explicit, self.counted = stand_in, budget, explicit, counted
 
     def start(self, inputs: Inputs, operands: Limits) -> tuple[Settings, Log]:
         stand_in, point, zero = self.stand_in, inputs.state, jnp.zeros_like(inputs.state.t)
-        times, unit = Times(operands.t0, operands.t1, None, False), cast(unit_of(point.y), zero.dtype)
+        times, unit = Times(operands.t0, operands.t1, None, False), cast(unit_of(self._counted(point.y)), zero.dtype)
         direction, weight = stand_in.direction(inputs, times, unit)
         tangent = stand_in.first(inputs, direction, operands.scales(point.y))
-        sizes = Sizes(list(map(abs, self._components(tangent))), zero)
+        sizes = Sizes(
+            list(map(abs, self._components(tangent))), zero + (self.counted is not None) * _LEAST_REACH * unit
+        )
         row = zeros_of(stand_in.functions.step.out_avals.coefficients)
         log = Log(tangent, sizes, zero, jnp.int32(0), jnp.int32(0), jnp.array(False), row)
         yardstick = Yardstick.of(
@@ -109,7 +119,7 @@ class Control(Reviser):
         def push(t_end: Array, tangent: Leaves) -> Replayed:
             attempted = recalled._replace(choice=attempt._replace(t_end=t_end))
             pushed = self.stand_in.pushed(settings.params, settings.direction, tangent, point, attempted)
-            return pushed._replace(error=[*filtered(pushed.error), *pushed.error_of_integrals])
+            return pushed._replace(error=[*self._counted(filtered(pushed.error)), *pushed.error_of_integrals])
 
         step = Interval(point.t, attempt.t_end, attempt.pending.after_jump, lag=attempt.lag)
         check = Check(push, step, own, attempts, limits.forces_dtmin & (step.t1 <= step.t0 + limits.dtmin))
@@ -158,10 +168,13 @@ class Control(Reviser):
         tries = jnp.where(is_finite, 0, old.tries + 1)
         return norm, moved._replace(tangent=tangent, sizes=sizes, excused=excused, tries=tries)
 
+    def _counted(self, y: Packed) -> Packed:
+        return y if self.counted is None else [jnp.where(self.counted, x, 0) for x in y]
+
     def _components(self, tangent: Leaves) -> Packed:
         """Those of the state, and then those of any integrals."""
         whole = put(zeros_of(self.stand_in.functions.step.in_avals[0]), self.stand_in.active, tangent)
-        return [*whole.y, *(whole.integrals or ())]
+        return [*self._counted(whole.y), *(whole.integrals or ())]
 
     def _is_stiff(self, stages: PyTree, allowed: Packed) -> Scalar:
         norm = functools.partial(_weighted_norm, allowed)

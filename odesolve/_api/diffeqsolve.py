@@ -4,21 +4,15 @@ import functools
 import warnings
 from typing import Any
 
-import jax
-import numpy as np
-
 from .._adjoints.base import AbstractAdjoint, solve_with
 from .._adjoints.discrete import RecursiveCheckpointAdjoint
 from .._control.base import AbstractStepSizeController
 from .._control.fixed import ConstantStepSize
 from .._core.checks import require_flag, require_instance
 from .._core.errors import InputError
-from .._core.kinds import is_traced
-from .._core.raising import raise_if
-from .._core.results import code_of, is_okay, result_of
+from .._core.results import result_of
 from .._core.types import PyTree, Scalar
 from .._driver.integrator import integrate
-from .._driver.positivity import NEGATIVE
 from .._driver.problem import Problem, Resume
 from .._driver.progress import AbstractProgressMeter, NoProgressMeter
 from .._driver.saveat import SaveAt
@@ -26,9 +20,10 @@ from .._events.event import AbstractDiscreteTerminatingEvent, Event, Impulses, O
 from .._loop.native import with_its_loops
 from .._solvers.base import AbstractSolver
 from .._tracing.jit import cached_jit, is_staged
+from .conclusion import checked, concluded
 from .global_error import check_estimate, estimated
 from .inputs import normalise
-from .solution import Describer, Solution
+from .solution import Solution
 from .structure import with_arrays_back, with_structure_fixed
 
 _FINAL_STATE = SaveAt(t1=True)
@@ -130,22 +125,14 @@ def diffeqsolve(
         check_estimate(problem)
     # The defaults go as `None`, which saves flattening and hashing them on every call.
     checks = bool(throw) and is_staged()
-    solution, failed = _diffeqsolve(
+    solution, failure = _diffeqsolve(
         problem._replace(saveat=None) if saveat is _FINAL_STATE else problem,  # type: ignore[arg-type]
         None if adjoint is _DEFAULT_ADJOINT else adjoint,
         adjoint is not _DEFAULT_ADJOINT and bool(throw),
         checks,
         estimate_error,
     )
-    return solution if checks else _checked(solution, failed, throw)
-
-
-def _checked(solution: Solution, failed: Any, throw: bool) -> Solution:
-    if not throw or not (is_traced(failed) or np.asarray(failed)):
-        return solution
-    flags, structure = jax.tree.flatten(solution.stats.get(NEGATIVE))
-    details = code_of(solution.result), solution.t_reached, solution.looks_stiff, *flags
-    return raise_if(failed, solution, Describer(structure), *details)
+    return solution if checks else checked(solution, failure, throw)
 
 
 def _from_deprecated(old: AbstractDiscreteTerminatingEvent, event: Event | None) -> Event:
@@ -167,37 +154,8 @@ def _diffeqsolve(
     problem = with_arrays_back(problem)._replace(saveat=problem.saveat or _FINAL_STATE, is_checked=checks)
     solve = functools.partial(solve_with, adjoint or _DEFAULT_ADJOINT, integrate)
     outcome, further_stats = solve(problem, throw)
-    counts, errors = outcome.counts, None
+    errors = None
     if estimates_error:
         errors, code = estimated(problem, outcome, lambda finer: solve(finer, throw)[0])
         further_stats = {**further_stats, "estimate_result": result_of(code)}
-    stats = {
-        "num_steps": counts.steps,
-        "num_accepted_steps": counts.accepted,
-        "num_rejected_steps": counts.steps - counts.accepted,
-        **counts.work,
-        **outcome.stats,
-        **further_stats,
-        "max_steps": problem.max_steps,
-    }
-    result = result_of(outcome.code)
-    solution = Solution(
-        problem.t0,
-        problem.t1,
-        outcome.ts,
-        outcome.ys,
-        outcome.interpolation,
-        stats,
-        result,
-        *outcome.resume,
-        event_mask=outcome.events[0],
-        t_reached=outcome.t_reached,
-        looks_stiff=outcome.looks_stiff,
-        event_ts=outcome.events[1],
-        event_ys=outcome.events[2],
-        event_indices=outcome.events[3],
-        integrals=outcome.integrals,
-        ys_error=errors,
-    )
-    failed = ~is_okay(result)
-    return (_checked(solution, failed, True), None) if checks else (solution, failed)
+    return concluded(problem, outcome, further_stats, errors)

@@ -13,6 +13,7 @@ from .._core.kinds import is_numeric, is_traced
 from .._core.types import PyTree
 from .._terms.base import is_term
 from .._terms.directed import is_ode
+from .._terms.implicit import ResidualTerm
 
 
 def as_mask(given: PyTree, y0: PyTree) -> PyTree:
@@ -39,7 +40,7 @@ def _broadcast(flag: Any, y: Any) -> Any:
 
 
 def require_field(terms: PyTree) -> None:
-    if not (is_term(terms) and is_ode(terms)):
+    if not (isinstance(terms, ResidualTerm) or (is_term(terms) and is_ode(terms))):
         raise InputError(
             "`nonnegative` needs an `ODETerm`, or a `MultiTerm` of them. With other terms, clip the state in the "
             "field, as in `jnp.sqrt(jnp.maximum(y, 0))`."

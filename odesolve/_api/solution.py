@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core.checks import flagged
+from .._core.checks import flagged, listed
 from .._core.errors import InputError
 from .._core.kinds import is_array, is_traced
 from .._core.overrides import replace_fields, restore_fields
@@ -25,23 +25,25 @@ _STIFF = (
 )
 
 
-def describe(code: Scalar, t: Scalar, looks_stiff: Scalar, negative: PyTree = None) -> str:
-    """`negative` flags the components that went below zero."""
+def describe(code: Scalar, t: Scalar, looks_stiff: Scalar, negative: PyTree = None, equations: Any = None) -> str:
+    """`negative` flags the components that went below zero, and `equations` those of a DAE that have a fault."""
     if code == SUCCESS:
         return f"The solve reached t = {t!s}."
     names = flagged("y", negative)
     which = f" That is {names}." if names else ""
+    if np.any(equations):
+        which = f" The fault is in {listed('equation', np.flatnonzero(equations))}, counting from 0."
     return f"{_STIFF if looks_stiff else text_of(result_of(np.asarray(code)))}{which} The solve stopped at t = {t!s}."
 
 
 @dataclass(frozen=True)
 class Describer:
-    """`describe`, given the leaves of `negative`."""
+    """`describe`, given the leaves of its last two arguments."""
 
     structure: Any
 
     def __call__(self, code: Scalar, t: Scalar, looks_stiff: Scalar, *flags: Any) -> str:
-        return describe(code, t, looks_stiff, self.structure.unflatten(flags))
+        return describe(code, t, looks_stiff, *self.structure.unflatten(flags))
 
 
 def _in_use(ts: Any, rows: PyTree) -> PyTree:
@@ -111,7 +113,7 @@ class Solution(AbstractPath):
         if is_traced(*details):
             raise InputError("`message` needs known values. Read it outside `jit`, or test `result` inside.")
         code, t, stiff = np.broadcast_arrays(*details)
-        flags, structure = jax.tree.flatten(self.stats.get(NEGATIVE))
+        flags, structure = jax.tree.flatten((self.stats.get(NEGATIVE), None))
         details = code, t, stiff, *map(np.asarray, flags)
         texts = [Describer(structure)(*(x[i] for x in details)) for i in np.ndindex(code.shape)]
         return np.array(texts, dtype=object).reshape(code.shape).tolist()

@@ -1,4 +1,7 @@
-"""Arrays that decide which states are coupled. A stiff solve of many states is compiled for their values."""
+"""Arrays that decide which states are coupled.
+
+A stiff solve of many states is compiled for their values, and any DAE for the zeros of its mass matrix.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.tree_util import Partial
 
 from .._core.density import is_mostly_zero
 from .._core.dtypes import promote_state
@@ -18,10 +22,12 @@ from .._core.trees import pick, put
 from .._core.types import Leaves, PyTree
 from .._driver.problem import Problem
 from .._linalg.choice import LARGEST_ALWAYS_DENSE
-from .._linalg.mass import SparseMass, sparse_mass
+from .._linalg.mass import sparse_mass
+from .._linalg.zeros import zeros_of_mass
 from .._solvers.stiff.methods import is_stiff
 from .._terms.base import ODETerm
-from .._terms.sparsity import WithMass, given_sparsity, pattern_of_mass
+from .._terms.implicit import ResidualTerm
+from .._terms.sparsity import WithMass
 from .._tracing.closure import closure_convert
 from .._tracing.jaxprs import apply_equation, inlining
 from .._tracing.jit import cached_jit
@@ -103,32 +109,54 @@ def _with_indices_fixed(parts: PyTree, problem: Problem) -> PyTree:
     return structure.unflatten([_fixed(x) if a or b else x for x, a, b in zip(leaves, matrices, indices, strict=True)])
 
 
-def _with_mass_pattern(term: Any, size: int) -> Any:
-    mass = term.mass_matrix if isinstance(term, ODETerm) else None
-    if mass is None or isinstance(mass, SparseMass) or is_traced(mass) or len(mass) != size:
+def with_mass_zeros(term: Any, size: int) -> Any:
+    """A large mass matrix that is mostly zero becomes sparse."""
+    mass: Any = term.mass_matrix if isinstance(term, ODETerm) else None
+    if not is_array(mass) or len(mass) != size or isinstance(term.jacobian_sparsity, WithMass):
         return term
-    if mass.ndim == 2 and (compact := sparse_mass(np.asarray(mass))) is not None:
+    may_be_sparse = size > LARGEST_ALWAYS_DENSE and mass.ndim == 2 and not is_traced(mass)
+    if may_be_sparse and (compact := sparse_mass(np.asarray(mass))) is not None:
         return replace_fields(term, mass_matrix=compact)
-    return replace_fields(term, jacobian_sparsity=WithMass(given_sparsity(term), pattern_of_mass(mass)))
+    return replace_fields(term, jacobian_sparsity=WithMass(term.jacobian_sparsity, zeros_of_mass(mass)))
 
 
-def _is_ode_term(x: Any) -> bool:
-    return isinstance(x, ODETerm)
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, ODETerm | ResidualTerm)
+
+
+def _has_function(term: Any) -> bool:
+    return isinstance(term, ResidualTerm) or (isinstance(term, ODETerm) and type(term).vf is ODETerm.vf)
+
+
+def _function_of(term: Any) -> Any:
+    """A pytree, and a function of `(t, y, args)`."""
+    return Partial(_at_any_rate, term.residual) if isinstance(term, ResidualTerm) else term.vector_field
+
+
+def _at_any_rate(residual: Any, t: Any, y: PyTree, args: PyTree) -> PyTree:
+    return residual(t, y, y, args)
+
+
+def _with_function(term: Any, function: Any) -> Any:
+    is_residual = isinstance(term, ResidualTerm)
+    return replace_fields(term, **({"residual": function.args[0]} if is_residual else {"vector_field": function}))
+
+
+def _size(problem: Problem) -> int:
+    return sum([x.size for x in jax.tree.leaves(problem.y0)])
 
 
 def with_structure_fixed(problem: Problem) -> Problem:
     """For the cache of compiled solves. `with_arrays_back` undoes it, once tracing has begun."""
-    if not is_stiff(problem.solver):
+    solver, terms = problem.solver, problem.terms
+    is_small = not is_stiff(solver) or _size(problem) <= LARGEST_ALWAYS_DENSE
+    if is_small and (terms.mass_matrix is None if type(terms) is ODETerm else not solver._takes_mass_matrix()):
         return problem
-    if (size := sum([x.size for x in jax.tree.leaves(problem.y0)])) <= LARGEST_ALWAYS_DENSE:
-        return problem
-    terms, structure = jax.tree.flatten(problem.terms, is_leaf=_is_ode_term)
-    plain = {i: x.vector_field for i, x in enumerate(terms) if _is_ode_term(x) and type(x).vf is ODETerm.vf}
-    parts = plain, problem.args
-    fields, args = _with_indices_fixed(parts, problem) if size > _LARGEST_SHARED else parts
-    terms = [replace_fields(x, vector_field=fields[i]) if i in fields else x for i, x in enumerate(terms)]
-    terms = [_with_mass_pattern(term, size) for term in terms]
-    return problem._replace(terms=structure.unflatten(terms), args=args)
+    size, (terms, structure) = _size(problem), jax.tree.flatten(terms, is_leaf=_is_plain)
+    parts = {i: _function_of(x) for i, x in enumerate(terms) if _has_function(x)}, problem.args
+    functions, args = _with_indices_fixed(parts, problem) if size > _LARGEST_SHARED else parts
+    terms = [_with_function(x, functions[i]) if i in functions else x for i, x in enumerate(terms)]
+    return problem._replace(terms=structure.unflatten([with_mass_zeros(x, size) for x in terms]), args=args)
 
 
 def with_arrays_back(problem: Problem) -> Problem:

@@ -56,6 +56,12 @@ def _all_scalar(y: Iterable[Any]) -> bool:
     return all(is_numeric(x) and np.ndim(x) == 0 for x in y)
 
 
+def per_component(name: str, values: PyTree, y: PyTree, dtype: np.dtype) -> Array:
+    """As one vector."""
+    pairs = zip(per_leaf(name, values, y), jax.tree.leaves(y), strict=True)
+    return jnp.concatenate([jnp.broadcast_to(cast(x, dtype), leaf.shape).ravel() for x, leaf in pairs])
+
+
 def packed(name: str, tolerance: PyTree, layout: Layout, y: PyTree) -> PyTree:
     """The tolerance for a packed state."""
     if is_numeric(tolerance) and np.ndim(tolerance) == 0:

@@ -64,6 +64,12 @@ def require_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def listed(noun: str, numbers: Any) -> str:
+    """Such as "equations 1, 4 and 5". A long list is cut short."""
+    *first, last = [*map(str, numbers[:6]), *[f"{len(numbers) - 6:,} more"] * (len(numbers) > 6)]
+    return f"{noun}s {', '.join(first)} and {last}" if first else f"{noun} {last}"
+
+
 def flagged(name: str, flags: Any) -> str:
     """The first few of the flagged components of a pytree, as the user would index them."""
     names = [

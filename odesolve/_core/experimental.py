@@ -40,3 +40,19 @@ def direct_callback(context: Any, fn: Callable[..., Any], operands: Sequence[Any
         )[0]  # fmt: skip
     except (AttributeError, TypeError):
         return None
+
+
+def origin_of(x: Any) -> tuple[Any, list[Any], int | None]:
+    """The equation that makes a traced array, its operands, and the array's place among its results.
+
+    A constant has no equation, and its value for an operand. A member of a batch has the whole batch, and the axis of
+    that. There are no operands if the array is not traced, or is an argument, or if JAX no longer tells.
+    """
+    try:
+        if hasattr(x, "batch_dim"):
+            return None, [x.val], x.batch_dim
+        if x.parent is None:
+            return None, [] if (value := x.get_const()) is x else [value], None
+        return x.parent, list(x.parent.in_tracers), [y is x.val for y in x.parent.outvars].index(True)
+    except (AttributeError, ValueError):
+        return None, [], None

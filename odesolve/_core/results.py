@@ -57,9 +57,9 @@ with warnings.catch_warnings():
             "`root_find_max_steps`, or use shorter steps or `PIDController`."
         )
         inconsistent_constraints = (
-            "No state was found that satisfies the algebraic equations of the singular `mass_matrix`. Start the "
-            "algebraic components of `y0` nearer to a solution, and check that the DAE has index 1: the algebraic "
-            "equations must determine those components."
+            "No state was found that satisfies the constraints of the DAE. Start `y0`, or `yp0`, nearer to one. If the "
+            "equations depend on each other, remove any that is redundant. Or the index is above 1 and the pattern "
+            "hides it: write out the zeros and the terms that cancel, rather than pass them in an array."
         )
         max_events_reached = "There were more events than `max_events`. Raise it, unless they are piling up."
         events_piled_up = (
@@ -125,6 +125,16 @@ with warnings.catch_warnings():
             'Turn on float64 with `jax.config.update("jax_enable_x64", True)` at the start, or choose units in which '
             "the numbers are nearer to 1."
         )
+        no_steady_state = (
+            "No steady state was found: the solution was still changing, as it does on a limit cycle or if it grows "
+            "without bound. If it is forced or dosed periodically, pass `period`, and leave out any running total. If "
+            "it only settles slowly, raise `max_steps`."
+        )
+        unstable_steady_state = (
+            "The solution stays at a steady state that is unstable, as a symmetry or rounding can make it do. Any "
+            "disturbance would take it elsewhere, so perturb `y0`."
+        )
+        invalid_period = "`period` must be positive and finite, and all `impulses` must lie in [`t0`, `t0 + period`)."
 
 
 # Diffrax's older name. As a member of its own it would have another number.

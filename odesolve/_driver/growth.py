@@ -17,14 +17,12 @@ from .._core.power import single_power
 from .._core.random import scattered
 from .._core.times import Times
 from .._core.trees import cast, select, stop_gradient
-from .._core.types import Packed, PyTree, Scalar
-from .._linalg.growing import Growing, Spectrum, fastest_growing
-from .._linalg.krylov import Linear
-from .._linalg.pencil import Effort
-from .._linalg.spectrum import rules_out_growth
+from .._core.types import Packed, Scalar
+from .._linalg.growing import Growing, fastest_growing
 from .._solvers.method import Interval
+from .._system.modes import spectrum_of
+from .._system.system import absolute_tolerance
 from .._terms.dynamics import StiffDynamics
-from .._terms.system import System, absolute_tolerance
 from .._tracing.flow import when
 
 # A search is due after this share of the solve, which no step may exceed by much.
@@ -37,10 +35,8 @@ _LENGTHENING, _LEAST_SHARE = 16, 1 / 100
 _RESOLVED, _BRISK = 0.7, 0.4
 # A mode that has not shown after so many e-foldings is not in the solution, as when a symmetry keeps it out.
 _UNEXCITED = 80
-# The range of h|λ| that is searched, and its end if no bound tells where the spectrum ends.
-_SLOWEST, _FASTEST, _FASTEST_BLIND = 0.3, 1e16, 1e7
+_SLOWEST = 0.3  # The least h|λ| that is searched for.
 _SEED = 1e-3  # In absolute tolerances.
-_EFFORT = Effort(1e-6, 10)
 
 
 class Watch(NamedTuple):
@@ -69,9 +65,12 @@ class GrowthWatch(Norm):
     def measure(self, state: Watch, taken: Taken, error: Error) -> Measured:
         watch, step, trial = state, taken.step, taken.trial
         (t0, t1, *_), h = self._times, step.length
-        span = jnp.where(t1 < np.inf, t1 - t0, (step.t1 - t0) * (0.5 / _SHARE))
+        # An endless solve is taken to last some times as long as it has, and to have room for its first step.
+        span = jnp.where(t1 < np.inf, t1 - t0, (step.t1 - t0) * (jnp.where(step.t0 > t0, 0.5, 2) / _SHARE))
         is_watched = jnp.logical_not(trial.is_explicit) & (error.size < 1) & (h > 0)
-        is_due = (step.t1 - watch.searched > _SHARE * span) | (watch.countdown <= 0)
+        is_due = (
+            (step.t1 - watch.searched > _SHARE * span) | ((t1 == np.inf) & (step.t0 == t0)) | (watch.countdown <= 0)
+        )
         is_due |= h > jnp.maximum(_LENGTHENING * watch.shortest, _LEAST_SHARE * span)
 
         def limited(carry: tuple[Array, Watch]) -> tuple[Array, Watch]:
@@ -106,7 +105,10 @@ class GrowthWatch(Norm):
     def _searched(self, step: Interval, y1: Packed, span: Array, old: Watch) -> Watch:
         """At the end of the step, so that one which leaps into an instability is rejected."""
         y, h = self._flat.ravel(y1), step.length
-        spectrum = self._spectrum(step.t1, y, cast(h, y.dtype), cast(1 / span, y.dtype))
+        system = self._system.frozen()
+        jacobian, scales = system.jacobian(step.t1, y), system.tolerances((step.t1, y))
+        rates = cast(1 / h, y.dtype), cast(1 / span, y.dtype)
+        spectrum = spectrum_of(system, jacobian, scales, self._is_excited(y), *rates)
         least = jnp.where(old.mode.modulus > 0, jnp.minimum(0.5 * old.mode.modulus, _SLOWEST / h), _SLOWEST / h)
         found = Growing(*(cast(x, h.dtype) for x in fastest_growing(spectrum, cast(least, y.dtype))))
         is_found, is_new = found.modulus > 0.5 * old.mode.modulus, found.modulus > 2 * old.mode.modulus
@@ -114,26 +116,6 @@ class GrowthWatch(Norm):
         seeds = old.seeds | (is_new & (h * mode.modulus > 2) & (mode.rate < 0.9 * mode.modulus))
         countdown = jnp.where(mode.modulus > 0, np.int32(_ALERT), np.int32(_QUIET))
         return Watch(step.t1, countdown, h, mode, is_found, jnp.where(is_new, 0, old.grown), seeds)
-
-    def _spectrum(self, t: Array, y: Array, h: Array, least_rate: Array) -> Spectrum:
-        """In units of the tolerances."""
-        system = self._system.frozen()
-        jacobian, scales = system.jacobian(t, y), system.tolerances((t, y))
-
-        def operator(tau: Array) -> Linear:
-            factors = system.factor(jacobian, tau)
-            return lambda v: system.solve(factors, system.mass_times(scales * v), _EFFORT) / scales
-
-        start = jnp.where(self._is_excited(y), scattered(y, 0.4), 0)
-        return Spectrum(operator, functools.partial(_may_grow, system, jacobian, scales, h), start, least_rate)
-
-
-def _may_grow(system: System, jacobian: PyTree, scales: Array, h: Array, least: Array) -> Scalar:
-    diagonal = system.traits.pencil.diagonal(jacobian)
-    if diagonal is None or system.mass is not None:
-        return h * least < _FASTEST_BLIND
-    magnitudes = functools.partial(system.times, abs(jacobian))
-    return (h * least < _FASTEST) & ~rules_out_growth(diagonal, magnitudes, scales, least)
 
 
 def _error(watch: Watch, h: Array, span: Array, order: Array) -> Array:

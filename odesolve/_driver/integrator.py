@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
 from .._control.adapter import bind_controller
 from .._control.subfloat import SubFloatSteps
@@ -23,15 +25,17 @@ from .._delays.setup import bind_delays
 from .._events.event import locates_roots
 from .._events.locator import Locator, Pending
 from .._events.noise import is_driven_by_noise
-from .._events.settling import settled
 from .._events.source import Room
 from .._events.switches.missed import MissedSwitches
 from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
+from .._system.steady.derivative import Settling, settled
 from .._terms.base import brownian_paths
-from .._tracing.closure import with_replaced
+from .._terms.flat import Flat
+from .._tracing.closure import closure_convert, with_replaced
+from .._tracing.flow import frozen, zeros_unless
 from .binding import bind_equation, obstacle
 from .carry import Carry
 from .counts import Counter, Counts
@@ -44,8 +48,10 @@ from .positivity import NEGATIVE, Positivity
 from .problem import Outcome, Problem, Resume, varying_alike, with_void_rows
 from .progress import NoProgressMeter
 from .replay import renewed_factors, replay_attempt
-from .saveat import interpolates, is_sub
+from .saveat import SaveAt, interpolates, is_sub
 from .step import Driver
+from .systems import system_of
+from .view import lifted_problem
 
 # The tape is planned for no more than so many times `max_steps`, however many spare steps there may be.
 _USUAL_ATTEMPTS = 4
@@ -62,6 +68,7 @@ class Pause(NamedTuple):
 
     attempts: Scalar
     times: Scalar
+    until: Scalar = np.inf  # It also ends with the step that passes this time.
 
 
 def integrate(problem: Problem, checkpoints: int | None) -> Outcome:
@@ -81,6 +88,8 @@ class Integrator:
     def __init__(self, problem: Problem, checkpoints: int | None = None, room: int | None = None) -> None:
         require_mass_support(problem.solver, problem.terms)
         problem = problem._replace(y0=promote_state(problem.y0, problem.t0.dtype))
+        problem, self.view = lifted_problem(problem)
+        self._lifted = problem
         given = varying_alike(problem) if in_shard_map() else problem
         terms, delays, most = bind_delays(*given[:3], given.y0, given.args, given.max_steps)
         self._is_bounded_by_past = most != given.max_steps
@@ -100,7 +109,7 @@ class Integrator:
         # A relay between methods would show in the solution, and stored ones must keep their form.
         allows_relay = not (has_rows or saveat.dense or saveat.solver_state)
         accuracy = controller.accuracy(interpolates(saveat) or is_searched)
-        accuracy = accuracy._replace(t1=times.t1, max_steps=most, allows_relay=allows_relay)
+        self.accuracy = accuracy = accuracy._replace(t1=times.t1, max_steps=most, allows_relay=allows_relay)
         method = problem.solver._bind(self.equation, accuracy)
         method = method if delays is None else delays.bound(method, accuracy, bound.delays)
 
@@ -170,7 +179,7 @@ class Integrator:
             return None
         return max(self._max_steps, 1) + self._spare_steps + sum(x.empty_steps for x in self.driver.locator.sources)
 
-    def _is_running(self, point: Point, carry: Carry) -> Scalar:
+    def is_running(self, point: Point, carry: Carry) -> Scalar:
         running, counts = either(point.t < self.times.t1, self.driver.locator.goes_on(carry.states)), carry.counts
         if self._max_steps is not None:  # Dense output has `max_steps` rows, and one for each empty step.
             running &= (counts.attempts if self.problem.saveat.dense else counts.charged) < self._max_steps
@@ -198,10 +207,11 @@ class Integrator:
         locator, output = driver.locator, driver.output
 
         def cond(point: Point, carry: Carry) -> Scalar:
-            running = self._is_running(point, carry)
+            running = self.is_running(point, carry)
             if pause is None:
                 return running
-            return running & (carry.counts.attempts < pause.attempts) & output.has_room(carry.rows, pause.times)
+            running &= (carry.counts.attempts < pause.attempts) & (point.t < pause.until)
+            return running & output.has_room(carry.rows, pause.times)
 
         def decide(point: Point, carry: Carry, past: PyTree) -> Step:
             return locator.in_context(locator.modes(carry.states), point, past, lambda: driver.step(point, carry, past))
@@ -221,6 +231,10 @@ class Integrator:
             functools.partial(as_recorded, renewed_factors),
             self._past_avals,
         )
+
+    def observed(self, y: Packed) -> PyTree:
+        """The state as the user sees it."""
+        return self.view.state(self.equation.state(y))
 
     def fired(self, carry: Carry) -> Scalar | None:
         """The element of the event that ended the last step, or -1."""
@@ -244,11 +258,12 @@ class Integrator:
             code = code if flag is False else jnp.where(flag, code_of(result), code)
         return code, looks_stiff, either(is_noisy, is_singular, has_missed)
 
-    def finish(self, state: State) -> Outcome:
+    def finish(self, state: State, is_settled: bool = False) -> Outcome:
+        """The state `is_settled` if it has the derivative of a steady state already."""
         driver, (point, carry, rows), last = self.driver, state, self.fired(state.carry)
         driver.counter.meter.close(carry.meter)
         filled = {recorder: (rows[recorder], n) for recorder, n in zip(rows or {}, carry.rows, strict=True)}  # type: ignore[index]
-        ending = Ending(self.y0, self._settled(point, last), carry.counts.accepted, filled)
+        ending = Ending(self.y0, point if is_settled else self._settled(point, last), carry.counts.accepted, filled)
         code, looks_stiff, is_void = self._result(point, carry, self._has_noisy_event(ending, last))
         outcome = Outcome(
             *driver.output.saved(ending),
@@ -261,10 +276,20 @@ class Integrator:
             driver.output.events(ending, last, code == code_of(RESULTS.event_occurred)),
             self.stats(carry),
             driver.output.integrals(ending),
+            self.faulty_equations(point, code),
         )
+        outcome = self.view.outcome(outcome)
         if self.problem.is_checked:
             return outcome
         return with_void_rows(outcome, is_void, (self.problem, self.equation.constants, point))
+
+    def faulty_equations(self, point: Point, code: Scalar) -> Array | None:
+        """For a DAE, flags on the equations for which no consistent state was found."""
+        dynamics = self.driver.method.dynamics
+        if not dynamics.is_constrained:
+            return None
+        has_failed = code == code_of(RESULTS.inconsistent_constraints)
+        return frozen(lambda: zeros_unless(has_failed, lambda: dynamics.faulty_equations(point.t, point.y)))
 
     def _resume(self, point: Point, carry: Carry) -> Resume:
         saveat, method, memory = self.problem.saveat, self.driver.method, point.memory
@@ -282,7 +307,13 @@ class Integrator:
         if not (conditions and self.equation.has_field) or self._past_avals is not None:
             return point
         is_steady = conditions.is_steady(last)
-        return point if is_steady is False else point._replace(y=settled(dynamics, point, is_steady))
+        if is_steady is False:
+            return point
+        flat, system = system_of(dynamics, self.accuracy)
+        if not system.traits.has_both_modes:
+            return point
+        y = flat.ravel(point.y)
+        return point._replace(y=list(flat.unravel(settled(y, Settling(system, point.t, y, is_steady)))))
 
     def _has_noisy_event(self, ending: Ending, last: Any) -> Scalar:
         """Whether the time of an event is being differentiated, although it has no derivative."""
@@ -290,6 +321,17 @@ class Integrator:
         if not (conditions and conditions.finds_roots and brownian_paths(self.problem.terms)):
             return False
         return is_differentiated(t) & is_driven_by_noise(conditions, t, *self.driver.output.event_rows(ending, last))
+
+    def path(self, t1: Array, sensitivity: Callable[..., Any]) -> Partial:
+        """The end of the same solve up to `t1` as one vector, given whether it is wanted. If not, no step is taken."""
+
+        def final(is_wanted: Scalar) -> Array:
+            end = jnp.where(is_wanted, t1, self._lifted.t0)
+            problem = self._lifted._replace(t1=end, direction=None, saveat=SaveAt(t1=True), is_checked=False)
+            state = jax.tree.map(lambda x: x[0], integrate(problem._replace(sensitivity=sensitivity), None).ys)
+            return Flat.of(state).ravel_tree(state)
+
+        return Partial(*closure_convert(final, jnp.array(False)))
 
     def stats(self, carry: Carry) -> dict[str, PyTree]:
         stats = {}

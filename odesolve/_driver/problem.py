@@ -89,6 +89,7 @@ class Outcome(NamedTuple):
     events: tuple[PyTree, ...]  # The mask, then the times, states and elements; each `None` without an `event`.
     stats: dict[str, PyTree]  # Those that only some solves have.
     integrals: PyTree = None
+    faulty_equations: Array | None = None  # Flags on those of a DAE that could not be satisfied.
 
 
 Integrate = Callable[[Problem, int | None], Outcome]

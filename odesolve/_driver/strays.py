@@ -19,9 +19,9 @@ from .._core.trees import cast, select, stop_gradient
 from .._core.types import Packed, Scalar
 from .._solvers.method import Accuracy, Interval
 from .._solvers.stiff.base import flat_tolerances
+from .._system.system import absolute_tolerance
 from .._terms.dynamics import Dynamics
 from .._terms.flat import Flat
-from .._terms.system import absolute_tolerance
 from .._tracing.flow import repeat, when
 
 # Depths below zero, in absolute tolerances: that of an overshoot worth a rejection, and the most that is reflected.

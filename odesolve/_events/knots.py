@@ -223,6 +223,8 @@ class Knots(Source, Norm):
         changes = [functools.reduce(jnp.fmax, abs(x[1::2] - x[::2])) for x in rates]
         if self._dynamics.is_constrained:
             changes = list(map(jnp.fmax, changes, map(abs, self._dynamics.slope(changes))))
+        if self._dynamics.counted is not None:  # A row may set a rate, whose own error does not count.
+            changes = [jnp.fmax(x, jnp.max(jnp.where(self._dynamics.counted, 0, x))) for x in changes]
         missed = [cast(duration, y.dtype) * cast(x, y.dtype) for x, y in zip(changes, y0, strict=True)]
         size = cast(self._norm(missed, y0, y1), length.dtype)
         return jnp.where(size > 0, jnp.minimum(size, 10) ** _ORDER, 0)

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._core.memory import available_memory, require_memory
 from .._native.choice import may_be_native
 from .dense import dense_solver
 from .lineax import LineaxDirect, is_iterative
+from .ordering import Pivots
 from .pattern import Pattern
 from .pencil import DensePencil, MatrixFreePencil, Pencil
 from .sparse import BandedPencil, TiledPencil
@@ -42,28 +41,29 @@ class LinearAlgebra(NamedTuple):
 
 
 @functools.lru_cache(8)
-def _tiled(pattern: Pattern, pivots: bytes, itemsize: int) -> TiledPencil:
-    tiling = tiling_of(pattern, pivots, max(_MOST_MULTIPLICATIONS, _MOST_FOR_EACH * pattern.size))
+def _tiled(pattern: Pattern, pivots: bytes, late: bytes, itemsize: int) -> TiledPencil:
+    tiling = tiling_of(pattern, pivots, max(_MOST_MULTIPLICATIONS, _MOST_FOR_EACH * pattern.size), late)
     if tiling.entries > min(available_memory() / (_MATRICES_HELD * itemsize), _MOST_TILED_ENTRIES):
-        tiling = tiling_of(pattern, pivots, 0)
+        tiling = tiling_of(pattern, pivots, 0, late)
     what = f"A Jacobian with {len(pattern.rows):,} entries, with its incomplete factors,"
     require_memory(_MATRICES_HELD * tiling.entries * itemsize, what, f"Use fewer states, or {_MATRIX_FREE}.")
     return TiledPencil(tiling)
 
 
-def _sparse_pencil(pattern: Pattern, pivots: np.ndarray, itemsize: int) -> Pencil | None:
+def _sparse_pencil(pattern: Pattern, pivots: Pivots, itemsize: int) -> Pencil | None:
     if may_be_native():
-        return _tiled(pattern, pivots.astype(int).tobytes(), itemsize)
-    width = (banded := BandedPencil(pattern, pivots)).matched.band[1]
+        late = b"" if pivots.is_late is None else pivots.is_late.tobytes()
+        return _tiled(pattern, pivots.rows.astype(int).tobytes(), late, itemsize)
+    width = (banded := BandedPencil(pattern, pivots.rows)).matched.band[1]
     if 4 * width <= pattern.size and pattern.size * width <= _MOST_BAND_ENTRIES:
         return banded
     return MatrixFreePencil() if pattern.size > LARGEST_FACTORED_WHOLE else None
 
 
 def choose_pencil(
-    size: int, itemsize: int, pattern: Pattern | None, pivots: Callable[[], np.ndarray | None], algebra: LinearAlgebra
+    size: int, itemsize: int, pattern: Pattern | None, pivots: Callable[[], Pivots | None], algebra: LinearAlgebra
 ) -> Pencil:
-    """`pattern` holds the diagonal. `pivots` gives the row for each column, or `None` if only a search can tell."""
+    """`pattern` holds the diagonal. `pivots` gives `None` if only a search can find them."""
     solver = algebra.solver
     if is_iterative(solver) or (algebra.preconditioner is not None and solver is None):
         return MatrixFreePencil()

@@ -17,8 +17,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from .._core.errors import InputError
 from .._core.kinds import is_traced
-from .._tracing.jaxprs import callee, interpret, opened
+from .._tracing.jaxprs import Rule, called, callee
 from .._tracing.primitives import ARITHMETIC, CALLS, IDENTITIES, MOVING, READS, REDUCTIONS, SCATTERS
+from .entries import Entries, partly_evaluated, passes_entries, traced_entries
 from .evaluate import evaluate
 from .pattern import Pattern, sparse
 
@@ -40,6 +41,7 @@ class _Array:
     inputs: Any  # A sparse boolean matrix with a row for each element, or `None` if it depends on no input.
     value: Callable[[], Any] | None  # If it can be computed while tracing.
     most: float = np.inf  # The most entries that `inputs` may have, here and in what follows from it.
+    entries: Entries = None  # Those that are known, if `value` is not.
 
     @property
     def index(self) -> np.ndarray:
@@ -47,7 +49,11 @@ class _Array:
 
     @property
     def nonzero(self) -> np.ndarray:
-        return np.broadcast_to(True, self.shape) if self.value is None else np.asarray(self.value()) != 0
+        return np.broadcast_to(True, self.shape) if (known := self.known) is None else np.asarray(known) != 0
+
+    @property
+    def known(self) -> Entries:
+        return self.entries if self.value is None else self.value()
 
 
 def _known(x: Any) -> _Array:
@@ -82,7 +88,7 @@ def _elementwise(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any
 
 def _multiplied(equation: JaxprEqn, operands: list[_Array], out: _Array) -> Any:
     """A factor that is known to be zero hides the other."""
-    if all(x.value is None for x in operands):
+    if all(x.value is None and x.entries is None for x in operands):
         return _elementwise(equation, operands, out)
     pairs = [(x, other) for x, other in (operands, operands[::-1]) if x.inputs is not None]
     return _union([_linked(out.index.size, out.index, x.index, x, other.nonzero) for x, other in pairs])
@@ -218,15 +224,24 @@ _RULES: dict[str, Callable[[JaxprEqn, list[_Array], _Array], Any]] = {
 }
 
 
-def _called(jaxpr: Any, operands: Sequence[Any]) -> list[_Array]:
-    jaxpr, constants = opened(jaxpr)
-    return list(map(_known, interpret(jaxpr, [*constants, *operands], _follow)))
+def _called(jaxpr: Any, operands: Sequence[Any], rule: Rule) -> list[_Array]:
+    return list(map(_known, called(jaxpr, operands, rule)))
+
+
+def _follow_with_entries(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
+    if equation.primitive.name in CALLS:
+        return _called(callee(equation), given, _follow_with_entries)
+    outs = _follow(equation, given)
+    if outs and outs[0].value is None and passes_entries(equation):
+        for out, entries in zip(outs, partly_evaluated(equation, [_known(x).known for x in given]), strict=True):
+            out.entries = entries
+    return outs
 
 
 def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
     name, operands = equation.primitive.name, list(map(_known, given))
     if name in CALLS:
-        return _called(callee(equation), operands)
+        return _called(callee(equation), operands, _follow)
     outs = [_Array(variable.aval.shape, None, None) for variable in equation.outvars]  # type: ignore[attr-defined]
     if all(x.value is not None for x in operands) and not equation.effects:
         results = functools.cache(lambda: evaluate(equation, [x.value() for x in operands]))  # type: ignore[misc]
@@ -250,7 +265,7 @@ def _follow(equation: JaxprEqn, given: Sequence[Any]) -> list[_Array]:
 def _dependencies(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]) -> list[Any]:
     name = equation.primitive.name
     if name == "cond":
-        branches = [_called(branch, operands[1:]) for branch in equation.params["branches"]]
+        branches = [_called(branch, operands[1:], _follow) for branch in equation.params["branches"]]
         return [_union([x.inputs for x in options]) for options in zip(*branches, strict=True)]
     if name in _MOVING:
         return _moved(equation, operands, outs)
@@ -260,9 +275,23 @@ def _dependencies(equation: JaxprEqn, operands: list[_Array], outs: list[_Array]
     ]
 
 
-def detect_pattern(jaxpr: Jaxpr, others: Sequence[Any], size: int, most: float = _MOST_ENTRIES) -> Pattern:
-    """The pattern of a jaxpr's one output in its last input. Any of the `others` may be traced or abstract."""
+def _read_by(rule: Rule, jaxpr: Jaxpr, others: Sequence[Any], size: int, most: float) -> Any:
     unknown = _Array((size,), sparse().csr_array(sparse().identity(size, bool)), None, most)
     with jax.core.eval_context():
-        (out,) = _called(jaxpr, [*others, unknown])
-    return Pattern(sparse().csr_array((size, size)) if out.inputs is None else out.inputs)
+        (out,) = _called(jaxpr, [*others, unknown], rule)
+    return sparse().csr_array((*out.shape, size), dtype=bool) if out.inputs is None else out.inputs
+
+
+def detect_pattern(jaxpr: Jaxpr, others: Sequence[Any], size: int, most: float = _MOST_ENTRIES) -> Pattern:
+    """The pattern of a jaxpr's one output in its last input. Any of the `others` may be traced or abstract."""
+    return Pattern(_read_by(_follow, jaxpr, others, size, most))
+
+
+def detect_incidence(jaxpr: Jaxpr, others: Sequence[Any], size: int, most: float = _MOST_ENTRIES) -> Any:
+    """The same as a sparse matrix that need not be square. It also sees the zeros of a factor that is partly traced."""
+    others = [_Array(x.shape, None, None, entries=traced_entries(x)) if _is_traced_real(x) else x for x in others]
+    return sparse().csr_array(_read_by(_follow_with_entries, jaxpr, others, size, most) != 0)
+
+
+def _is_traced_real(x: Any) -> bool:
+    return is_traced(x) and jnp.issubdtype(x.dtype, jnp.floating)

@@ -22,6 +22,12 @@ def _reshape(x: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
+def _pad(x: Any, value: Any, *, padding_config: Any) -> Any:
+    """Only at the ends, and outwards."""
+    is_plain = x.ndim and all(low >= 0 and high >= 0 and not between for low, high, between in padding_config)
+    return np.pad(x, [edges[:2] for edges in padding_config], constant_values=value) if is_plain else None
+
+
 def _gather(x: Any, indices: Any, *, dimension_numbers: Any, slice_sizes: Any, **_: Any) -> Any:
     """Only of whole rows that lie inside."""
     is_plain = tuple(dimension_numbers[1:4]) == ((0,), (0,), ()) and slice_sizes[1:] == x.shape[1:]
@@ -36,12 +42,19 @@ def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
 
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, **_: x + y,
+    "add_any": np.add,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
     "convert_element_type": lambda x, new_dtype, **_: x.astype(new_dtype) if x.dtype.kind in "biu" else None,
     "dynamic_slice": _dynamic_slice,
+    "eq": np.equal,
     "gather": _gather,
+    "iota": lambda dtype, shape, dimension, **_: (
+        np.indices(shape, dtype, sparse=True)[dimension] + np.zeros(shape, dtype)
+    ),
     "lt": np.less,
+    "neg": np.negative,
+    "pad": _pad,
     "reshape": _reshape,
     "rev": lambda x, dimensions, **_: np.flip(x, dimensions),
     "select_n": lambda which, *x, **_: np.select([which == i for i in range(len(x))], x, x[0]),

@@ -53,7 +53,13 @@ def _next(spectrum: Spectrum, spacing: float, scan: _Scan) -> _Scan:
     mode = least_stable_mode(spectrum.operator(scan.tau), scan.start)
     modulus = mode.modulus / scan.tau
     is_in_range = (mode.modulus < 10 * spacing**0.5) & (modulus > spectrum.least_rate)
-    grows = is_in_range & _is_sure(mode) & (mode.growth > jnp.maximum(_SLOWEST, spectrum.least_rate / modulus))
+    is_resolved = mode.modulus > 0.1 / spacing**0.5  # Rounding splits a slower pair into two, of which one may grow.
+    grows = (
+        is_in_range
+        & is_resolved
+        & _is_sure(mode)
+        & (mode.growth > jnp.maximum(_SLOWEST, spectrum.least_rate / modulus))
+    )
     found = select(grows & (modulus > scan.found.modulus), Growing(modulus, modulus * mode.growth), scan.found)
 
     least = scan.least * jnp.where(_is_sure(mode) & (mode.growth > _SLOWEST), _CLOSE_SPACING, spacing)

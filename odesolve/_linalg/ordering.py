@@ -1,10 +1,23 @@
 """Orders of a sparse matrix's rows and columns, for large pivots and little fill. They are found once, in NumPy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .pattern import Pattern, sparse
+
+
+class Pivots(NamedTuple):
+    rows: np.ndarray  # For each column.
+    # Flags the columns whose pivots are zero until their neighbours are eliminated, as those of multipliers are.
+    is_late: np.ndarray | None = None
+
+
+def delayed(order: np.ndarray, graph: Any, is_late: np.ndarray) -> np.ndarray:
+    """`order`, with each late unknown after all its neighbours that are not."""
+    places = np.argsort(order)
+    last = np.maximum.reduceat(np.where(is_late, -1, places)[graph.indices], graph.indptr[:-1])
+    return np.lexsort((places, np.where(is_late, np.maximum(places, last + 0.5), places)))
 
 
 def matched_rows(pattern: Pattern, sizes: np.ndarray) -> np.ndarray:

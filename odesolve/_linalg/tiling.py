@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .ordering import candidate_orders, elimination_tree, narrow_band
+from .ordering import candidate_orders, delayed, elimination_tree, narrow_band
 from .pattern import Pattern, sparse
 
 # A column of a tile is one or two SIMD registers. On a grid, tiles hold about twice the factors' entries.
@@ -87,17 +87,22 @@ def _filled(graph: Any, most: float) -> Pattern | None:
 
 
 @functools.lru_cache(8)
-def tiling_of(pattern: Pattern, pivots: bytes, most: float) -> Tiling:
+def tiling_of(pattern: Pattern, pivots: bytes, most: float, late: bytes = b"") -> Tiling:
     """With the fewest tiles. If factorising would take more than `most` multiplications, it has no fill.
 
-    `pivots` holds the row that each column pivots on. The pattern must have those entries.
+    `pivots` holds the row that each column pivots on. The pattern must have those entries. `late` may flag
+    the columns that are late, as in `Pivots`.
     """
     rows, found = np.frombuffer(pivots, int), []
     graph = sparse().csr_array(pattern.matrix[rows] + pattern.matrix[rows].T)
-    for order in candidate_orders(graph):
+
+    def in_time(order: np.ndarray) -> np.ndarray:
+        return delayed(order, graph, np.frombuffer(late, bool)) if late else order
+
+    for order in map(in_time, candidate_orders(graph)):
         if (tiles := _filled(graph[order][:, order], most)) is not None:
             found.append(Tiling(pattern, rows[order], order, tiles, True))
     if not found:
-        orders = np.arange(pattern.size), narrow_band(graph)
+        orders = map(in_time, (np.arange(pattern.size), narrow_band(graph)))
         found = [Tiling(pattern, rows[x], x, Pattern(_tiles_of(graph[x][:, x])), False) for x in orders]
     return min(found, key=lambda tiling: tiling.entries)

@@ -43,7 +43,7 @@ class Arguments(NamedTuple):
     first_step: Any
     max_step: Any
     min_step: Any
-    sparsity: Pattern | str | None
+    sparsity: Any  # As `jacobian_sparsity` of an `ODETerm`.
     max_steps: int | None
     max_events: int | None
     locates_switches: bool
@@ -164,7 +164,7 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
     if first is not None:
         _require(first <= abs(t1 - t0), "first_step", "not exceed the length of `t_span`", first)
     solver, mass_matrix, jump_ts = _solver(method), options["mass_matrix"], options["jump_ts"]
-    if mass_matrix is not None:
+    if mass_matrix is not None and not callable(mass_matrix):
         mass_matrix = with_jax.as_mass_matrix(mass_matrix)
         _require(len(mass_matrix) == len(y0), "mass_matrix", f"have {len(y0)} rows, as `y0` has", mass_matrix)
     if jump_ts is not None:

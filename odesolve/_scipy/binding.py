@@ -53,13 +53,15 @@ class Binder:
         self.field = field = Source._make((*field, given.y0.shape))
         self.jacobian = jacobian = Source._make((*jacobian, given.y0.shape * 2))
         self.events = [Source(f"events[{i}]", callers.event, fn, ()) for i, fn in enumerate(events or ())]
+        mass = Source("mass_matrix", callers.mass, given.mass_matrix, jacobian.shape)
+        self.masses = [mass] if callable(mass.fn) else []
         self.has_events = events is not None
         self.compiled: dict[str, Compiled] = {}
         self.reasons: dict[str, UntraceableError] = {}
         self.errors: list[BaseException] = []
         self._host_functions: list[Any] = []
         self._told = 0
-        for source in (field, *self.events):
+        for source in (field, *self.events, *self.masses):
             if not callable(source.fn):
                 require_function(source.name.partition("[")[0], source.fn, "t", "y")
         if not (jacobian.fn is None or callable(jacobian.fn) or np.shape(jacobian.fn) == jacobian.shape):
@@ -190,15 +192,16 @@ class Binder:
 
     def functions(self) -> Functions:
         """A compiled field has an exact Jacobian of its own."""
-        for source in (self.field, *self.events):
+        for source in (self.field, *self.events, *self.masses):
             self._try_to_compile(source)
-        if self.events:
+        if self.events or self.masses:
             self._call_back_readers()
         if has_jacobian := self.jacobian.fn is not None and self.field.name in self.reasons:
             self._prepare_jacobian()
         jacobian = self._function(self.jacobian) if has_jacobian else None
         stops = tuple([Stop.of(x.fn) for x in self.events])
-        return Functions(self._function(self.field), jacobian, tuple(map(self._function, self.events)), stops)
+        masses = [self._function(x._replace(caller=callers.square_mass)) for x in self.masses]
+        return Functions(self._function(self.field), jacobian, tuple(map(self._function, self.events)), stops, *masses)
 
     def advise(self) -> None:
         if len(self.reasons) > self._told:

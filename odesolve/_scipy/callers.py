@@ -53,6 +53,17 @@ def jacobian(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
     return _fitted("jac", fn(t, y, *args) if callable(fn) else fn, y.shape * 2, y)
 
 
+def mass(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    """A matrix or its diagonal."""
+    value = fn(t, y, *args)
+    value = value if value is None or hasattr(value, "toarray") else _as_array(value, y)
+    return _fitted("mass_matrix", value, y.shape * (1 if getattr(value, "shape", None) == y.shape else 2), y)
+
+
+def square_mass(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
+    return np.diag(value) if (value := mass(fn, t, y, args)).ndim == 1 else value
+
+
 class WiderPatternError(Exception):
     """It holds a pattern that has the entries that a sparse `jac` has newly shown."""
 

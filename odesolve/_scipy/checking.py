@@ -1,7 +1,6 @@
 """Checking the compiled functions against the user's own, at the samples of a solve."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,31 +18,31 @@ class MismatchError(Exception):
     """It holds a function's name, and the reason for calling it back."""
 
 
-def _values(source: Source, own: Own, point: Point) -> np.ndarray:
+def _values(own: Own, point: Point, size: int) -> np.ndarray:
     try:
         return np.ravel(own(*point))
     except Exception:
-        return np.full(math.prod(source.shape), np.nan)
+        return np.full(size, np.nan)
 
 
-def _noise(source: Source, own: Own, point: Point, value: np.ndarray) -> np.ndarray:
+def _noise(own: Own, point: Point, value: np.ndarray) -> np.ndarray:
     """What rounding can explain, where terms cancel or the point is on a switch. It is infinite beside a NaN."""
     t, y = point
     eps, shifts = np.finfo(t.dtype).eps, np.random.default_rng(0).uniform(-2, 2, (4, len(y))).astype(t.dtype)
     points = [(t * (1 + size), y * (1 + size * x)) for x in shifts for size in (64 * eps, -64 * eps)]
-    near = np.array([_values(source, own, x) for x in points])
+    near = np.array([_values(own, x, len(value)) for x in points])
     noise = 4 * np.max(abs(near - value), axis=0) + eps**0.4 * abs(value) + np.finfo(t.dtype).tiny / eps
     return np.where(np.any(np.isfinite(near) != np.isfinite(value), axis=0), np.inf, noise)
 
 
 def compare(source: Source, own: Own, points: list[Point], compiled: np.ndarray, may_raise: bool) -> None:
     """If the function `may_raise` for reasons of ours, a point at which it gives nothing shows nothing."""
-    values = np.array([_values(source, own, x) for x in points])
+    values = np.array([_values(own, x, compiled.shape[1]) for x in points])
     for i in np.flatnonzero(~(abs(values - compiled) <= 1e-9 * abs(values)).all(axis=1)):
         are_finite = np.isfinite([values[i], compiled[i]])
         if may_raise and not are_finite[0].all():
             continue
-        noise = _noise(source, own, points[i], values[i])
+        noise = _noise(own, points[i], values[i])
         is_far = np.where(are_finite.all(axis=0), abs(values[i] - compiled[i]) > noise, are_finite.any(axis=0))
         if np.any(is_far & (noise != np.inf)):
             raise MismatchError(source.name, f"gives another value than its trace does, at t = {points[i][0]:.6g}")

@@ -123,7 +123,9 @@ def _outcome(run: Run, t_eval: np.ndarray | None) -> Outcome:
     sol = _dense(run, end[0]) if job.is_dense else None
     events = [(np.array([sign * t for t, _ in rows]), np.array([y for _, y in rows])) for rows in run.events.found]
     steps = sign * joined(run.stretches, "steps")[0] if job.given.keeps_steps and t_eval is not None else None
-    return Outcome(run.code, sign * end[0], ts, ys.T, sol, last.counts, last.negative, events, end[1], steps)
+    return Outcome(
+        run.code, sign * end[0], ts, ys.T, sol, last.counts, last.negative, events, end[1], steps, last.faults
+    )
 
 
 def _run(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Run:

@@ -57,10 +57,11 @@ class Functions(NamedTuple):
     jacobian: Function | None
     events: tuple[Function, ...]
     stops: tuple[Stop, ...]
+    mass: Function | None = None
 
     @property
     def all(self) -> list[Function]:
-        return [self.field, *self.events, *filter(None, [self.jacobian])]
+        return [self.field, *self.events, *filter(None, [self.mass, self.jacobian])]
 
     @property
     def is_on_host(self) -> bool:

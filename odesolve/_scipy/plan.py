@@ -23,7 +23,7 @@ class Options(NamedTuple):
 
     solver: Any
     sparsity: Any
-    mass_matrix: Any
+    mass_matrix: Any  # For a function, the bytes that mark the zeros and ones among its numbers.
     nonnegative: Any
 
 
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     """It holds none of the numbers that may change. Those come as one array, as each costs time to pass."""
 
     options: Options
-    programs: tuple[Any, ...]  # Of the field, the events, and any Jacobian.
+    programs: tuple[Any, ...]  # Of the field, the events, any mass matrix, and any Jacobian.
     arrays: tuple[tuple[Hashable, ...], ...]  # The shape and the dtype of each that a program takes.
     stops: tuple[Stop, ...]
     sizes: tuple[int, ...]  # Of the parts of the numbers.

@@ -17,9 +17,9 @@ _STATUS = dict(zip(_ENDINGS, (0, 1), strict=True))
 _COUNTS = {"nfev": "num_vf_evals", "njev": "num_jacobian_evals", "nlu": "num_factorisations"}
 
 
-def message_of(code: Any, t: Any, negative: Any = None) -> str:
+def message_of(code: Any, t: Any, negative: Any = None, faults: Any = None) -> str:
     """The two for a success are SciPy's, which programs compare with."""
-    return _ENDINGS.get(int(code)) or with_jax.describe(code, t, False, negative)
+    return _ENDINGS.get(int(code)) or with_jax.describe(code, t, False, negative, faults)
 
 
 class OdeResult(dict[str, Any]):
@@ -66,9 +66,10 @@ class Outcome(NamedTuple):
     counts: dict[str, Any]
     negative: Any  # With `nonnegative`, flags on the components that went below zero.
     events: Any = ()  # The times and the states of each.
-    # Outside a transform: the last state, and the ends of the steps if they were kept.
+    # Outside a transform: the last state, the ends of the steps if they were kept, and the faults.
     y_reached: Any = None
     steps: Any = None
+    faults: Any = None  # For a DAE, flags on the equations that could not be satisfied.
     t_stiff: Any = None  # Where the explicit half of the default method gave up.
 
 
@@ -76,7 +77,9 @@ def ode_result(outcome: Outcome, has_events: bool, error: tuple[Any, Any] | None
     """The `error` is an estimate, with the code of the solve that gave it."""
     code, counts, events, is_known = outcome.code, outcome.counts, outcome.events, type(outcome.code) is int
     status = _STATUS.get(code, -1) if is_known else jnp.select([code == x for x in _STATUS], [*_STATUS.values()], -1)
-    result = OdeResult({"message": message_of(code, outcome.t_reached, outcome.negative)} if is_known else {})
+    result = OdeResult(
+        {"message": message_of(code, outcome.t_reached, outcome.negative, outcome.faults)} if is_known else {}
+    )
     result.update(success=status >= 0, status=status, t=outcome.t, y=outcome.y, sol=outcome.sol)
     for i, name in enumerate(("t_events", "y_events")):
         result[name] = [x[i] for x in events] if has_events and (events or is_known) else None

@@ -68,9 +68,9 @@ def solve_ivp(
         **options: `rtol` (1e-3) and `atol` (1e-6), each a number or one per component; `first_step`, `max_step` and
             `min_step`; `jac`, which is used if `fun` cannot be traced and so has no exact Jacobian; `jac_sparsity`, or
             `lband` and `uband`; `max_steps`, by default unlimited; `nonnegative` and `locate_switches`, as in
-            `diffeqsolve`; `mass_matrix`, as in `ODETerm`; `jump_ts`, as in `PIDController`; `progress=True` for a bar
-            on standard error; `estimate_error=True` for `y_error`, an estimate of `y` minus the true solution; and
-            under a transform, `max_events` (64).
+            `diffeqsolve`; `mass_matrix`, as in `ODETerm`, or a function of `(t, y, *args)`; `jump_ts`, as in
+            `PIDController`; `progress=True` for a bar on standard error; `estimate_error=True` for `y_error`, an
+            estimate of `y` minus the true solution; and under a transform, `max_events` (64).
 
     Returns:
         An object with `t`, `y` of shape `(n, len(t))`, `sol`, `t_events`, `y_events`, `nfev`, `njev`, `nlu`, `success`,

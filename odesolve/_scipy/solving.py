@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .arguments import Arguments, Method, attainable_rtol
 from .binding import Binder
 from .eager import RetryError, solve_eagerly
@@ -22,6 +24,11 @@ def _explicit_first(solve: Callable[[Arguments], Outcome], given: Arguments) -> 
     return first if int(first.code) in _OKAY else solve(given)._replace(t_stiff=first.t_reached)
 
 
+def _zeros_and_ones(numbers: np.ndarray) -> bytes:
+    """Those among the numbers of a mass matrix, which are compiled in so that its pattern shows. The rest are -1."""
+    return np.where((numbers == 0) | (numbers == 1), numbers, -1).astype(np.int8).tobytes()
+
+
 def _once(binder: Binder, functions: Functions, given: Arguments, is_dense: bool) -> Outcome:
     """A function that is called back may remember the calls before, and so is never started again."""
 
@@ -30,6 +37,8 @@ def _once(binder: Binder, functions: Functions, given: Arguments, is_dense: bool
             return solve_eagerly(binder, functions, given, is_dense)
         return with_jax.solve_transformed(given, functions, is_dense)
 
+    if functions.mass is not None:
+        given = given._replace(mass_matrix=_zeros_and_ones(functions.mass.numbers))
     may_restart = given.solver is Method.LSODA and not (binder.reasons or given.progress)
     if may_restart and (binder.is_eager or with_jax.has_values(given, functions)):
         return _explicit_first(solve, given)

@@ -48,7 +48,7 @@ def _made(plan: Plan) -> Stepper:
 def _key(option: Any) -> Hashable:
     if type(option) is np.ndarray:
         return option.dtype, option.shape, option.tobytes()
-    return option if option is None or type(option) in (Method, Pattern, str) else with_jax.key_by_value(option)
+    return option if option is None or type(option) in (Method, Pattern, bytes, str) else with_jax.key_by_value(option)
 
 
 _steppers: dict[Hashable, Stepper] = {}

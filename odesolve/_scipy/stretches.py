@@ -35,6 +35,7 @@ class Stretch(NamedTuple):
     t: float
     y: np.ndarray
     negative: np.ndarray  # With `nonnegative`, flags on the components that went below zero.
+    faults: np.ndarray  # For a DAE, flags on the equations that could not be satisfied.
     code: int
     counts: dict[str, int]
     state: list[Any]  # The next stretch begins from it.
@@ -103,10 +104,11 @@ class Stretches:
             for name, places in labels.buffers.items()
             if given.keeps_steps or name != "steps"
         }
-        t, y, negative = summary[0].real, summary[1 : 1 + len(given.y0)], summary[1 + len(given.y0) :]
+        t, y, flags = summary[0].real, summary[1 : 1 + len(given.y0)], summary[1 + len(given.y0) :]
+        count = 0 if given.nonnegative is None else len(y)
         is_over = counts["code"] or t >= given.t1
         state = [] if is_over else [x.copy() if type(x) is np.ndarray else x for x in results[labels.state]]
-        return Stretch(rows, t, y, negative, counts["code"], counts, state)
+        return Stretch(rows, t, y, flags[:count], flags[count:], counts["code"], counts, state)
 
     def _run(self, state: list[Any], attempts: int) -> Stretch:
         times = self._window // 2 if len(self._ts) > self._window else self._window + 1

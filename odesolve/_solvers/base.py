@@ -15,6 +15,7 @@ from .._paths.local import AbstractLocalInterpolation
 from .._terms.base import brownian_paths, is_term, ode_terms
 from .._terms.directed import is_ode
 from .._terms.equation import Equation
+from .._terms.implicit import ResidualTerm
 from .._terms.structure import no_keywords
 from .adapter import SolverAdapter
 from .method import Accuracy, Method
@@ -129,12 +130,19 @@ class AbstractWrappedSolver(AbstractSolver[SolverState]):
 
 
 def require_mass_support(solver: AbstractSolver, terms: PyTree) -> None:
-    if all(term.mass_matrix is None for term in ode_terms(terms)):
+    residuals = [x for x in jax.tree.leaves(terms, is_leaf=_is_residual) if _is_residual(x)]
+    if not residuals and all(term.mass_matrix is None for term in ode_terms(terms)):
         return
     if not solver._takes_mass_matrix():
         raise InputError(
-            f"`{type(solver).__name__}` cannot take a `mass_matrix`. "
+            f"`{type(solver).__name__}` cannot take a `{'ResidualTerm' if residuals else 'mass_matrix'}`. "
             "Use `Rodas4`, `Rodas4P`, `Rodas5P`, `Radau5` or `BDF`."
         )
-    if not (is_term(terms) and is_ode(terms)):
+    if residuals and not _is_residual(terms):
+        raise InputError("A `ResidualTerm` is the whole equation, so it must stand alone. Add the other terms to it.")
+    if not (residuals or (is_term(terms) and is_ode(terms))):
         raise InputError("A `mass_matrix` must be on an `ODETerm` that stands alone or in a `MultiTerm` of `ODETerm`s.")
+
+
+def _is_residual(term: Any) -> bool:
+    return isinstance(term, ResidualTerm)

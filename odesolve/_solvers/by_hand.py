@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from .._core.dtypes import time_dtype
+from .._core.errors import InputError
 from .._core.trees import cast, widest_dtype
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.directed import undirect
 from .._terms.equation import Equation
+from .._terms.lifting import is_implicit
 from .base import AbstractSolver, require_mass_support
 from .method import Interval
 
@@ -17,6 +19,8 @@ def bind_by_hand(
 ) -> tuple[Equation, Interval, Packed]:
     """The state keeps its dtype if that is inexact, so that it can be a loop's carry."""
     require_mass_support(solver, terms)
+    if is_implicit(terms):
+        raise InputError("A `ResidualTerm` or a varying `mass_matrix` cannot be stepped by hand. Use `diffeqsolve`.")
     dtype = time_dtype([t0, t1])
 
     def as_state(leaf: Scalar) -> jax.Array:

@@ -57,7 +57,8 @@ class ODETerm(AbstractTerm):
 
     Args:
         vector_field: f(t, y, args).
-        mass_matrix: A constant M, or its diagonal, for M dy/dt = f. It may be singular, for a DAE of index 1.
+        mass_matrix: M or its diagonal, for M dy/dt = f, or a function of `(t, y, args)` that returns either. It may
+            be singular, for a DAE of any index that the pattern shows.
         jacobian: How to get ∂f/∂y: "forward", "reverse", "finite_difference", or a function of `(t, y, args)` that
             returns the matrix, which may be sparse. By default, the first of the three that the field allows.
         time_derivative: A function of `(t, y, args)` for ∂f/∂t, which Rosenbrock methods use.
@@ -149,3 +150,10 @@ def brownian_paths(terms: PyTree) -> list[AbstractBrownianPath]:
 def ode_terms(terms: PyTree) -> list[ODETerm]:
     """Every `ODETerm`, however it is wrapped."""
     return [x for x in jax.tree.leaves(terms, is_leaf=lambda x: isinstance(x, ODETerm)) if isinstance(x, ODETerm)]
+
+
+def term_with_mass(terms: PyTree) -> ODETerm | None:
+    given = [term for term in ode_terms(terms) if term.mass_matrix is not None]
+    if len(given) > 1:
+        raise InputError(f"A `mass_matrix` belongs to the whole equation, but {len(given)} terms have one. Keep one.")
+    return next(iter(given), None)

@@ -58,6 +58,12 @@ class Flat:
         """A pytree like the state, whose leaves stack the rows."""
         return jax.tree.map(lambda *parts: jnp.stack(parts), *map(self.unravel_tree, rows))
 
+    def like_state(self, values: Any) -> PyTree:
+        """A value for each component, as a pytree like the state."""
+        ends = np.cumsum([0, *self._sizes])
+        parts = zip(ends, ends[1:], self.layout.shapes, strict=False)
+        return self.layout.structure.unflatten([values[a:b].reshape(shape) for a, b, shape in parts])
+
     def spread(self, values: Array) -> Array:
         """A real number for each component, as one for each entry."""
         return cast(values if self.size == self.components else values[self.sources], self.dtype)

@@ -8,7 +8,7 @@ from .._core.results import RESULTS, SUCCESS, first_failure
 from .._core.trees import stop_gradient
 from .._core.types import Scalar
 from .._linalg.pencil import MatrixFreePencil
-from .system import System
+from .._system.system import System
 
 
 def inspect_system(system: System, t: Array, y: Array, needs_exact_derivatives: bool) -> Scalar:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,22 +19,24 @@ from .._core.random import scattered
 from .._core.trees import cast, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.choice import LinearAlgebra, choose_pencil
+from .._linalg.condensed import condensed_solver
 from .._linalg.jacobian import Mode, jacobian_times
-from .._linalg.mass import Mass, SparseMass, dense_mass, mass_times
+from .._linalg.mass import Mass, SparseMass, mass_times
 from .._linalg.pattern import Pattern
-from .._linalg.pencil import MatrixFreePencil
+from .._linalg.pencil import DensePencil, MatrixFreePencil
 from .._linalg.products import located
+from .._system.system import System, Traits
 from .._tracing.closure import closure_convert
 from .._tracing.jaxprs import walk
 from .._tracing.jit import split_arrays
 from .._tracing.primitives import HAVE_FORWARD_MODE
-from .base import ODETerm, ode_terms
+from .base import ODETerm, ode_terms, term_with_mass
 from .conform import conform
 from .equation import Equation
 from .flat import Flat
-from .options import require_room_for_mass
+from .lifting import structure_of
+from .options import flat_mass, require_room_for_mass
 from .sparsity import Sparsity, given_sparsity, require_size
-from .system import System, Traits
 
 _UNPRECONDITIONED = (
     "The field's `{operation}` couples too many of its {size:,} states for a sparse Jacobian, so stiff steps use GMRES "
@@ -66,6 +69,8 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     automatic, stored = _automatic_mode(function, control, t, y), sparsity.pattern(algebra)
     mode = next((term.jacobian for term in terms if isinstance(term.jacobian, str)), automatic)
     pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, lambda: sparsity.pivots(stored), algebra)  # type: ignore[arg-type]
+    if (structure := structure_of(terms)) and isinstance(pencil, DensePencil) and algebra.is_automatic:
+        pencil = replace(pencil, solver=condensed_solver(structure.pattern, structure.is_differential))
     if isinstance(pencil, MatrixFreePencil) and algebra.is_automatic and sparsity.obstacle:
         warn(_UNPRECONDITIONED.format(size=flat.size, operation=sparsity.obstacle))
     jacobian = time_derivative = preconditioner = None
@@ -138,22 +143,13 @@ def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> M
 
 
 def _mass(terms: list[ODETerm], flat: Flat) -> Mass | None:
-    given = [term.mass_matrix for term in terms if term.mass_matrix is not None]
-    if len(given) > 1:
-        raise InputError(f"A `mass_matrix` belongs to the whole equation, but {len(given)} terms have one. Keep one.")
-    if not given:
+    if (term := term_with_mass(terms)) is None:
         return None
-    require_size("mass_matrix", given[0].shape, flat)
-    if isinstance(given[0], SparseMass) and flat.size == flat.components:
-        return SparseMass(cast(given[0].entries, flat.dtype), given[0].pattern)
-    if given[0].ndim == 2:
+    given = term.mass_matrix
+    require_size("mass_matrix", given.shape, flat)
+    if given.ndim == 2 and not (isinstance(given, SparseMass) and flat.size == flat.components):
         require_room_for_mass(flat.size)
-    mass = dense_mass(given[0])
-    if not jnp.iscomplexobj(mass):
-        return flat.spread(mass) if mass.ndim == 1 else flat.matrix(mass)
-    if flat.size < 2 * flat.components:
-        raise InputError("`mass_matrix` is complex and `y0` is not. Make `y0` complex, as in `y0 + 0j`.")
-    return flat.matrix(jnp.diag(mass) if mass.ndim == 1 else mass)
+    return flat_mass(given, flat)
 
 
 def _user_arguments(equation: Equation, flat: Flat, t: Array, y: Array) -> tuple[PyTree, ...]:

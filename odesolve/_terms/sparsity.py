@@ -9,35 +9,37 @@ import numpy as np
 from jax.tree_util import Partial
 
 from .._core.errors import InputError
-from .._core.kinds import is_traced
 from .._core.types import PyTree
 from .._linalg.choice import GREATEST_FILL, LARGEST_ALWAYS_DENSE, LARGEST_FACTORED_WHOLE, LinearAlgebra
 from .._linalg.detect import TooDenseError, detect_pattern
-from .._linalg.jacobian import sparse_jacobian
 from .._linalg.mass import SparseMass
-from .._linalg.ordering import matched_rows
-from .._linalg.pattern import Pattern, sparse
+from .._linalg.ordering import Pivots
+from .._linalg.pattern import Pattern
+from .._linalg.zeros import MassZeros, zeros_of_mass
+from .._system.pivots import pivots_by_role, pivots_with_mass, typical_jacobian
 from .._tracing.jaxprs import walk
-from .._tracing.primitives import CUSTOM_DERIVATIVES, UNSAFE_TO_PROBE
+from .._tracing.primitives import CUSTOM_DERIVATIVES
 from .flat import Flat
 
 # Unless it was asked for, the search for a pattern gives up at so many entries for each state.
 _MOST_IN_A_ROW, _MOST_IN_ALL = 500, 2 * 10**7
-# The sizes by which pivots are chosen, beside 1 for an entry of M or the largest of a constraint.
-_BESIDE_MASS, _NEGLIGIBLE = 1e-6, 1e-12
 
 
 @dataclass(frozen=True)
 class WithMass:
-    """A term's `jacobian_sparsity`, with the pattern that its mass matrix had before it was traced."""
+    """A term's `jacobian_sparsity`, with the zeros that its mass matrix had before it was traced."""
 
     sparsity: Pattern | str | None
-    mass: Pattern
+    mass: MassZeros
 
 
-def pattern_of_mass(mass: Any) -> Pattern:
-    mass = np.asarray(mass) != 0
-    return Pattern(sparse().diags(mass, dtype=bool) if mass.ndim == 1 else mass)
+def mass_zeros(term: Any) -> MassZeros:
+    sparsity = term.jacobian_sparsity
+    return sparsity.mass if isinstance(sparsity, WithMass) else zeros_of_mass(term.mass_matrix)
+
+
+def most_entries(size: int) -> int:
+    return max(_MOST_IN_A_ROW * min(size, 2 * 10**5), _MOST_IN_ALL)
 
 
 def given_sparsity(term: Any) -> Any:
@@ -73,9 +75,8 @@ class Sparsity:
             return None
         if isinstance(term.mass_matrix, SparseMass):
             return term.mass_matrix.pattern
-        if isinstance(term.jacobian_sparsity, WithMass):
-            return term.jacobian_sparsity.mass
-        return None if is_traced(term.mass_matrix) else pattern_of_mass(term.mass_matrix)
+        zeros = mass_zeros(term)
+        return zeros.pattern if zeros.is_known else None
 
     @property
     def _needs_search(self) -> bool:
@@ -92,7 +93,7 @@ class Sparsity:
         if size <= LARGEST_ALWAYS_DENSE or (term is not None and self._mass is None and term.mass_matrix.ndim > 1):
             return None
         try:
-            found = self._detected(most=max(_MOST_IN_A_ROW * min(size, 2 * 10**5), _MOST_IN_ALL))
+            found = self._detected(most=most_entries(size))
         except TooDenseError as error:
             self.obstacle = error.operation
             return None
@@ -111,25 +112,12 @@ class Sparsity:
             found = self._detected()
         return found and found.with_diagonal()
 
-    def _typical_jacobian(self, pattern: Pattern) -> np.ndarray:
-        """The sizes of its entries if all that is traced were near 1, or ones where that could call out or not end."""
-        if self.operations & (UNSAFE_TO_PROBE | {"custom_vjp_call"}):
-            return np.ones(len(pattern.rows))
-        function, control, t = jax.tree.map(
-            lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x, (self._function, self._control, self._t)
-        )
-        y = np.asarray(0.6 + 0.1 * np.cos(np.arange(pattern.size) ** 2.0), self._flat.dtype)
-        field = functools.partial(function, control, t)
-        with jax.core.eval_context():
-            entries = jax.jit(lambda y: sparse_jacobian("forward", field, y, y, pattern, True))(y)
-            return np.nan_to_num(abs(np.asarray(entries, float)), nan=1, posinf=1)
-
-    def pivots(self, pattern: Pattern) -> np.ndarray | None:
-        """A differential equation pivots on an entry of M, and a constraint on a large one of J."""
+    def pivots(self, pattern: Pattern) -> Pivots | None:
+        if (structure := getattr(self._with_mass, "structure", None)) is not None:
+            return pivots_by_role(pattern, self._typical(pattern), structure.roles)
         if (mass := self._mass) is None or mass.matrix.diagonal().all():
-            return None if self._needs_search else np.arange(pattern.size)
-        sizes, starts = self._typical_jacobian(pattern), pattern.matrix.indptr[:-1]
-        sizes = sizes / np.maximum(np.maximum.reduceat(sizes, starts), np.finfo(float).tiny)[pattern.rows]
-        sizes[np.diff(mass.matrix.indptr)[pattern.rows] > 0] *= _BESIDE_MASS
-        sizes[pattern.places_of(mass.rows, mass.columns)] = 1
-        return matched_rows(pattern, np.maximum(sizes, _NEGLIGIBLE))
+            return None if self._needs_search else Pivots(np.arange(pattern.size))
+        return pivots_with_mass(pattern, self._typical(pattern), mass)
+
+    def _typical(self, pattern: Pattern) -> np.ndarray:
+        return typical_jacobian(self._function, self._control, self._t, pattern)

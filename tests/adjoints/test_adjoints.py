@@ -166,15 +166,24 @@ def test_the_implicit_adjoint_at_two_orders(linear):
 
 @slow
 @pytest.mark.parametrize(
-    ("field", "end", "named"),
+    ("field", "end", "exact"),
     [
-        (lambda t, y, k: (y[1] - k * y[0]) * np.array([1, -1]), np.inf, "singular"),
-        (lambda t, y, k: 9 - k * y, 0.01, "far from"),
+        (lambda t, y, k: (y[1] - k * y[0]) * np.array([1, -1]), np.inf, lambda y, k: y.sum() / (1 + k)),
+        (lambda t, y, k: 9 - k * y, 0.01, lambda y, k: 9 / k + (y[0] - 9 / k) * jnp.exp(-0.01 * k)),
+        (
+            ode.ResidualTerm(lambda t, y, yp, k: [yp[0] + yp[1], yp[0] + k * y[0] - y[1]]),
+            np.inf,
+            lambda y, k: y.sum() / (1 + k),
+        ),
     ],
+    ids=["a conserved total", "far from steady", "a residual"],
 )
-def test_the_implicit_adjoint_needs_an_isolated_steady_state(field, end, named):
-    with pytest.raises(Exception, match=named):
-        jax.block_until_ready(jax.grad(lambda k: settled(field, np.ones(2), k, end)[0])(2.0))
+def test_the_implicit_adjoint_where_the_equation_alone_gives_no_derivative(field, end, exact):
+    def first(y0, k):
+        options = {"event": ode.Event(ode.steady_state_event(1e-7, 1e-7)), "adjoint": ode.ImplicitAdjoint()}
+        return solve(field, 0, end, y0, k, solver=ode.Rodas5P(), **options).ys[0, 0]
+
+    close(*(np.hstack(jax.grad(fn, (0, 1))(np.ones(2), 2.0)) for fn in (first, exact)), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +195,6 @@ def test_the_implicit_adjoint_needs_an_isolated_steady_state(field, end, named):
         (ode.BacksolveAdjoint(), {"impulses": ode.Impulses([0.5], lambda i, t, y, args: y)}, "impulses"),
         (ode.BacksolveAdjoint(), {"controller": ode.StepTo([0, 1])}, "StepTo"),
         (ode.BacksolveAdjoint(), {"solver": ode.KenCarp3()}, "several terms"),
-        (ode.ImplicitAdjoint(), {"saveat": ode.SaveAt(ts=[1])}, "saveat"),
     ],
 )
 def test_combinations_that_cannot_be_right_are_refused(adjoint, options, named):

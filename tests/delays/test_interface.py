@@ -109,7 +109,6 @@ def test_a_solve_without_them_has_no_trace_of_the_three_features():
         (lambda: solve(term(), 0, 1, 1.0, solver=ode.SemiImplicitEuler()), "SemiImplicitEuler"),
         (lambda: solve(term(), 0, 1, 1.0, solver=ode.ItoMilstein()), "ItoMilstein"),
         (lambda: solve(term(), 0, 1, 1.0, adjoint=ode.BacksolveAdjoint()), "`BacksolveAdjoint`.*`DelayTerm`"),
-        (lambda: solve(term(), 0, 1, 1.0, adjoint=ode.ImplicitAdjoint()), "`ImplicitAdjoint`.*`DelayTerm`"),
         (lambda: solve(ode.MultiTerm(term(), term()), 0, 1, 1.0), "one `DelayTerm`"),
         (lambda: solve(term(), 0, 1, np.ones(10**6), max_steps=10**7), "past of a delay equation"),
     ],

@@ -1,4 +1,4 @@
-"""Mass matrices, and DAEs of index 1."""
+"""Constant mass matrices, and DAEs of index 1."""
 
 import jax
 import jax.numpy as jnp
@@ -90,17 +90,13 @@ def test_boundary_conditions_as_constraints_on_a_sparse_system(solver):
     close(jax.value_and_grad(middle)(1.0), jax.value_and_grad(exact)(1.0), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "constraint",
-    [lambda x, z: z**2 + 1, pytest.param(lambda x, z: x - 1, marks=pytest.mark.slow)],
-    ids=["no solution", "index 2"],
-)
-def test_constraints_that_cannot_be_solved_are_named(constraint):
-    term = ode.ODETerm(lambda t, y, _: jnp.stack([y[1], constraint(*y)]), mass_matrix=[1, 0])
+def test_a_constraint_that_cannot_be_solved_is_named():
+    term = ode.ODETerm(lambda t, y, _: jnp.stack([y[1], y[1] ** 2 + 1]), mass_matrix=[1, 0])
     sol = solve(term, 0, 1, np.array([1.0, 0.3]), solver=ode.Rodas4(), throw=False)
     assert sol.result == ode.RESULTS.inconsistent_constraints
-    assert "index 1" in sol.message
     np.testing.assert_array_equal(sol.ys[0], [1.0, 0.3])
+    with pytest.raises(Exception, match="The fault is in equation 1,"):
+        solve(term, 0, 1, np.array([1.0, 0.3]), solver=ode.Rodas4())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
+import numpy as np
 import optimistix as optx
 from jax import Array
 
@@ -37,6 +39,11 @@ def _unchanged(t: Array, y: Array, args: None) -> Array:
     return y
 
 
+def _with_pattern(mass: Function, given: Arguments) -> Function:
+    marks = np.frombuffer(given.mass_matrix, np.int8)
+    return mass._replace(numbers=jnp.where(marks >= 0, marks.astype(jnp.result_type(mass.numbers)), mass.numbers))
+
+
 def setting(functions: Functions, given: Arguments, sign: Any, max_events: int | None) -> dict[str, PyTree]:
     """Arguments of `diffeqsolve`, for a solve in the time `sign * t`. `given.jump_ts` are in that time."""
 
@@ -46,10 +53,12 @@ def setting(functions: Functions, given: Arguments, sign: Any, max_events: int |
 
     terms: Any = ODETerm(
         in_solver_time(functions.field, True),
-        mass_matrix=given.mass_matrix,
+        mass_matrix=given.mass_matrix
+        if functions.mass is None
+        else in_solver_time(_with_pattern(functions.mass, given), False),
         jacobian=None if functions.jacobian is None else in_solver_time(functions.jacobian, True),
-        jacobian_sparsity=given.sparsity,
     )
+    terms = replace_fields(terms, jacobian_sparsity=given.sparsity)
     solver = solver_of(given.solver)
     if isinstance(getattr(solver, "tableau", None), MultiButcherTableau):
         terms = MultiTerm(ODETerm(lambda t, y, _: 0), terms)

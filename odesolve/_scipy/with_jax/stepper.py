@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from ..._core.forking import require_xla
 from ..._core.garbage import without_collections
-from ..._core.kinds import real_dtype
+from ..._core.kinds import is_array, real_dtype
 from ..._core.layout import Layout
 from ..._core.platform import default_platform, has_cpu, host_device
 from ..._core.trees import cast, select
@@ -40,7 +40,9 @@ _EVENTS, _NUMBERS = 128, 2**17
 
 def _functions(plan: Plan, numbers: Leaves, arrays: list[Leaves]) -> Functions:
     field, *others = map(Function, plan.programs, numbers, arrays)
-    return Functions(field, (*others, None)[len(plan.stops)], tuple(others[: len(plan.stops)]), plan.stops)
+    events, rest = tuple(others[: len(plan.stops)]), iter(others[len(plan.stops) :])
+    mass = next(rest) if type(plan.options.mass_matrix) is bytes else None
+    return Functions(field, next(rest, None), events, plan.stops, mass)
 
 
 def _unpacked(plan: Plan, numbers: Array, arrays: list[Leaves]) -> tuple[Functions, Integrator, Leaves]:
@@ -78,18 +80,25 @@ def _tallies(integrator: Integrator, carry: Any, recorders: Sequence[str]) -> di
 
 def _stretch(plan: Plan, numbers: Array, arrays: list[Leaves], packed: Packed) -> tuple[Leaves, Labels]:
     functions, integrator, (is_first, attempts, times, sign) = _unpacked(plan, numbers, arrays)
-    layout, observed = Layout.of(first := integrator.init()), integrator.equation.state
+    layout, observed = Layout.of(first := integrator.init()), integrator.observed
     start = layout.unpack(select(is_first > 0, list(layout.pack(first)), list(packed)))
     pause = Pause(start.carry.counts.attempts + cast(attempts, int), cast(times, np.int32))
     point, carry, rows = integrator.advance(start, pause)
     named, interpolants = {recorder.name: buffer for recorder, buffer in (rows or {}).items()}, None
     tallies, ends = _tallies(integrator, carry, list(named)), [(x.t, observed(x.y)) for x in (start.point, point)]
+    for name in named.keys() & {"dense", "events"}:  # The second part of each row holds states.
+        named[name] = named[name][0], integrator.view.rows(named[name][1]), named[name][2]
     if traced := [x for x in functions.all if not x.program.is_on_host]:
         named["samples"], tallies["samples"] = sampled(traced, sign, ends, named["steps"], tallies["steps"])
     if plan.is_dense:
         interpolation_cls = integrator.problem.solver.interpolation_cls
         named["dense"], interpolants = dense_rows(interpolation_cls, named["dense"], tallies["dense"])
-    parts = point.t[None], ends[1][1], *integrator.negative(carry)
+    parts = (
+        point.t[None],
+        ends[1][1],
+        *map(integrator.view.flags, integrator.negative(carry)),
+        *filter(is_array, [integrator.faulty_equations(point, carry.code)]),
+    )
     results, buffers = [jnp.concatenate([cast(x, plan.dtype) for x in parts]), jnp.stack([*tallies.values()])], {}
     for name, leaves in zip(named, map(jax.tree.leaves, named.values()), strict=True):
         buffers[name] = slice(len(results), len(results) + len(leaves))

@@ -9,13 +9,15 @@ from jax import Array
 
 from ..._api.diffeqsolve import diffeqsolve
 from ..._core.errors import InputError
-from ..._core.kinds import is_traced, real_dtype
+from ..._core.kinds import is_array, is_traced, real_dtype
 from ..._core.raising import warn_if
 from ..._core.results import RESULTS, code_of, is_event
 from ..._core.trees import cast, stop_gradient
 from ..._driver.positivity import NEGATIVE
 from ..._driver.progress import BarMeter, NoProgressMeter
 from ..._driver.saveat import SaveAt
+from ..._linalg.zeros import zeros_of_mass
+from ..._terms.sparsity import WithMass
 from ..._tracing.jit import cached_jit, is_staged
 from ..arguments import Arguments
 from ..functions import Functions
@@ -42,6 +44,8 @@ def solve_transformed(given: Arguments, functions: Functions, is_dense: bool) ->
         raise InputError("Under `jit`, `vmap` or `grad`, an event's `terminal` must be True or False, not a count.")
     names = "first_step", "max_step", "min_step"
     steps: dict[str, Any] = {name: np.asarray(x) for name in names if type(x := getattr(given, name)) is float}
+    if is_array(given.mass_matrix):
+        given = given._replace(sparsity=WithMass(given.sparsity, zeros_of_mass(given.mass_matrix)))
     may_overflow = real_dtype(given.y0.dtype) == np.float32 and not functions.is_on_host
     held_numbers = held_in_range(functions.field.numbers).astype(np.float32) if may_overflow else None
     with np.errstate(over="ignore"):

@@ -17,11 +17,11 @@ from ..._linalg.choice import LinearAlgebra
 from ..._linalg.newton import Reuse, Tally
 from ..._linalg.pencil import Effort, MatrixFreePencil
 from ..._paths.local import AbstractFractionInterpolation, fraction
+from ..._system.system import System
 from ..._terms.dynamics import StiffDynamics
 from ..._terms.equation import Equation
 from ..._terms.flat import Flat
 from ..._terms.linearise import build_system
-from ..._terms.system import System
 from ..._tracing.closure import closure_convert
 from ..._tracing.flow import fold, when
 from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
@@ -156,6 +156,7 @@ class StiffMethod(Method):
         if self.is_adaptive:
             return cast(self.accuracy.norm(*map(self.flat.unravel, (v, y0, y1))), v.dtype)
         scaled = v / self.system.tolerances((y0, jnp.maximum(abs(y0), abs(y1))))
+        scaled = scaled if (counted := self.dynamics.counted) is None else jnp.where(counted, scaled, 0)
         return jnp.sqrt(jnp.sum(scaled**2) / max(len(v), 1))
 
     @abc.abstractmethod

@@ -196,5 +196,12 @@ class BDFMethod(IteratingMethod):
         correction = stage.differentiable(choice.correction, reused)
         return self._taken(step, differences, stage, choice._replace(correction=correction))
 
+    def filtered(self, error: Packed, attempt: Trial) -> Packed:
+        """In a lifted DAE, a derivative's algebraic components have noise from the rates, which no short step cures."""
+        if self.dynamics.counted is None:
+            return error
+        changes = self.system.mass_times(self.flat.ravel(error))
+        return self.flat.unravel(self.system.solve(attempt.cache.reuse.factors, changes, self.effort(0.01)))
+
     def restart(self, t: Scalar, y: Packed, memory: History) -> History:
         return self._first_history(t, self.flat.ravel(y), memory.spacing)

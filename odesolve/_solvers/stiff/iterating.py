@@ -19,7 +19,7 @@ from ..._linalg.krylov import Linear
 from ..._linalg.newton import Equations, Policy
 from ..._linalg.pencil import Effort
 from ..._linalg.refine import Refinement, refined
-from ..._terms.system import System
+from ..._system.system import System
 from ..._tracing.flow import when
 from ..method import Interval, Trial
 from .base import Cache, StiffMethod
@@ -174,7 +174,14 @@ class IteratingMethod(StiffMethod):
         persistent = not self.is_adaptive or self.is_trapped(cache)
         noise = NEGLIGIBLE if self.is_adaptive else self.constant_step_noise()
         return Policy(
-            tolerance, noise, iterations, slack, usual, max(2 * cost, 10), persistent, not self.dynamics.is_constrained
+            tolerance,
+            noise,
+            iterations,
+            slack,
+            usual,
+            max(2 * cost, 10),
+            persistent,
+            not self.dynamics.counts_algebraic,
         )
 
     def constant_step_noise(self) -> Scalar:

@@ -14,6 +14,7 @@ from ..._core.types import PyTree, Scalar
 from ..._linalg.lineax import is_iterative
 from ..._terms.base import AbstractTerm
 from ..._terms.equation import Equation
+from ..._terms.lifting import structure_of
 from ..base import AbstractAdaptiveSolver, AbstractImplicitSolver, AbstractSolver
 from ..by_hand import bind_by_hand
 from ..method import Accuracy, Method
@@ -153,7 +154,8 @@ class Rodas5P(_AbstractRosenbrock):
 class BySize(Rodas5P):
     """`Rodas5P` for a small system, a relay of both for a middling one, and `BDF` for a large one.
 
-    That takes GMRES if the Jacobian is too large to factorise.
+    That takes GMRES if the Jacobian is too large to factorise. A small DAE that is lifted gets `Radau5`, since
+    Rosenbrock methods lose two orders on its further unknowns.
     """
 
     _follows_growth: ClassVar[bool] = True
@@ -162,6 +164,8 @@ class BySize(Rodas5P):
         size = equation.layout.size
         if size > LARGEST_SMALL and accuracy.tolerances is not None:
             return BDFMethod(BDF(), equation, accuracy, is_free=True)
+        if (structure := structure_of(equation.terms)) is not None and size > structure.size:
+            return RadauMethod(self, equation, accuracy)
         rosenbrock = RosenbrockMethod(self, self._method, equation, accuracy)
         if size <= _LARGEST_ROSENBROCK or accuracy.tolerances is None or not accuracy.allows_relay:
             return rosenbrock

@@ -16,8 +16,8 @@ from ..._linalg.krylov import Linear, gmres
 from ..._linalg.newton import Equations, Reuse, Tally, newton
 from ..._linalg.pencil import EXACT, Effort
 from ..._linalg.refine import Refinement, refined
+from ..._system.system import System
 from ..._terms.equation import Equation
-from ..._terms.system import System
 from ..._tracing.flow import when
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method

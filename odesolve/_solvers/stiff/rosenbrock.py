@@ -14,8 +14,8 @@ from ..._linalg.choice import LinearAlgebra
 from ..._linalg.implicit import root_of
 from ..._linalg.newton import Tally
 from ..._linalg.pencil import Effort
+from ..._system.system import System
 from ..._terms.equation import Equation
-from ..._terms.system import System
 from ..._tracing.flow import fold, when
 from ..method import Accuracy, Interval, Trial, Work
 from ..tableau import numbers, read_method

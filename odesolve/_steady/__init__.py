@@ -1,0 +1,1 @@
+"""Solving until the solution is steady, or periodic."""

@@ -1,0 +1,1 @@
+"""Near a steady state: finding it, whether it is stable, and its derivative."""
