@@ -69,9 +69,7 @@ class ImplicitAdjoint(AbstractBuiltInAdjoint):
         state = frozen(lambda: integrator.advance(integrator.init())._replace(rows=None))
         flat, system = system_of(integrator.driver.method.dynamics, integrator.accuracy, self._algebra())
         path, start = integrator.path(problem.t1, controlled), flat.ravel(integrator.y0)
-        y = settled(
-            flat.ravel(state.point.y), Settling(system, state.point.t, start, True, path, problem.impulses is not None)
-        )
+        y = settled(flat.ravel(state.point.y), Settling(system, state.point.t, start, True, path))
         return integrator.finish(state._replace(point=state.point._replace(y=list(flat.unravel(y)))), is_settled=True)
 
 

@@ -19,7 +19,7 @@ from .._core.direction import directed
 from .._core.dtypes import promote_state
 from .._core.results import RESULTS, SUCCESS, code_of, first_code, first_failure, is_okay, result_of
 from .._core.times import Times
-from .._core.trees import all_finite, cast, either, select
+from .._core.trees import all_finite, cast, either, read_row, select
 from .._core.types import Packed, PyTree, Scalar
 from .._delays.setup import bind_delays
 from .._events.event import locates_roots
@@ -31,7 +31,7 @@ from .._loop.build import Loop, run_loop, strong
 from .._loop.program import Limits, Meter, Recalled, Step
 from .._solvers.base import require_mass_support
 from .._solvers.method import EVALUATIONS, Interval, Method, Point, total
-from .._system.steady.derivative import Settling, settled
+from .._system.steady.derivative import Path, Settling, settled
 from .._terms.base import brownian_paths
 from .._terms.flat import Flat
 from .._tracing.closure import closure_convert, with_replaced
@@ -322,16 +322,20 @@ class Integrator:
             return False
         return is_differentiated(t) & is_driven_by_noise(conditions, t, *self.driver.output.event_rows(ending, last))
 
-    def path(self, t1: Array, sensitivity: Callable[..., Any]) -> Partial:
-        """The end of the same solve up to `t1` as one vector, given whether it is wanted. If not, no step is taken."""
+    def path(self, t1: Array, sensitivity: Callable[..., Any]) -> Path:
+        """That of the same solve up to `t1`. Unless its end is wanted, no step is taken."""
+        problem, flat = self._lifted, Flat(self.equation.layout, self.equation.y0)
 
-        def final(is_wanted: Scalar) -> Array:
-            end = jnp.where(is_wanted, t1, self._lifted.t0)
-            problem = self._lifted._replace(t1=end, direction=None, saveat=SaveAt(t1=True), is_checked=False)
-            state = jax.tree.map(lambda x: x[0], integrate(problem._replace(sensitivity=sensitivity), None).ys)
-            return Flat.of(state).ravel_tree(state)
+        def end(is_wanted: Scalar) -> Array:
+            own = problem._replace(t1=jnp.where(is_wanted, t1, problem.t0), direction=None, saveat=SaveAt(t1=True))
+            ys = integrate(own._replace(sensitivity=sensitivity, is_checked=False), None).ys
+            return flat.ravel_tree(read_row(ys, 0))
 
-        return Partial(*closure_convert(final, jnp.array(False)))
+        def field(t: Array, y: Array) -> Array:
+            return flat.ravel(self.equation.written_field(t, flat.unravel(y)))
+
+        functions = closure_convert(end, jnp.array(False)), closure_convert(field, problem.t0, flat.ravel(self.y0))
+        return Path(Partial(*functions[0]), Partial(*functions[1]), problem.impulses is not None)
 
     def stats(self, carry: Carry) -> dict[str, PyTree]:
         stats = {}

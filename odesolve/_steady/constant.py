@@ -155,9 +155,7 @@ def steady_outcome(problem: Problem) -> Outcome:
     code = first_failure(carry.code, search.is_unstable, RESULTS.unstable_steady_state)
     code = first_failure(code, ~search.is_found, RESULTS.no_steady_state)
     path = seeker.integrator.path(point.t + _TAIL * search.slowest, controlled)
-    y = settled(
-        search.y, Settling(seeker.system, point.t, seeker.y0, code == SUCCESS, path, problem.impulses is not None)
-    )
+    y = settled(search.y, Settling(seeker.system, point.t, seeker.y0, code == SUCCESS, path))
     ys = jax.tree.map(lambda x: x[None], seeker.state(y))
     faults = seeker.integrator.faulty_equations(point, code)
     outcome = Outcome(

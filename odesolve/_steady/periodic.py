@@ -26,7 +26,7 @@ from .._driver.problem import Outcome, Problem, with_void_rows
 from .._linalg.dense import dense_solver, product
 from .._linalg.pencil import DensePencil
 from .._loop.while_loop import while_loop
-from .._system.steady.derivative import Settling, settled
+from .._system.steady.derivative import Path, Settling, settled
 from .._system.steady.relaxation import Finish, Relaxed, finish
 from .._system.system import System, Traits
 from .._terms.flat import Flat
@@ -134,7 +134,7 @@ class _Seeker:
         start = _Search(blank, self.y0, jnp.int32(0), jnp.zeros_like(self.y0[0]), no, no)
         return repeat(lambda x: self._can_go_on(x) & ~(x.is_found | x.is_unstable), self._advanced, start)
 
-    def path(self, periods: Array) -> Partial:
+    def path(self, periods: Array) -> Path:
         """For the derivative. Unless it is wanted, it has no length."""
 
         def final(is_wanted: Scalar) -> Array:
@@ -144,7 +144,8 @@ class _Seeker:
             start = jnp.zeros_like(periods), self.y0
             return while_loop(goes_on, lambda x: (x[0] + 1, self.mapped(x[1])), start, max_steps=None)[1]
 
-        return Partial(*closure_convert(final, jnp.array(False)))
+        field = closure_convert(lambda t, y: self.mapped(y) - y, self.problem.t0, self.y0)
+        return Path(Partial(*closure_convert(final, jnp.array(False))), Partial(*field), False, True)
 
 
 def periodic_outcome(problem: Problem, rtol: PyTree, atol: PyTree) -> Outcome:

@@ -86,6 +86,10 @@ class Equation:
         """dy/dt with respect to true time, if the equation `has_field`."""
         return self._evaluated(self.constants, t, list(y))
 
+    def written_field(self, t: Scalar, y: Packed) -> Packed:
+        """`field`, with no part of it computed ahead."""
+        return (self.grouped or self._field)(t, list(y))
+
     def frozen_field(self, t: Scalar, y: Packed) -> Packed:
         """`field` for step control, where differentiating it would be wasted or give NaN."""
         return self._evaluated(*stop_gradient((self.constants, t, list(y))))

@@ -95,11 +95,18 @@ def test_the_final_size_of_an_epidemic_depends_on_its_path():
 
 
 @slow
-def test_a_total_whose_weights_are_parameters_at_two_orders():
-    def found(volume):
-        return level(ode.ODETerm(lambda t, y, v: (y[1] - y[0]) * jnp.stack([1, -1 / v])), np.array([1.0, 0]), volume)[0]
+@pytest.mark.parametrize("in_mass", [False, True])
+def test_a_total_whose_weights_are_parameters_at_two_orders(in_mass):
+    """The second species has a compartment of this volume."""
 
-    close(jax.jvp(jax.grad(found), (2.0,), (1.0,)), (-1 / 9, 2 / 27), 1e-6)
+    def found(volume):
+        def field(t, y, volume):
+            return (y[1] ** 3 - y[0] ** 3) * jnp.stack([1, -1 if in_mass else -1 / volume])
+
+        term = ode.ODETerm(field, mass_matrix=jnp.stack([1, volume]) if in_mass else None)
+        return level(term, np.array([1.0, 0]), volume)[0]
+
+    close([jax.grad(found)(2.0), *jax.jvp(jax.grad(found), (2.0,), (1.0,))], (-1 / 9, -1 / 9, 2 / 27), 1e-6)
 
 
 @slow

@@ -18,13 +18,15 @@ from ..._core.random import scattered
 from ..._core.trees import select
 from ..._core.types import PyTree, Scalar
 from ..._tracing.closure import closure_convert
-from ..._tracing.flow import count, fold, repeat
+from ..._tracing.flow import fold, repeat
 from ..roots import Matrix
 from ..system import System
 
 _MOST_SHORTENINGS, _MOST_ITERATIONS = 12, 16
+# A derivative takes so many. Each gives it one more order, or more digits of a slow mode.
+CORRECTIONS = 4
 # The iteration goes on while each correction is at most this share of the last.
-CONTRACTION = 0.25
+_CONTRACTION = 0.25
 
 
 class Relaxation(NamedTuple):
@@ -48,7 +50,12 @@ class Relaxation(NamedTuple):
 
     def conserved(self, f: Array) -> Array:
         """The part of a rate that lies in the modes which are conserved."""
-        return count(3, lambda _, v: self.kept(v), self._solved(f))
+        return fold(lambda v, _: self.kept(v), self._solved(f), np.arange(3))
+
+    def with_totals(self, b: Array) -> Array:
+        """A v such that M v has the conserved totals of `b`. Rounding scales them in each solve, so it is refined."""
+        mass_times = self.matrix.system.mass_times
+        return fold(lambda v, _: v + self._solved(b - mass_times(v)), jnp.zeros_like(b), np.arange(3))
 
     def correction(self, f: Array) -> Array:
         return fold(lambda v, _: v - self.kept(v), self._solved(self.matrix.tau * f), np.arange(2))
@@ -112,7 +119,7 @@ def relaxed(relaxation: Relaxation, t: Array, y: Array) -> Relaxed:
         new = Relaxed(
             old.y + change, rate, old.count + 1, first, defect, size, (size > floor) & (old.count < _MOST_ITERATIONS)
         )
-        return select(size < CONTRACTION * old.last, new, old._replace(first=first, goes_on=jnp.array(False)))
+        return select(size < _CONTRACTION * old.last, new, old._replace(first=first, goes_on=jnp.array(False)))
 
     rate = system(t, y)
     start = Relaxed(y, rate, jnp.int32(0), rate, rate, jnp.full((), np.inf, y.dtype), jnp.array(True))
