@@ -1,16 +1,17 @@
 """Keeping a stiff method from running away through a component that the equations keep positive.
 
-A component cannot cross zero if its rate at zero does not point down. If a step takes it across all the same, it has
-*strayed*. Most strays are far within the tolerance and come back, but in many reaction systems the equations drive a
-negative concentration ever further down. So a clear overshoot is rejected, and a stray that sinks below `-atol` is
-reflected to the positive side and then followed more closely. No other state is changed, so totals stay conserved.
+A component cannot cross zero if its rate at zero does not point down, nor if a constraint has a pole there, as a charge
+balance has in [H⁺]. If a step takes it across all the same, it has *strayed*. Most strays are far within the tolerance
+and come back, but in many reaction systems the equations drive a negative concentration ever further down. So a clear
+overshoot is rejected, and a stray that sinks below `-atol` is reflected to the positive side and then followed more
+closely. No other state is changed, so totals stay conserved.
 """
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._control.controller import Error
 from .._control.norm import Measured, Norm, Taken
@@ -58,6 +59,7 @@ class StrayGuard(Norm):
         self._flat, self._dynamics = Flat(dynamics.equation.layout, dynamics.equation.y0), dynamics
         self._y0 = stop_gradient(self._flat.ravel(dynamics.equation.y0))
         self._atol = absolute_tolerance(*flat_tolerances(self._flat, accuracy), self._y0)
+        self._is_watched = True if dynamics.counted is None else dynamics.counted
 
     def init(self, y0: Packed) -> Strays:
         none = jnp.zeros_like(self._y0, bool)
@@ -66,7 +68,7 @@ class StrayGuard(Norm):
     def measure(self, state: Strays, taken: Taken, error: Error) -> Measured:
         strays, step, trial = state, taken.step, taken.trial
         before, after = self._flat.ravel(taken.start.y), self._flat.ravel(trial.y1)
-        crosses = (before >= 0) & (after < 0) & self._dynamics.has_rate
+        crosses = (before >= 0) & (after < 0) & self._is_watched
         suspects = crosses | (strays.mask & (after < 0))
         accepted = strays._replace(mask=suspects, credit=jnp.minimum(strays.credit + 1, _SAVINGS))
 
@@ -108,7 +110,30 @@ class StrayGuard(Norm):
             left = carry[1] & (cast(step.length, y.dtype) * rate > 1e-3 * y)
             return jnp.any(left) & jnp.any(left != carry[1]), left
 
-        return repeat(lambda carry: carry[0], narrowed, (jnp.any(suspects), suspects))[1]
+        with_rate = suspects & self._dynamics.has_rate
+        held = repeat(lambda carry: carry[0], narrowed, (jnp.any(with_rate), with_rate))[1]
+        return held | self._past_poles(step, y, suspects & ~with_rate) if self._dynamics.is_constrained else held
+
+    def _past_poles(self, step: Interval, y: Array, suspects: Array) -> Array:
+        """The `suspects` in which some equation grows without bound towards zero. All are tried before each is."""
+        zero, places = float(jnp.finfo(y.dtype).tiny) ** 0.25, jnp.arange(len(y), dtype=np.int32)
+
+        def has_pole(flags: Array) -> Scalar:
+            def sizes(value: Array) -> Array:
+                state = self._flat.unravel(jnp.where(flags, value, y))
+                return abs(self._flat.ravel(self._dynamics.equation.frozen_field(step.t1, state)))
+
+            near, far = lax.map(sizes, np.array([zero, 2 * zero], y.dtype))
+            return jnp.any((near > 1.3 * far) | (near == np.inf))
+
+        def tried(carry: tuple[Scalar, Array]) -> tuple[Scalar, Array]:
+            place, left = carry
+            flags = left & ((place < 0) | (places == place))
+            left &= ~flags | has_pole(flags)
+            return jnp.min(jnp.where(left & (places > place), places, len(y))), left
+
+        first = jnp.where(jnp.any(suspects), np.int32(-1), np.int32(len(y)))
+        return repeat(lambda carry: carry[0] < len(y), tried, (first, suspects))[1]
 
     def nudged(self, y: Packed, nudge: Array) -> Packed:
         """It goes by depth and not by the mask, so a step's record is one number."""

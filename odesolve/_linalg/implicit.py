@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import neg
 from typing import Any
 
 import jax
@@ -15,12 +16,12 @@ from .._core.types import PyTree
 from .._tracing.closure import closure_convert
 from .krylov import Linear
 
-Residual = Callable[[Array, PyTree], Array]
-Solve = Callable[[Array, PyTree, Array], Array]
+Residual = Callable[[PyTree, PyTree], PyTree]
+Solve = Callable[[PyTree, PyTree, PyTree], PyTree]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def root_of(residual: Residual, solve: Solve, root: Array, params: PyTree) -> Array:
+def root_of(residual: Residual, solve: Solve, root: PyTree, params: PyTree) -> PyTree:
     """`root`, with the derivatives of any order that `residual(root, params) = 0` implies.
 
     `solve(root, params, b)` applies the inverse of ∂residual/∂root, differentiably. Both functions are traced only if a
@@ -39,7 +40,7 @@ def _root_jvp(residual: Residual, solve: Solve, primals: Any, tangents: Any) -> 
         (pick(params, perturbed),),
         (pick(tangents[1], perturbed),),
     )
-    return root, solve(root, params, -change)
+    return root, solve(root, params, jax.tree.map(neg, change))
 
 
 root_of.defjvp(_root_jvp, symbolic_zeros=True)

@@ -1,5 +1,6 @@
 """Jacobians of a function of one real vector: dense, coloured, or applied to a vector."""
 
+import functools
 from collections.abc import Callable
 from typing import Literal
 
@@ -7,10 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from .._core.avals import mesh_of, vary, varying_axes
-from .._core.types import Scalar
+from .._core.trees import stop_gradient
+from .._core.types import PyTree, Scalar
 from .._native.hints import MOST_SEEDED, seeds
+from .._tracing.closure import closure_convert
+from .._tracing.jaxprs import walk
+from .._tracing.primitives import HAVE_FORWARD_MODE
 from .pattern import Pattern
 from .products import taken
 
@@ -101,3 +107,30 @@ def jacobian_times(mode: Mode, f: Function, y: Array, steps: Array, v: Array) ->
     reach = jnp.max(abs(v / steps))
     reach = jnp.where(reach == 0, 1, reach)
     return reach * slope_at_zero(lambda k: f(y + k / reach * v), f(y))
+
+
+def automatic_mode(function: Partial, place: int, *args: PyTree) -> Mode:
+    """For a traced function's argument at this `place`.
+
+    Forward mode fails on a `custom_vjp`, and both modes on a callback. Only tracing them can tell.
+    """
+    names = {equation.primitive.name for equation in walk(function.func.jaxpr.eqns)}  # type: ignore[attr-defined]
+    if names <= HAVE_FORWARD_MODE:
+        return "forward"
+    function, args = stop_gradient((function, args))
+    y = args[place]
+
+    def columns(mode: Mode) -> Array:
+        def fn(y: Array) -> Array:
+            return function(*args[:place], y, *args[place + 1 :])
+
+        return jax.vmap(lambda v: jacobian_times(mode, fn, y, y, v))(jnp.stack([y, y]))
+
+    for mode in ("forward", "reverse"):
+        try:
+            traced = closure_convert(functools.partial(columns, mode))[0]
+        except (TypeError, ValueError, NotImplementedError):
+            continue
+        if not any(equation.primitive.name == "custom_lin" for equation in walk(traced.jaxpr.eqns)):
+            return mode
+    return "finite_difference"

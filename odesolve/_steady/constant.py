@@ -11,6 +11,7 @@ from .._adjoints.sensitivity import controlled
 from .._core.norms import largest
 from .._core.random import scattered
 from .._core.results import RESULTS, SUCCESS, first_failure
+from .._core.times import beside
 from .._core.trees import cast, select
 from .._core.types import Scalar
 from .._driver.integrator import Integrator, Pause, State
@@ -138,7 +139,7 @@ class _Seeker:
         """The first stretch is empty, as the start may be steady."""
         attempts = search.state.carry.counts.attempts
         most = jnp.where(search.due == -np.inf, attempts, np.iinfo(attempts.dtype).max)
-        until = jnp.maximum(search.due, jnp.nextafter(search.state.point.t, np.inf))
+        until = jnp.maximum(search.due, beside(search.state.point.t, 1))
         state = self.integrator.advance(search.state, Pause(most, 0, until))
         return self._looked(search._replace(state=state._replace(rows=None)))
 

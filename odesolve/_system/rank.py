@@ -111,12 +111,18 @@ def _seems_regular(block: _Block, entries: np.ndarray) -> bool:
         return False
 
 
+def may_be_singular(system: System, structure: Structure, t: Array) -> bool:
+    """Whether ∂F/∂y′ may have a null space other than that of some columns."""
+    block, function = _Block.of(structure), system.for_derivatives().function
+    is_simple = len(block.entries) == block.shape[0]
+    return not (is_simple or _seems_regular(block, typical_jacobian(function, None, t, structure.pattern)))  # type: ignore[arg-type]
+
+
 def pins_of(system: System, structure: Structure, t: Array) -> Callable[[Array, Array], Pins]:
     """A pytree and a function of `(t, u)`. Elimination is dense, so a large matrix must seem singular to get it."""
     block, system = _Block.of(structure), system.for_derivatives()
-    is_simple = len(block.entries) == block.shape[0]
-    if not is_simple and block.shape[1] > LARGEST_ALWAYS_DENSE:
-        is_simple = _seems_regular(block, typical_jacobian(system.function, None, t, structure.pattern))  # type: ignore[arg-type]
+    is_large = block.shape[1] > LARGEST_ALWAYS_DENSE
+    is_simple = not may_be_singular(system, structure, t) if is_large else len(block.entries) == block.shape[0]
     if not is_simple:
         what = f"A singular ∂F/∂y′ of {block.shape[1]:,} rates, with its factors,"
         cure = "Make each combination of rates that appears, such as a difference, the rate of one unknown."

@@ -12,9 +12,10 @@ from .._core.types import PyTree, Scalar
 from .._linalg.implicit import root_of
 from .._linalg.mass import entries_of
 from .._linalg.pencil import MatrixFreePencil
-from .damped import Equations, Linearised, damped_newton
+from .damped import Correction, damped_newton
 from .system import System
 
+_MOST_ITERATIONS = 100
 # A matrix is singular if a solve with it is wrong by this share, in double and in single precision.
 _SINGULAR = {8: 0.02, 4: 0.5}
 # Rounding leaves up to so many ulps of a row's terms in its residual.
@@ -51,36 +52,49 @@ class Posed(Protocol):
 
     def tolerances(self, sizes: Array) -> Array: ...
 
-    def weights(self, sizes: Array) -> Array: ...
+    def weights(self, sizes: Array) -> Array:
+        """Of the corrections, where 1 is the tolerance."""
 
-    def rescued(self, x: Array) -> Array: ...
+    def rescued(self, x: Array) -> Array:
+        """Another guess, for an iterate at which the equations overflow or their Jacobian is singular."""
 
 
 def _is_regular(matrix: Matrix, factors: PyTree, tolerances: Array) -> Scalar:
+    """Each unknown is measured by how far the others can move it, so that units such as femtofarads do not matter."""
     if isinstance(matrix.system.traits.pencil, MatrixFreePencil):
         return True
     probe = scattered(tolerances, 0.2)
-    error = matrix.system.solve(factors, matrix.times(tolerances * probe)) / tolerances - probe
+    reach = matrix.system.solve(factors, matrix.row_sizes(tolerances) * scattered(tolerances, 0.7))
+    scales = jnp.maximum(tolerances, abs(reach))
+    error = matrix.system.solve(factors, matrix.times(scales * probe)) / scales - probe
     return jnp.max(abs(error)) < _SINGULAR[probe.dtype.itemsize]
 
 
-def _linearised(posed: Posed, x: Array) -> Linearised:
+def _correction(posed: Posed, x: Array) -> Correction:
     matrix, residual = posed.matrix(x), posed.residual(x)
     factors, noise = matrix.factors(), _ROUNDING * matrix.system.traits.eps * matrix.row_sizes(abs(x))
-    return Linearised(
-        residual,
-        lambda b: matrix.system.solve(factors, b),
-        _is_regular(matrix, factors, posed.tolerances(abs(x))),
-        jnp.all((abs(residual) <= noise) & (noise < np.inf)),
-        ~all_finite(residual),
-    )
+    full = -matrix.system.solve(factors, residual)
+    weights = posed.weights(jnp.maximum(abs(x), abs(x + full)))
+    size = jnp.max(abs(full) * weights)
+    is_lost, is_exact = ~all_finite(residual) | ~(size < np.inf), jnp.all((abs(residual) <= noise) & (noise < np.inf))
+    size = jnp.where(is_lost, np.inf, jnp.where(is_exact, 0, size))
+
+    def left_after(factor: Array) -> tuple[Array, Scalar]:
+        left = -weights * matrix.system.solve(factors, posed.residual(x + factor * full))
+        return jnp.max(abs(left)), jnp.sum(left / size * (weights * full / size)) > 0
+
+    def taken(factor: Array, _: Array) -> tuple[Array, Array]:
+        return jnp.where(is_lost, posed.rescued(x), x + factor * full), size
+
+    return Correction(size, left_after, taken, _is_regular(matrix, factors, posed.tolerances(abs(x))))
 
 
 def _residual(x: Array, posed: Posed) -> Array:
     return posed.residual(x)
 
 
-def _solve(x: Array, posed: Posed, b: Array) -> Array:
+def solve_at(x: Array, posed: Posed, b: Array) -> Array:
+    """With the Jacobian at `x`, differentiably."""
     matrix = posed.matrix(x)
     return matrix.system.solve_differentiably(matrix.jacobian, matrix.tau, matrix.factors(), b)
 
@@ -88,9 +102,8 @@ def _solve(x: Array, posed: Posed, b: Array) -> Array:
 def root(posed: Posed, guess: Array) -> tuple[Array, Scalar]:
     """The root with its derivatives, and whether it was found."""
     fixed = stop_gradient(posed)
-    equations = Equations(fixed.residual, lambda x: _linearised(fixed, x), fixed.weights, fixed.rescued)
-    x, is_found, _ = damped_newton(equations, stop_gradient(guess))
-    return root_of(_residual, _solve, x, posed), is_found
+    x, is_found, _ = damped_newton(lambda x: _correction(fixed, x), stop_gradient(guess), guess.dtype, _MOST_ITERATIONS)
+    return root_of(_residual, solve_at, x, posed), is_found
 
 
 def _dependent(matrix: Matrix, tolerances: Array, sizes: Array) -> Array:

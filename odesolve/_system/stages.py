@@ -19,8 +19,10 @@ from .._core.trees import select, stop_gradient
 from .._core.types import PyTree, Scalar
 from .._linalg.products import taken
 from .lift import Structure, placed
-from .rank import Pins, pins_of
-from .roots import faulty_rows, root
+from .ramp import ramped
+from .rank import Pins, may_be_singular, pins_of
+from .residual import incidence
+from .roots import faulty_rows, root, solve_at
 from .rows import rows_of
 from .square import Square, square_system
 from .system import System
@@ -33,6 +35,7 @@ class _Plan:
     moved: np.ndarray
     dropped: np.ndarray  # The places in u whose tolerances those have.
     rows: np.ndarray  # The row of f that each of its own comes from, or -1.
+    is_curved: bool = False  # Whether the direction in which the unknowns must move depends on them.
 
 
 @jax.tree_util.register_dataclass
@@ -46,11 +49,30 @@ class _Stage:
         square = self.square._replace(system=self.square.system.replace(control=self.prepared(t, u)), t=t)
         return square, jnp.pad(taken(u, self.plan.moved), (0, len(self.plan.dropped)))
 
+    def ramped(self, t: Array, u: Array) -> Array:
+        """`u` after the jump to this stage's constraints, but for the error of an integration."""
+        (square, x0), moved = self.posed(t, u), self.plan.moved
+        jump = square.residual(x0)
+
+        def rate(x: Array) -> Array:
+            posed, x = self.posed(t, _with(u, moved, x))
+            return -solve_at(x, posed, jump)[: len(moved)]
+
+        def weights(sizes: Array) -> Array:
+            return square.weights(jnp.pad(sizes, (0, len(self.plan.dropped))))[: len(moved)]
+
+        return _with(u, moved, ramped(rate, weights, taken(u, moved)))
+
 
 def _with(u: Array, places: np.ndarray, values: Array) -> Array:
     sources = np.arange(len(u))
     sources[places] = len(u) + np.arange(len(places))
     return taken(jnp.concatenate([u, values]), sources)
+
+
+def _along(rows: Callable[[Array, Array], Array], places: np.ndarray, t: Array, change: Array, u: Array) -> Array:
+    """The derivative of the `rows` for a `change` at these `places`."""
+    return jax.jvp(lambda z: rows(t, _with(u, places, z)), (taken(u, places),), (change,))[1]
 
 
 def _state(t: Array, u: Array) -> Array:
@@ -64,6 +86,11 @@ class _Builder:
 
     def rows(self, places: np.ndarray) -> Callable[[Array, Array], Array]:
         return rows_of(self.system, places, self.t, self.u)
+
+    def turns(self, rows: Callable[[Array, Array], Array], places: np.ndarray, moved: np.ndarray) -> bool:
+        """Whether the derivative of the `rows` in these `places` depends on the `moved` unknowns."""
+        reads = incidence(functools.partial(_along, rows, places), self.t, taken(self.u, places), self.u)
+        return reads[:, moved].nnz > 0
 
     def stage(self, residual: Callable[..., Array], plan: _Plan, prepared: Any = Partial(_state)) -> _Stage:
         places = np.r_[plan.moved, plan.dropped]
@@ -105,11 +132,12 @@ class _Builder:
 
         def residual(u: Array, t: Array, x: Array) -> Array:
             values, impulses = jnp.split(x, [len(moved)])
-            pushed = jax.jvp(lambda z: driven(t, _with(u, algebraic, z)), (taken(u, algebraic),), (impulses,))[1]
+            pushed = _along(driven, algebraic, t, impulses, u)
             balances = [(others, pushed[len(moved) :]), (replaced, constraints(t, _with(u, moved, values)))]
             return jnp.concatenate([values - taken(u, moved) - pushed[: len(moved)], placed(len(algebraic), balances)])
 
-        return self.stage(residual, _Plan(moved, algebraic, np.r_[np.full(len(moved), -1), rows]))
+        is_curved = self.turns(driven, algebraic, moved)
+        return self.stage(residual, _Plan(moved, algebraic, np.r_[np.full(len(moved), -1), rows], is_curved))
 
     def forces(self) -> _Stage:
         algebraic, constraints = self.algebraic, self.rows(self.algebraic)
@@ -128,7 +156,9 @@ class _Builder:
             )
 
         pins = pins_of(self.system, self.structure, self.t)
-        plan = _Plan(moved, moved[:0], np.r_[np.full(len(implicit), -1), algebraic])
+        is_curved = self.system.traits.has_both_modes and self.turns(constraints, rates, implicit)
+        is_curved = is_curved and may_be_singular(self.system, self.structure, self.t)
+        plan = _Plan(moved, moved[:0], np.r_[np.full(len(implicit), -1), algebraic], is_curved)
         return self.stage(residual, plan, Partial(_with_pins, pins))
 
     def stages(self) -> list[_Stage]:
@@ -158,6 +188,7 @@ class Stages:
         """The consistent state and whether it was found; if not, `u0`."""
         u, found = self._without_multipliers(u0), list[Scalar]()
         for stage in self.stages:
+            u = jax.checkpoint(_Stage.ramped)(stage, t, u) if stage.plan.is_curved else u
             x, is_found = root(*stage.posed(t, u))
             u, found = _with(u, stage.plan.moved, x[: len(stage.plan.moved)]), [*found, is_found]
         is_found = functools.reduce(jnp.logical_and, found)

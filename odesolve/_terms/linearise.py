@@ -20,16 +20,14 @@ from .._core.trees import cast, marker, stop_gradient
 from .._core.types import PyTree
 from .._linalg.choice import LinearAlgebra, choose_pencil
 from .._linalg.condensed import condensed_solver
-from .._linalg.jacobian import Mode, jacobian_times
+from .._linalg.jacobian import automatic_mode
 from .._linalg.mass import Mass, SparseMass, mass_times
 from .._linalg.pattern import Pattern
 from .._linalg.pencil import DensePencil, MatrixFreePencil
 from .._linalg.products import located
 from .._system.system import System, Traits
 from .._tracing.closure import closure_convert
-from .._tracing.jaxprs import walk
 from .._tracing.jit import split_arrays
-from .._tracing.primitives import HAVE_FORWARD_MODE
 from .base import ODETerm, ode_terms, term_with_mass
 from .conform import conform
 from .equation import Equation
@@ -66,7 +64,7 @@ def build_system(equation: Equation, flat: Flat, tolerances: tuple[Array, Array]
     t, y, terms = equation.t0, flat.ravel(equation.y0), ode_terms(equation.terms) if equation.has_field else []
     function, control = flat_field(equation, flat)
     mass, sparsity = _mass(terms, flat), Sparsity(terms, flat, function, control, t)
-    automatic, stored = _automatic_mode(function, control, t, y), sparsity.pattern(algebra)
+    automatic, stored = automatic_mode(function, 2, control, t, y), sparsity.pattern(algebra)
     mode = next((term.jacobian for term in terms if isinstance(term.jacobian, str)), automatic)
     pencil = choose_pencil(flat.size, y.dtype.itemsize, stored, lambda: sparsity.pivots(stored), algebra)  # type: ignore[arg-type]
     if (structure := structure_of(terms)) and isinstance(pencil, DensePencil) and algebra.is_automatic:
@@ -120,26 +118,6 @@ def _nudged(function: Partial, amount: Array, change: Array, control: PyTree, t:
 def _reads_time(function: Partial) -> bool:
     _, t, _ = function.func.reads_arguments()  # type: ignore[attr-defined]
     return t
-
-
-def _automatic_mode(function: Partial, control: PyTree, t: Array, y: Array) -> Mode:
-    """Forward mode fails on a `custom_vjp`, and both modes on a callback. Only tracing them can tell."""
-    names = {equation.primitive.name for equation in walk(function.func.jaxpr.eqns)}  # type: ignore[attr-defined]
-    if names <= HAVE_FORWARD_MODE:
-        return "forward"
-    function, control, t, y = stop_gradient((function, control, t, y))
-
-    def columns(mode: Mode) -> Array:
-        return jax.vmap(lambda v: jacobian_times(mode, lambda y: function(control, t, y), y, y, v))(jnp.stack([y, y]))
-
-    for mode in ("forward", "reverse"):
-        try:
-            traced = closure_convert(functools.partial(columns, mode))[0]
-        except (TypeError, ValueError, NotImplementedError):
-            continue
-        if not any(equation.primitive.name == "custom_lin" for equation in walk(traced.jaxpr.eqns)):
-            return mode
-    return "finite_difference"
 
 
 def _mass(terms: list[ODETerm], flat: Flat) -> Mass | None:

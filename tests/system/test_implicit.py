@@ -165,3 +165,40 @@ def test_solve_ivp_with_a_mass_that_is_called_back():
 def test_bad_input_is_named(term, options, named):
     with pytest.raises(ValueError, match=named):
         solve(term, 0, 1, np.ones(2), **{"solver": ode.BDF()} | options)
+
+
+@pytest.mark.parametrize(
+    ("residual", "mode"),
+    [
+        (lambda t, y, yp, a: [yp[0] - yp[1] - y[2], (1 + 3 * y[1] ** 2) * yp[1] - y[2], y[0] - a * (t > 1)], jax.grad),
+        (
+            lambda t, y, yp, a: [yp[0] - yp[1] - y[2], yp[1] - y[2] / (1 + 3 * y[1] ** 2), y[0] - a * (t > 1)],
+            jax.jacfwd,
+        ),
+        (lambda t, y, yp, a: [(d := yp[0] - (2 + 3 * y[1] ** 2) * yp[1]), d + y[0] - a * (t > 1), y[2]], jax.grad),
+    ],
+    ids=["charge", "voltage", "a null space that turns"],
+)
+def test_a_jump_keeps_the_charge_of_a_nonlinear_capacitor(residual, mode):
+    """2v + v³ is the source's voltage."""
+
+    def middle(a):
+        return (solve(ode.ResidualTerm(residual), 0, 2, np.zeros(3), a, solver=ode.BDF()).ys[0, 1],) * 2
+
+    close(mode(middle, has_aux=True)(12.0), (1 / 14, 2), 1e-7)
+
+
+def test_femtofarads_are_not_taken_for_a_singular_matrix():
+    def circuit(t, y, yp, c):
+        return [c * (yp[0] - yp[1]) - y[2], 3 * c * yp[1] + y[1] / 1e3 - y[2], y[0] - 8.0 * (t > 1e3 * c)]
+
+    close(solve(ode.ResidualTerm(circuit), 0, 5e-12, np.zeros(3), 1e-15, solver=ode.BDF()).ys[0, 1], 2 / np.e, 1e-6)
+
+
+def test_a_titration_stays_on_the_positive_root_of_its_charge_balance():
+    def titration(t, y, _):
+        return [1e-3, y[1] + y[0] - 1e-14 / y[1] - 1.8e-7 / (1.8e-5 + y[1])]
+
+    term, controller = ode.ODETerm(titration, mass_matrix=[1, 0]), ode.PIDController(1e-6, 1e-16)
+    solution = ode.diffeqsolve(term, ode.Radau5(), 0, 20, None, np.array([0, 1e-7]), stepsize_controller=controller)
+    close(solution.ys[0, 1] * 1e12, 1, 1e-4)

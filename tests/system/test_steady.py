@@ -197,3 +197,20 @@ def test_a_running_total_has_no_periodic_state_and_its_failure_has_no_derivative
 def test_bad_input_is_named(term, options, named):
     with pytest.raises(ValueError, match=named):
         ode.steady_state(term, 1.0, 1.0, **options)
+
+
+def test_a_start_at_which_the_jacobian_vanishes():
+    close(level(ode.ODETerm(lambda t, y, _: 1 - y**2), 0.0), 1, 1e-14)
+
+
+def test_a_steady_start_has_a_derivative_although_an_absent_species_would_grow():
+    term = ode.ODETerm(lambda t, y, _: jnp.stack([-50 * y[0] * y[1], 50 * y[0] * y[1], -0.01 * y[2]]))
+    y0 = np.array([2.0, 0, 0])
+    close(jax.jvp(lambda y0: level(term, y0), (y0,), (y0,))[1], y0, 1e-12)
+
+
+def test_a_total_is_weighted_by_the_mass_matrix():
+    def first(c):
+        return level(ode.ODETerm(lambda t, y, _: y[::-1] - y, mass_matrix=jnp.stack([c, 3])), np.array([4.0, 0]))[0]
+
+    same_derivatives(first, lambda c: 4 * c / (c + 3), 1.0)

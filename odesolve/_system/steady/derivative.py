@@ -73,7 +73,8 @@ def _is_path_needed(totals: Totals, path: Path, is_moved: PyTree, is_higher: Sca
     """Also whether any mode does not decay. A derivative `is_higher` if it is not the first."""
     keeps_any, is_slow = totals.left_over()
     is_needed = is_slow | (keeps_any & (is_higher | path.has_effects))
-    return when(keeps_any & ~is_needed, lambda _: ~totals.are_conserved(path.field, is_moved), is_needed), keeps_any
+    is_open = keeps_any & ~is_needed & jnp.any(totals.y != totals.start)
+    return when(is_open, lambda _: ~totals.are_conserved(path.field, is_moved), is_needed), keeps_any
 
 
 def _corrected(found: Finish, system: System, t: Array, earlier: Array) -> Array:
