@@ -23,7 +23,7 @@ from ..._terms.equation import Equation
 from ..._terms.flat import Flat
 from ..._terms.linearise import build_system
 from ..._tracing.closure import closure_convert
-from ..._tracing.flow import fold, when
+from ..._tracing.flow import count, fold, when
 from ..method import EVALUATIONS, Accuracy, Dense, Hint, Interval, Method, Trial, Work, total
 from ..root_finder import tight_tolerance
 
@@ -150,6 +150,16 @@ class StiffMethod(Method):
         if self.system.mass is None and self.equation.has_field:
             return h
         return with_tangent_of(h, jnp.where(h == 0, self.flat.eps**0.6, stop_gradient(h)))
+
+    def without_algebraic(self, error: Array, factors: PyTree) -> Array:
+        """In a lifted DAE, only what follows from a derivative's `error` in the differential components.
+
+        The others have noise from the rates, which no short step cures. One filter leaves rounding over the step's
+        length of that, so there are two.
+        """
+        if self.dynamics.counted is None:
+            return error
+        return count(2, lambda _, x: self.system.solve(factors, self.system.mass_times(x), self.effort(0.01)), error)
 
     def size(self, v: Array, y0: Array, y1: Array) -> Scalar:
         """Of a change in a step from `y0` to `y1`, where 1 is the tolerance."""

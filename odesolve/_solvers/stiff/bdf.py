@@ -197,11 +197,7 @@ class BDFMethod(IteratingMethod):
         return self._taken(step, differences, stage, choice._replace(correction=correction))
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
-        """In a lifted DAE, a derivative's algebraic components have noise from the rates, which no short step cures."""
-        if self.dynamics.counted is None:
-            return error
-        changes = self.system.mass_times(self.flat.ravel(error))
-        return self.flat.unravel(self.system.solve(attempt.cache.reuse.factors, changes, self.effort(0.01)))
+        return self.flat.unravel(self.without_algebraic(self.flat.ravel(error), attempt.cache.reuse.factors))
 
     def restart(self, t: Scalar, y: Packed, memory: History) -> History:
         return self._first_history(t, self.flat.ravel(y), memory.spacing)

@@ -193,4 +193,5 @@ class RadauMethod(IteratingMethod):
 
     def filtered(self, error: Packed, attempt: Trial) -> Packed:
         factors = attempt.cache.reuse.factors[0]
-        return self.flat.unravel(self.system.solve(factors, self.flat.ravel(error), self.effort(0.01)))
+        solved = self.system.solve(factors, self.flat.ravel(error), self.effort(0.01))
+        return self.flat.unravel(self.without_algebraic(solved, factors))
