@@ -42,6 +42,7 @@ _CHOSEN = {
     "models": r"^(Median|Gradients that fail)",
     "daes": r".",
     "steady": r".",
+    "boundary": r".",
     "large": r"64 × 64|1,000 species",
     "large_gradients": r"1,000 species.*CVODES",
     "large_default": r"^Gray.*our best",

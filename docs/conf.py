@@ -41,6 +41,7 @@ _PAGES = {
 _ORDER = ["Solving", "Terms", "ODE solvers", "Stiff solvers", "SDE solvers", "Step control", "Events", "Ensembles"]
 _FIRST = [
     "solve_ivp",
+    "solve_bvp",
     "odeint",
     "diffeqsolve",
     "Solution",

@@ -55,7 +55,9 @@ from ._paths.path import AbstractPath
 from ._paths.splines import AbstractGlobalInterpolation, CubicInterpolation, LinearInterpolation
 from ._replace.install import replace_diffrax
 from ._scipy.odeint import odeint
+from ._scipy.solve_bvp import solve_bvp
 from ._scipy.solve_ivp import solve_ivp
+from ._scipy.with_jax.bvp_result import BVPResult, TracedPolynomials
 from ._scipy.with_jax.dense import TracedSolution
 from ._solvers.base import (
     AbstractAdaptiveSolver,
@@ -254,6 +256,7 @@ __all__ = [
     "odeint",
     "rectilinear_interpolation",
     "replace_diffrax",
+    "solve_bvp",
     "solve_ivp",
     "steady_state",
     "steady_state_event",
@@ -266,7 +269,8 @@ _IN_ARGUMENTS = BySize, FromController, FunctionPath, SparseMass, _AlongPath, _D
 _DEFAULT_FUNCTIONS = rms_norm, save_y
 _IN_SAVED_STATES = History, _ClipState, _Grid, _Leaf, _State
 _IN_DENSE_OUTPUT = ClippedInterpolation, Clipping, PolynomialInterpolation, TracedSolution, _EitherOf, _HalvesOf
+_IN_RESULTS = BVPResult, TracedPolynomials
 
 _stored.name_public(filter(callable, map(globals().get, __all__)))
-_stored.name_private([*_IN_ARGUMENTS, *_DEFAULT_FUNCTIONS, *_IN_SAVED_STATES, *_IN_DENSE_OUTPUT])
+_stored.name_private([*_IN_ARGUMENTS, *_DEFAULT_FUNCTIONS, *_IN_SAVED_STATES, *_IN_DENSE_OUTPUT, *_IN_RESULTS])
 InputError.__bases__ = ValueError, eqx.EquinoxRuntimeError

@@ -131,6 +131,22 @@ def test_steady_dosing_returns_to_its_trough():
         np.testing.assert_allclose(end, 10, rtol=1e-6)
 
 
+@pytest.mark.slow
+def test_optimal_control_has_the_cost_and_the_slopes_that_scipy_finds():
+    def effort(duration, gravity):
+        def extremal(t, y):
+            return [y[1], -y[3] - gravity * np.sin(y[0]), gravity * np.cos(y[0]) * y[3], -y[2]]
+
+        t = np.linspace(0, duration, 9)
+        guess = np.outer([np.pi / duration, 0, 0, 0], t)
+        sol = scipy.integrate.solve_bvp(extremal, lambda a, b: [*a[:2], b[0] - np.pi, b[1]], t, guess, tol=1e-8).sol
+        return scipy.integrate.fixed_quad(lambda t: sol(t)[3] ** 2 / 2, 0, duration, n=100)[0]
+
+    slopes = [(effort(3 + a, 1 + b) - effort(3 - a, 1 - b)) / 2e-4 for a, b in 1e-4 * np.eye(2)]
+    found = np.array(re.findall(r"-?\d+\.\d+", run_example("optimal_control")), float)
+    np.testing.assert_allclose(found, [effort(3, 1), *slopes], atol=2e-6)
+
+
 def test_every_example_is_run():
     assert {x.stem for x in ROOT.glob("examples/*.py")} == set(
         re.findall(r'example\("(\w+)"', Path(__file__).read_text())

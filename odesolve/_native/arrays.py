@@ -191,6 +191,8 @@ def in_memory(code: Code, x: Array) -> Stored:
         write(code, stored := empty(code, x.shape, x.dtype, x.is_varying), x)
         return stored
     elements = x.ravel().tolist()
+    if not elements:
+        return empty(code, x.shape, np.dtype(np.uint8), False)
     if all(value.known is not None for value in elements):
         return Stored(table(code, np.array([value.known for value in elements], elements[0].dtype)), x.shape, x)
     write(code, stored := empty(code, x.shape, elements[0].dtype, any(value.width > 1 for value in elements)), x)

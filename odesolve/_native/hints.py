@@ -61,6 +61,11 @@ def first_rows(buffer: Array, count: Array) -> Array:
     return _first_rows_p.bind(buffer, count)
 
 
+def most_of_batch(count: Array) -> Array:
+    """The largest of any member under `vmap`, so that a branch on it stays a branch."""
+    return _most_p.bind(count)
+
+
 def _copy_first_rows(buffer: Array, count: Array) -> Array:
     def copy(i: Array, rows: Array) -> Array:
         return write_row(rows, i, read_row(buffer, i))
@@ -83,4 +88,6 @@ def _identity(name: str) -> Primitive:
 
 _rarely_p, _unset_p = _identity("odesolve_rarely"), _identity("odesolve_unset")
 _first_rows_p, DEFINITIONS["odesolve_first_rows"] = _identity("odesolve_first_rows"), _copy_first_rows
+_most_p, DEFINITIONS["odesolve_most"] = _identity("odesolve_most"), lambda x: x
+batching.primitive_batchers[_most_p] = lambda x, dims: (_most_p.bind(jnp.max(x[0], dims[0])), None)
 batching.primitive_batchers[_first_rows_p] = _batch_first_rows

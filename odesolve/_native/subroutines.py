@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from .._core.avals import in_shard_map, mesh_of
 from .._core.types import Leaves, PyTree
 from .call import call, is_local
+from .choice import may_be_native
 from .graph import Unsupported
 from .translate import SUBROUTINE
 
@@ -77,3 +78,8 @@ ad.primitive_jvps[_subroutine_p] = lambda x, dx, body: jax.jvp(body, tuple(x), t
 batching.primitive_batchers[_subroutine_p] = _batch
 mlir.register_lowering(_subroutine_p, mlir.lower_fun(_run))
 mlir.register_lowering(_subroutine_p, _lower_on_cpu, platform="cpu")
+
+
+def one_by_one(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """A `subroutine`, or under XLA the nearest thing: a batch of calls is a loop, and not a loop of batched steps."""
+    return subroutine(fn) if may_be_native() else jax.custom_batching.sequential_vmap(fn)

@@ -113,7 +113,8 @@ class Translator:
         outer = self.builder.equations
         for equation in jaxpr.eqns:
             self.builder.equations = (equation, *outer)
-            values.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
+            if equation.outvars or equation.effects:  # Unstacking an empty array has neither.
+                values.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
         self.builder.equations = outer
         return read(jaxpr.outvars)
 

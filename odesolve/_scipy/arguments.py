@@ -91,7 +91,7 @@ def attainable_rtol(rtol: np.ndarray) -> np.ndarray:
     return np.maximum(rtol, least)
 
 
-def _require(holds: Any, name: str, expected: str, value: Any) -> None:
+def require(holds: Any, name: str, expected: str, value: Any) -> None:
     """What is traced is checked by the solve."""
     if not (holds is True or holds is np.True_ or is_traced(holds) or np.count_nonzero(holds) == np.size(holds)):
         raise InputError(f"`{name}` must {expected}, but got {show(value)}.")
@@ -101,10 +101,10 @@ def _tolerance(name: str, value: Any, y0: Any) -> Any:
     if type(value) is float and value >= 0 and y0.dtype == np.float64:
         return np.full(y0.shape, value)
     x = as_numbers(name, value)
-    _require(
+    require(
         broadcasts_to(x.shape, y0.shape) and x.dtype.kind != "c", name, f"be real, of shape () or {y0.shape}", value
     )
-    _require(x >= 0, name, "not be negative", value)
+    require(x >= 0, name, "not be negative", value)
     return x + np.zeros(y0.shape, x.dtype)
 
 
@@ -112,7 +112,7 @@ def _step(name: str, value: Any) -> Any:
     if value is None:
         return None
     require_real_scalar(name, value)
-    _require(value >= 0 if name == "min_step" else value > 0, name, "be positive", value)
+    require(value >= 0 if name == "min_step" else value > 0, name, "be positive", value)
     return float(value) if type(value) in (float, int) else as_numbers(name, value)
 
 
@@ -123,8 +123,8 @@ def _times(t_eval: Any, t0: Any, t1: Any) -> Any:
         is_sorted = not np.count_nonzero(~(rising[1:] >= rising[:-1]))
         if not (is_sorted and low <= rising[0] and rising[-1] <= high):
             slack = rounding_slack(np, t0, t1, np.asarray(t_eval) * 1.0)
-            _require((ts >= low - slack) & (ts <= high + slack), "t_eval", "lie within `t_span`", ts)
-            _require(is_sorted, "t_eval", "be sorted from the start of `t_span` to its end", ts)
+            require((ts >= low - slack) & (ts <= high + slack), "t_eval", "lie within `t_span`", ts)
+            require(is_sorted, "t_eval", "be sorted from the start of `t_span` to its end", ts)
     return ts
 
 
@@ -135,7 +135,7 @@ def _sparsity(options: dict[str, Any], size: int) -> Pattern | str | None:
         return Pattern(sparse().diags([1.0] * len(offsets), offsets, (size, size)))
     pattern = as_sparsity(options["jac_sparsity"])
     if isinstance(pattern, Pattern):
-        _require(
+        require(
             pattern.matrix.shape == (size, size), "jac_sparsity", f"have shape {(size, size)}", pattern.matrix.shape
         )
     return pattern
@@ -153,23 +153,23 @@ def checked(t_span: Any, y0: Any, method: Any, t_eval: Any, options: dict[str, A
         warn(f"`solve_ivp` ignores {unknown}. Its options are {list(_DEFAULTS)}.")
     options = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
     span, y0 = as_numbers("t_span", t_span), as_numbers("y0", y0)
-    _require(span.shape == (2,) and span.dtype.kind != "c", "t_span", "be two real times, `(t0, t1)`", t_span)
+    require(span.shape == (2,) and span.dtype.kind != "c", "t_span", "be two real times, `(t0, t1)`", t_span)
     t0, t1 = span[0], span[1]
-    _require((abs(t0) < np.inf) & (t1 == t1), "t_span", "have a finite start and no NaN", span)
-    _require(y0.ndim == 1, "y0", "be one-dimensional, as in `[1.0]`", y0)
-    _require(abs(y0) < np.inf, "y0", "be finite", y0)
+    require((abs(t0) < np.inf) & (t1 == t1), "t_span", "have a finite start and no NaN", span)
+    require(y0.ndim == 1, "y0", "be one-dimensional, as in `[1.0]`", y0)
+    require(abs(y0) < np.inf, "y0", "be finite", y0)
     rtol, atol = (_tolerance(name, options[name], y0) for name in ("rtol", "atol"))
-    _require((rtol > 0) | (atol > 0), "atol", "be positive wherever `rtol` is zero", options["atol"])
+    require((rtol > 0) | (atol > 0), "atol", "be positive wherever `rtol` is zero", options["atol"])
     first, longest, shortest = (_step(name, options[name]) for name in ("first_step", "max_step", "min_step"))
     if first is not None:
-        _require(first <= abs(t1 - t0), "first_step", "not exceed the length of `t_span`", first)
+        require(first <= abs(t1 - t0), "first_step", "not exceed the length of `t_span`", first)
     solver, mass_matrix, jump_ts = _solver(method), options["mass_matrix"], options["jump_ts"]
     if mass_matrix is not None and not callable(mass_matrix):
         mass_matrix = with_jax.as_mass_matrix(mass_matrix)
-        _require(len(mass_matrix) == len(y0), "mass_matrix", f"have {len(y0)} rows, as `y0` has", mass_matrix)
+        require(len(mass_matrix) == len(y0), "mass_matrix", f"have {len(y0)} rows, as `y0` has", mass_matrix)
     if jump_ts is not None:
         jump_ts = as_numbers("jump_ts", jump_ts).reshape(-1)
-        _require((jump_ts == jump_ts) & (jump_ts.dtype.kind == "f"), "jump_ts", "be real times", jump_ts)
+        require((jump_ts == jump_ts) & (jump_ts.dtype.kind == "f"), "jump_ts", "be real times", jump_ts)
     return Arguments(
         t0,
         t1,

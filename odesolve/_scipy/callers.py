@@ -16,14 +16,14 @@ from .._numpy.record import as_array_like
 Fn = Callable[..., Any]
 
 
-def _as_array(value: Any, y: Any) -> Any:
+def as_array(value: Any, y: Any) -> Any:
     return np.asarray(value) if type(y) is np.ndarray else as_array_like(value, y, lambda x: jnp.asarray(x))
 
 
 def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:
     if value is None or isinstance(value, str | dict):
         raise InputError(f"`{name}` must return numbers, but it returned {show(value)}. Is a `return` missing?")
-    value = _as_array(value.toarray() if len(shape) == 2 and hasattr(value, "toarray") else value, y)
+    value = as_array(value.toarray() if len(shape) == 2 and hasattr(value, "toarray") else value, y)
     if value.shape == shape and value.dtype == y.dtype and shape:
         return value
     dtype = y.dtype if shape else real_dtype(y.dtype)
@@ -33,7 +33,7 @@ def _fitted(name: str, value: Any, shape: tuple[int, ...], y: Any) -> Any:
         cure = " Make `y0` complex, as in `y0 + 0j`." if shape else ""
         raise InputError(f"`{name}` must return real values, but it returned complex ones.{cure}")
     if value.shape != shape:
-        value = value.reshape(()) + _as_array(np.zeros(shape), y) if shape else value.reshape(())
+        value = value.reshape(()) + as_array(np.zeros(shape), y) if shape else value.reshape(())
     return value.astype(dtype)
 
 
@@ -42,7 +42,7 @@ def field(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
 
 
 def vectorized(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
-    return _fitted("fun", _as_array(fn(t, y[:, None], *args), y).ravel(), y.shape, y)
+    return _fitted("fun", as_array(fn(t, y[:, None], *args), y).ravel(), y.shape, y)
 
 
 def event(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
@@ -56,7 +56,7 @@ def jacobian(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
 def mass(fn: Fn, t: Any, y: Any, args: tuple[Any, ...]) -> Any:
     """A matrix or its diagonal."""
     value = fn(t, y, *args)
-    value = value if value is None or hasattr(value, "toarray") else _as_array(value, y)
+    value = value if value is None or hasattr(value, "toarray") else as_array(value, y)
     return _fitted("mass_matrix", value, y.shape * (1 if getattr(value, "shape", None) == y.shape else 2), y)
 
 

@@ -83,15 +83,19 @@ def solve_ivp(
         [[0.6065 0.3679]
          [2.4261 1.4715]]
     """
-    if not (args is None or hasattr(args, "__iter__")) or getattr(args, "shape", None) == ():
-        raise ArgsError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
+    args = as_tuple(args)
     listed = None if events is None else list(events) if np.iterable(events) and not callable(events) else [events]
     is_lsoda = getattr(method, "__name__", method if isinstance(method, str) else None) == "LSODA"
     field = "fun", callers.vectorized if vectorized else callers.lsoda_field if is_lsoda else callers.field, fun
     # With a band, LSODA's `jac` is packed. Differences over the band take few calls.
     jac = "jac", callers.jacobian, options.get("jac") if options.get("lband") is options.get("uband") is None else None
-    args = () if args is None else tuple(args)
     return solved(checked(t_span, y0, method, t_eval, options), field, jac, listed, args, bool(dense_output))[0]
+
+
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    if not (args is None or hasattr(args, "__iter__")) or getattr(args, "shape", None) == ():
+        raise ArgsError(f"`args` must be a tuple, but got {show(args)}. Write `args=(value,)`.")
+    return () if args is None else tuple(args)
 
 
 class ArgsError(InputError, TypeError):

@@ -143,6 +143,10 @@ def _on(device: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if device is None else jax.default_device(device)
 
 
+def on_host_device() -> contextlib.AbstractContextManager[Any]:
+    return _on(None if default_platform() == "cpu" else host_device())
+
+
 def is_accelerated(is_large: bool) -> bool:
     """An accelerator takes longer for each step of a small problem, and a TPU has no float64."""
     return not has_cpu() or (is_large and default_platform() not in ("cpu", "tpu"))

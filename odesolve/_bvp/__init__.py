@@ -1,0 +1,1 @@
+"""Two-point boundary value problems, by collocation on an adaptive mesh."""

@@ -1,0 +1,100 @@
+"""A solution with its derivatives: those that the collocation equations imply on the final mesh.
+
+The mesh stretches with the ends of the interval. The loops here have a fixed length, so that reverse mode can turn them
+round, and skip the batches that are not in use.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.trees import stop_gradient, with_tangent_of
+from .._core.types import PyTree, Scalar
+from .._linalg.implicit import root_of
+from .._native.hints import most_of_batch
+from .._native.subroutines import one_by_one
+from .._tracing.flow import zeros_unless
+from .collocation import Batch, Collocation
+from .mesh import Mesh, Unknowns
+from .newton import OnMesh
+from .structured import Factors
+
+
+class Found(NamedTuple):
+    equations: Collocation
+    mesh: Mesh  # With no derivative.
+    ends: tuple[Array, Array]  # The same as the mesh's, with theirs.
+    is_solved: Scalar
+
+
+def stretched(found: Found, x: Array) -> Array:
+    """Nodes, with their derivatives."""
+    (a, b), (fixed_a, fixed_b) = found.ends, stop_gradient(found.ends)
+    return with_tangent_of(a + (b - a) * ((x - fixed_a) / (fixed_b - fixed_a)), x)
+
+
+def _mapped(fn: Callable[[Batch], PyTree], found: Found, rows: Array) -> PyTree:
+    """`fn` gives a row for each interval of a batch. Those beyond the mesh are of no use, and may be zero."""
+    equations, mesh, length = found.equations, found.mesh, found.equations.form.batch
+    spare = equations.batch(mesh, stop_gradient(rows[: length + 1]), np.int32(0))
+
+    def of_batch(start: Array, own: Array, after: Array) -> PyTree:
+        batch = equations.batch(mesh, jnp.concatenate([own, after[None]]), start, spare)
+        return fn(batch._replace(left=stretched(found, batch.left), right=stretched(found, batch.right)))
+
+    def if_in_use(given: tuple[Array, Array, Array]) -> PyTree:
+        return zeros_unless(given[0] < most, lambda: jax.checkpoint(of_batch)(*given))
+
+    most, starts = most_of_batch(mesh.count), np.arange(0, len(rows) - length, length, dtype=np.int32)
+    results = lax.map(if_in_use, (starts, rows[:-length].reshape(len(starts), length, -1), rows[length::length]))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def _residual(z: Unknowns, found: Found) -> Unknowns:
+    equations, mesh = found[:2]
+
+    def of_batch(batch: Batch) -> Array:
+        return jnp.where(batch.in_use[:, None], equations.residuals(batch, equations.slopes(mesh, batch, z.p)), 0)
+
+    rows = jnp.pad(_mapped(of_batch, found, z.rows), ((0, equations.form.batch), (0, 0)))
+    return equations.closed(mesh, rows, equations.ends(mesh, z))
+
+
+def _factors(z: Unknowns, found: Found) -> Factors:
+    """A solve that failed has a derivative of NaN."""
+    on_mesh = OnMesh(found.equations, found.mesh)
+    factors = on_mesh.factors(z, on_mesh.sizes(z))
+    return factors._replace(inverse=jnp.where(found.is_solved, factors.inverse, np.nan))
+
+
+def _solve(z: Unknowns, found: Found, b: Unknowns) -> Unknowns:
+    factors = one_by_one(_factors)(*stop_gradient((z, found)))
+    solves = (lambda _, b, fn=one_by_one(fn): fn(factors, b) for fn in (Factors.solve, Factors.solve_transposed))
+    return lax.custom_linear_solve(
+        lambda v: jax.jvp(functools.partial(_residual, found=found), (z,), (v,))[1], b, *solves
+    )
+
+
+class Pieces(NamedTuple):
+    """Each array has a row for each interval. Those beyond the mesh are of no use."""
+
+    polynomials: Array
+    end_slopes: Array
+    p: Array
+
+
+def pieces(found: Found, z: Unknowns) -> Pieces:
+    equations, z = found.equations, root_of(_residual, _solve, z, found)
+
+    def of_batch(batch: Batch) -> tuple[Array, Array]:
+        slopes = equations.slopes(found.mesh, batch, z.p)
+        ends = slopes[:, :: equations.form.points - 1]
+        return equations.polynomials(batch, slopes).transpose(2, 1, 0), ends.transpose(2, 1, 0)
+
+    polynomials, end_slopes = _mapped(of_batch, found, z.rows)
+    return Pieces(polynomials, end_slopes, z.p)

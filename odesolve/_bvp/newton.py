@@ -1,0 +1,139 @@
+"""Newton's method for the collocation equations on one mesh."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.trees import read_row
+from .._core.types import Scalar
+from .._linalg.jacobian import Mode, dense_jacobian, finite_or_zero, increments
+from .._system.damped import CONVERGED, Correction, Root, damped_newton
+from .collocation import Collocation
+from .mesh import Mesh, Unknowns, buffer, each, in_use, part, with_part
+from .structured import Factors, Sweep
+
+_MOST_ITERATIONS = 12
+# It gives up on a mesh where the correction must be damped more than this.
+_LEAST_DAMPING = 1e-4
+_SINGULAR = 10  # The least pivot of a regular matrix, in ulps.
+# A component counts as at least this share of the largest.
+_LEAST_SCALE = 1e-6
+
+
+class OnMesh(NamedTuple):
+    equations: Collocation
+    mesh: Mesh
+
+    def _in_use(self, rows: Array, start: Scalar) -> Array:
+        """A batch of rows, for each point and component, with zeros beyond the last value."""
+        size, points, length, *_ = self.equations.form
+        flags = in_use(start * (points - 1), length * (points - 1), self.mesh.count * (points - 1) + 1)
+        return jnp.where(flags[:, None], part(rows, start, length).reshape(-1, size), 0)
+
+    def _folded(self, body: Callable[[Array, Any], Any], init: Any) -> Any:
+        """Over the batches of all the rows."""
+        return each(self.mesh.count + 1, body, init, self.equations.form.batch)
+
+    def sizes(self, z: Unknowns) -> Array:
+        """The largest value of each component, and the size of each parameter."""
+        zeros = jnp.zeros(self.equations.form.size, z.rows.dtype)
+        largest = self._folded(lambda i, x: jnp.maximum(x, jnp.max(abs(self._in_use(z.rows, i)), 0)), zeros)
+        return jnp.concatenate([largest, abs(z.p)])
+
+    def overlaps(self, a: Unknowns, b: Unknowns, weights: Array) -> Array:
+        """The weighted means of a² and of a b."""
+        size, points = self.equations.form[:2]
+
+        def products(a: Array, b: Array, weights: Array) -> Array:
+            return jnp.stack([jnp.sum((weights * a) * (weights * x)) for x in (a, b)])
+
+        def added(i: Array, total: Array) -> Array:
+            return total + products(self._in_use(a.rows, i), self._in_use(b.rows, i), weights[None, :size])
+
+        total = self._folded(added, jnp.zeros(2, weights.dtype))
+        return total / (self.mesh.count * (points - 1) + 1).astype(weights.dtype) + products(a.p, b.p, weights[size:])
+
+    def moved(self, z: Unknowns, factor: Array, change: Unknowns, shift: Scalar = 0) -> Unknowns:
+        """`z` less a multiple of the `change`, which may be NaN if that multiple is zero."""
+        length = self.equations.form.batch
+
+        def less(old: Array, change: Array) -> Array:
+            return old + shift - jnp.where(factor == 0, 0, factor * change)
+
+        rows = self._folded(lambda i, rows: with_part(rows, i, less(*part((rows, change.rows), i, length))), z.rows)
+        return Unknowns(rows, less(z.p, change.p))
+
+    def residual(self, z: Unknowns, factor: Array, change: Unknowns) -> Unknowns:
+        """At `z` less a multiple of the `change`."""
+        equations, mesh = self
+        p, length = z.p - factor * change.p, equations.form.batch
+
+        def add(i: Array, rows: Array) -> Array:
+            batch = equations.batch(mesh, part(z.rows, i, length + 1) - factor * part(change.rows, i, length + 1), i)
+            return with_part(rows, i, equations.residuals(batch, equations.slopes(mesh, batch, p)))
+
+        rows = each(mesh.count, add, buffer(len(z.rows), z.rows[0]), length)
+        return equations.closed(mesh, rows, equations.ends(mesh, z) - factor * equations.ends(mesh, change))
+
+    def factors(self, z: Unknowns, sizes: Array) -> Factors:
+        (equations, mesh), scales = self, _scales(sizes)
+        (size, _, length, mode, _), ends = equations.form, equations.ends(mesh, z)
+
+        def over_batch(start: Array, sweep: Sweep) -> Sweep:
+            batch = equations.batch(mesh, part(z.rows, start, length + 1), start)
+            blocks = equations.blocks(batch, equations.derivatives(mesh, batch, z.p, scales))
+            count = jnp.minimum(length, mesh.count - start)
+            return each(count, lambda i, sweep: sweep.over(start + i, read_row(blocks, i), scales), sweep)
+
+        sweep = each(mesh.count, over_batch, Sweep.first(len(z.rows), z.rows.shape[1], size, scales), length)
+        steps = increments(ends, jnp.concatenate([scales[:size], scales]), float(jnp.finfo(ends.dtype).eps))
+        return sweep.closed(finite_or_zero(_jacobian(mode, equations.conditions, ends, steps)), scales, mesh.count)
+
+    def _correction(self, z: Unknowns, tolerance: Array, is_level: Scalar) -> Correction:
+        sizes = self.sizes(z)
+        factors, zero = self.factors(z, sizes), jnp.zeros_like(tolerance)
+        full = factors.solve(self.residual(z, zero, z))
+        weights = 1 / (tolerance * _scales(jnp.maximum(sizes, self.sizes(full)), is_level))
+        is_regular = is_sound(factors)
+        size = jnp.sqrt(self.overlaps(full, full, weights)[0])
+        size = jnp.where(is_regular & (size < np.inf), size, np.inf)
+
+        def left_after(factor: Array) -> tuple[Array, Scalar]:
+            square, overlap = self.overlaps(factors.solve(self.residual(z, factor, full)), full, weights)
+            return jnp.sqrt(square), overlap > 0
+
+        def taken(factor: Array, left: Array) -> tuple[Unknowns, Array]:
+            """A guess of zero at which the equations are singular or NaN is moved off."""
+            helps = (left < np.inf) & (factor >= _LEAST_DAMPING)
+            is_blank = (size == np.inf) & jnp.all(sizes[: len(sizes) - len(z.p)] == 0)
+            is_settled = (factor == 1) & (left < 1e-4 * CONVERGED)
+            new = self.moved(z, jnp.where(helps, factor, 0), full, jnp.where(is_blank, 1, zero))
+            return new, jnp.where(is_blank, np.inf, jnp.where(is_settled, 0, jnp.where(helps, size, np.nan)))
+
+        return Correction(size, left_after, taken, is_regular)
+
+    def solved(self, z: Unknowns, tolerance: Array, is_level: Scalar) -> Root:
+        """To a `tolerance` that is relative to each component's largest value.
+
+        That holds back a component which must grow from almost nothing. If it `is_level`, small ones count as 1.
+        """
+        return damped_newton(lambda z: self._correction(z, tolerance, is_level), z, tolerance.dtype, _MOST_ITERATIONS)
+
+
+def _jacobian(mode: Mode, fn: Callable[[Array], Array], x: Array, steps: Array) -> Array:
+    return jax.jacrev(fn)(x) if mode == "reverse" else dense_jacobian(mode, fn, x, steps)
+
+
+def is_sound(factors: Factors) -> Scalar:
+    return factors.least_pivot > _SINGULAR * float(jnp.finfo(factors.inverse.dtype).eps)
+
+
+def _scales(sizes: Array, is_level: Scalar = False) -> Array:
+    """A component that is only rounding has no size of its own."""
+    largest, eps = jnp.minimum(jnp.max(sizes), 1), float(jnp.finfo(sizes.dtype).eps)
+    least = jnp.where(is_level | (sizes < 100 * eps * largest), largest, _LEAST_SCALE * largest)
+    return jnp.where(sizes > 0, jnp.maximum(sizes, least), 1)
