@@ -16,11 +16,14 @@ from ._scipy.solve_ivp import solve_ivp as solve_ivp
 
 
 def _register() -> None:
-    """A result that is already there must be a pytree, and a serialised executable must find its kernels."""
+    """A result that is already there must be a pytree."""
     jax = _importlib.import_module("jax")
     jax.tree_util.register_pytree_with_keys_class(_OdeResult)
     jax.monitoring.register_event_duration_secs_listener(_forking.note_event)
-    _importlib.import_module("odesolve._native.runtime")
+
+
+def _expect_executables() -> None:
+    _importlib.import_module("odesolve._native.runtime").register_for_executables()
 
 
 def _export() -> None:
@@ -46,6 +49,9 @@ else:
 
 
 _stored.name_public([odeint, solve_ivp])
-_lazy.with_or_after_jax(_register)
+if "_is_imported" not in globals():  # `importlib.reload` keeps them.
+    _is_imported = True
+    _lazy.with_or_after("jax", _register)
+    _lazy.with_or_after("jax.experimental.serialize_executable", _expect_executables)
 if _lazy.has_jax():
     _export()

@@ -115,6 +115,8 @@ def _as_state(y0: PyTree, dtype: np.dtype) -> PyTree:
             raise InputError(
                 f"`{name}` must be a number or an array of numbers, but got {show(leaf)}. Pass anything else in `args`."
             )
+        if is_traced(leaf) and jax.export.is_symbolic_dim(leaf.size):
+            raise InputError(f"`y0` has the symbolic shape {leaf.shape}. To export a batch of any size, use `vmap`.")
         return leaf
 
     return as_array((), y0) if is_array(y0) else jax.tree.map_with_path(as_array, y0)

@@ -75,13 +75,13 @@ else:
 
 
 class _Watcher:
-    """A finder that leaves the finding to the others, and has a function called once JAX has been imported."""
+    """A finder that leaves the finding to the others, and has a function called once a module has been imported."""
 
-    def __init__(self, fn: Callable[[], object]) -> None:
-        self._fn, self._is_finding = fn, False
+    def __init__(self, name: str, fn: Callable[[], object]) -> None:
+        self._name, self._fn, self._is_finding = name, fn, False
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != "jax" or self._is_finding:
+        if name != self._name or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -94,14 +94,14 @@ class _Watcher:
 
     def _run(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)
-        if module.__name__ == "jax" and self in sys.meta_path:
+        if module.__name__ == self._name and self in sys.meta_path:
             sys.meta_path.remove(self)
             self._fn()
 
 
-def with_or_after_jax(fn: Callable[[], object]) -> None:
-    """Call `fn` now, or as soon as anyone has imported JAX. That may be Equinox, which `fn` must then not need."""
-    if has_jax():
+def with_or_after(name: str, fn: Callable[[], object]) -> None:
+    """Call `fn` now, or as soon as anyone has imported that module. It may be Equinox, which `fn` must not need."""
+    if name in sys.modules:
         fn()
     else:
-        sys.meta_path.insert(0, _Watcher(fn))
+        sys.meta_path.insert(0, _Watcher(name, fn))

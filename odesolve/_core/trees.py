@@ -83,9 +83,14 @@ def stop_gradient(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
+def planned(count: Any) -> int:
+    """A count as a plain number. One that is symbolic, as under `jax.export`, is planned for as if it were moderate."""
+    return 256 if jax.export.is_symbolic_dim(count) else count
+
+
 def nbytes(tree: PyTree) -> int:
     """The size of a pytree of arrays or of abstract values."""
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(planned(math.prod(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def cast(x: Any, dtype: Any) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._core.memory import available_memory, require_memory
-from .._native.choice import may_be_native
+from .._native.readiness import may_be_native
 from .dense import dense_solver
 from .lineax import LineaxDirect, is_iterative
 from .ordering import Pivots

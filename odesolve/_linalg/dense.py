@@ -10,8 +10,8 @@ from jax import Array, lax
 from .._core.materialise import materialise
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
-from .._native.choice import may_be_native
 from .._native.hints import with_native_form
+from .._native.readiness import may_be_native
 from .._tracing.flow import count
 
 # Up to this size, elimination in plain array operations beats LAPACK, whose call keeps a loop from being one kernel.

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import unmapped_aval
 
+from .._core.trees import planned
 from .._core.types import Leaves, Mask, Scalar
 from .._native.workers import count_lanes
 from .gather import everyones
@@ -68,7 +69,8 @@ class Batch:
 
     @property
     def size(self) -> int:
-        return self.lanes * math.prod(level.size for level in self.levels)
+        """For planning: see `planned`."""
+        return self.lanes * math.prod(planned(level.size) for level in self.levels)
 
     def any(self, flag: Scalar, *, coupled_only: bool = False) -> Scalar:
         """Whether `flag` is set for any member."""
@@ -98,7 +100,7 @@ def _lift(fn: Callable[..., Sequence[Leaves]], level: Level) -> Callable[..., Se
         if how is Out.SUMMED:
             return jnp.sum(x, axis=0)
         # Taking one member, rather than `out_axes=None`, also counts the output's cotangent once.
-        return lax.index_in_dim(x, 0, keepdims=False) if level.size else jnp.zeros(x.shape[1:], x.dtype)
+        return lax.index_in_dim(x, 0, keepdims=False) if planned(level.size) else jnp.zeros(x.shape[1:], x.dtype)
 
     def lifted(*groups: Leaves) -> list[Leaves]:
         mapped = jax.vmap(

@@ -22,7 +22,7 @@ from .._core.avals import avals_of, zeros_of
 from .._core.display import report_p
 from .._core.experimental import as_one_kernel, never_inlined
 from .._core.kinds import is_traced
-from .._core.trees import nbytes, pick, put
+from .._core.trees import nbytes, pick, planned, put
 from .._core.types import Leaves
 from .._tracing.jaxprs import apply_equation, callee, interpret, opened, walk
 from .._tracing.primitives import CALLS, ELEMENTWISE
@@ -54,7 +54,7 @@ _FUSES_BY_ITSELF = jax.__version_info__ >= (0, 12) and not _DECLINES_KERNELS
 
 def _size(equation: JaxprEqn) -> int:
     read = () if equation.primitive.name == "slice" else equation.invars
-    return max(variable.aval.size for variable in (*read, *equation.outvars))  # type: ignore[union-attr]
+    return max(planned(variable.aval.size) for variable in (*read, *equation.outvars))  # type: ignore[union-attr]
 
 
 def _is_matrix_vector(equation: JaxprEqn) -> bool:
@@ -148,10 +148,10 @@ def _rows_apart(closed: Any) -> Callable[..., Leaves]:
 
 
 def _in_one_kernel(loop: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    passed = [is_traced(x) and x.size > 0 for x in operands]
+    passed = [is_traced(x) and planned(x.size) > 0 for x in operands]
 
     def kernel(*arrays: Any) -> Leaves:
-        inputs = [x if np.size(x) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
+        inputs = [x if planned(np.size(x)) else zeros_of(avals_of(x)) for x in put(operands, passed, arrays)]
         cond, body, init = _parts(loop, inputs, _rows_apart)
         touched = _touching(list(arrays))
         return lax.while_loop(lambda carry: cond(carry) & touched, body, init)

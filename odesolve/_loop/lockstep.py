@@ -16,7 +16,7 @@ from .tape import room_for_sweep
 
 
 def in_lockstep(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
-    divisible = [x for x in levels if x.size > 1 and not (x.coupled or x.mesh_axes)]
+    divisible = [x for x in levels if isinstance(x.size, int) and x.size > 1 and not (x.coupled or x.mesh_axes)]
     parts = math.ceil(op.own_tape_bytes(Batch(levels).size) / room_for_sweep()) if divisible else 1
     if parts > 1:
         return _in_parts(list(operands), op, levels, keep, max(divisible, key=lambda x: x.size), parts)

@@ -17,10 +17,10 @@ from .._core.trees import pick
 from .._core.types import Leaves, Mask, PyTree
 from .._native.batches import Members, call_members
 from .._native.call import call, image_of
-from .._native.choice import may_be_native
 from .._native.direct import Image
 from .._native.fusing import fused
 from .._native.graph import Unsupported
+from .._native.readiness import may_be_native
 from .._native.translate import INLINED, Piece
 from .._native.workers import Rows
 from .._tracing.jaxprs import walk

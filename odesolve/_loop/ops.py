@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from .._core.avals import zeros_of
 from .._core.memory import require_memory
-from .._core.trees import nbytes, pick, put, spread
+from .._core.trees import nbytes, pick, planned, put, spread
 from .._core.types import Leaves, Mask, PyTree
 from .activity import Activity, analyse, observed
 from .batch import Batch, Out
@@ -402,14 +402,14 @@ class Derivative(Op):
             return self, members
         avals = self.program.avals.inputs
         is_param = jax.tree.leaves([jax.tree.map(lambda _, i=i: i in (0, 2), part) for i, part in enumerate(avals)])
-        for level in sorted(members.levels, key=lambda level: -level.size):
+        for level in sorted(members.levels, key=lambda level: -planned(level.size)):
             kinds = spread(self.slots[1], level.outputs)
             shared = [
                 p and not m and k is not Out.MAPPED for p, m, k in zip(is_param, level.mapped, kinds, strict=False)
             ]
             pooled = pick(shared, self.slots[1])
             if (
-                level.size > 1
+                planned(level.size) > 1
                 and not level.coupled
                 and sum(a.size for a in pick(self.out_avals, pooled)) >= _POOLED_SIZE
             ):

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from .._core.avals import flat_mesh, on_mesh_of
 from .._core.memory import require_memory
-from .._core.trees import nbytes, pick, spread
+from .._core.trees import nbytes, pick, planned, spread
 from .._core.types import Leaves, Mask
 from .batch import Batch, Level, Out
 from .lockstep import in_lockstep
@@ -45,7 +45,7 @@ def _batch(
         outputs = loop_p.bind(*operands, op=op, levels=levels, keep=keep)
         return outputs, [None] * len(outputs)
 
-    op, kinds = op.batched(mapped, Batch(levels).size * axis.size)
+    op, kinds = op.batched(mapped, Batch(levels).size * planned(axis.size))
     name = axis.name if coupled else f"odesolve_members_{len(levels)}"
     sharded = (tuple(axis.explicit_mesh_axis), flat_mesh(1, list(operands))) if axis.explicit_mesh_axis else ()
     front = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._core.trees import nbytes, pick
+from .._core.trees import nbytes, pick, planned
 from .._core.types import Mask
 from .._native.call import native_target
 from .._native.graph import Unsupported, all_nodes
@@ -118,7 +118,7 @@ def _suits_workers(program: Program) -> bool:
 
 
 def members_apart(program: Program, levels: Sequence[Level]) -> int:
-    return math.prod(level.size for level in levels if steps_apart(program, level))
+    return math.prod(planned(level.size) for level in levels if steps_apart(program, level))
 
 
 def runs_apart(program: Program, levels: Sequence[Level]) -> bool:

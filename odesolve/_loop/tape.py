@@ -20,8 +20,8 @@ from .._core.memory import available_memory
 from .._core.platform import default_platform
 from .._core.trees import cast, nbytes, read_row, write_row
 from .._core.types import Packed, PyTree, Scalar
-from .._native.choice import may_be_native
 from .._native.hints import first_rows, unset
+from .._native.readiness import may_be_native
 from .._tracing.closure import closure_convert
 from .._tracing.flow import when
 from .program import Decision, Program

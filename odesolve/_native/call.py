@@ -14,19 +14,20 @@ from .direct import Image, Kind, with_entry
 from .graph import Unsupported
 from .kernel import Kernel, build, out_avals
 from .objects import compiled, host_code
+from .readiness import obstacle
 from .runtime import TARGET, Calls, attribute
 from .target import Target, host
 
 
 def native_target() -> Target:
-    if not host().vector_bytes:
-        raise Unsupported("it needs Linux or macOS, on ARM64 or on x86-64 with AVX2")
+    if (reason := obstacle()) is not None:
+        raise Unsupported(reason)
     return host()
 
 
 def is_exported(context: Any) -> bool:
-    """`jax.export` refuses a target that is not JAX's own."""
-    return context.module_context.lowering_parameters.for_export
+    """`jax.export` refuses a target that is not JAX's own. If JAX no longer tells, any program may be exported."""
+    return getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", True)
 
 
 def is_local(context: Any) -> bool:

@@ -4,9 +4,7 @@ import contextlib
 
 import jax
 
-from .._core.platform import default_platform
 from .default import Backend, checked_backend, default_backend
-from .target import host
 
 # It is part of the key of every cache of `jax.jit`.
 _chosen = jax.make_user_context(None)
@@ -27,10 +25,6 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
         0.368
     """
     return _chosen(checked_backend(name, "The name of a back end"))
-
-
-def may_be_native() -> bool:
-    return chosen_backend() != "xla" and default_platform() == "cpu" and bool(host().vector_bytes)
 
 
 def chosen_backend() -> Backend:

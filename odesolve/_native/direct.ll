@@ -1,6 +1,7 @@
 ; Python calls `enter` with its lock held, and raises any exception that a call back from the kernel has left.
 ; `mode` and `set_mode` read and write the processor's floating-point mode, and `flushing` gives the one of XLA's threads.
 
+@never = private constant i8 0  ; Its caller keeps each call short, so Ctrl-C need not stop one.
 @three_words = private constant [4 x i8] c"KKK\00"
 
 declare ptr @PyEval_SaveThread()
@@ -42,7 +43,7 @@ define internal ptr @call_python(ptr %function, ptr %frame, i64 %number, ptr %po
 
 define void @enter(ptr %frame, ptr %calls) {
   call void @leave_python(ptr %frame)
-  call ptr @kernel(ptr %frame, ptr @call_python, ptr %calls, ptr null, i64 0, ptr null) noinline
+  call ptr @kernel(ptr %frame, ptr @call_python, ptr %calls, ptr null, i64 0, ptr null, ptr @never) noinline
   call void @return_to_python(ptr %frame)
   ret void
 }

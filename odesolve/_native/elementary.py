@@ -14,6 +14,7 @@ import numpy as np
 
 from .code import Code
 from .flow import any_lane, branch
+from .target import SYMBOLS
 from .values import (
     F32,
     F64,
@@ -67,6 +68,7 @@ def libm(name: str, *arguments: Value) -> Value:
             result = inserted(result, libm(name, *(Element(x, i) for x in vectors)), i)
         return result
 
+    assert name in SYMBOLS
     if any(x.width > 1 for x in arguments):
         return outlined(f"libm.{name}", one_by_one, *arguments)
     return call(name + "f" * (arguments[0].dtype == F32), arguments[0].dtype, 1, *arguments)

@@ -1,13 +1,14 @@
 """Writing the code for a graph. A large array is updated in place if nothing reads its old value."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from . import flow
 from .arrays import Array, Formula, Stored, empty, in_memory, moves, reads, whole, write
 from .code import Code
 from .contracting import CONTRACTING
-from .graph import Block, Node, Var
+from .graph import Block, Node, Var, all_nodes
 from .indexing import INDEXING, is_spare
 from .memory import Storage, touch
 from .moving import MOVING, Site
@@ -18,6 +19,8 @@ from .values import Value, any_set, equal, select
 RULES = MOVING | INDEXING | REDUCING | CONTRACTING
 # Formulas call one another, so a longer chain would exhaust Python's stack.
 _DEEPEST_FORMULA = 24
+# An inner loop of up to so many nodes does not look for Ctrl-C, which would slow it.
+_TIGHT_LOOP = 32
 
 Homes = dict[Var, Stored]
 """The memory in which each large result of a branch or loop is left."""
@@ -97,12 +100,13 @@ class Emitter:
         homes: Homes = {}
         self._adopt(homes, node, init)
         going: list[Value] = []
+        may_be_long = not code.loops or any(itertools.islice(all_nodes(body), _TIGHT_LOOP, None))
 
         def goes_on(registers: list[Value]) -> Value:
             self._values.update(zip(node.outputs, self._received(homes, node, registers), strict=True))
             flags = self._scalar(self.run(test)[0])
             going.append(flow.taking_part(flags) if flags.width > 1 else flags)
-            return any_set(going[0])
+            return any_set(going[0]) & ~flow.is_stopped(code) if may_be_long else any_set(going[0])
 
         def turn(old: list[Value]) -> list[Value]:
             if going[0].width == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .code import Code
-from .values import I64, Value, any_set, constant, widened
+from .values import BOOL, I64, Value, any_set, constant, widened
 
 Values = list[Value]
 
@@ -48,6 +48,12 @@ def loop(code: Code, init: Values, test: Callable[[Values], Value], body: Callab
         code.lines[first + i] += f" {a}, {b}"
     code.begin(done)
     return values
+
+
+def is_stopped(code: Code) -> Value:
+    """Whether Ctrl-C has ended this launch. Its results are then dropped, so a loop may end at any turn."""
+    flag = code.define("load atomic i8, ptr %stop monotonic, align 1")
+    return Value(code, code.define(f"icmp ne i8 {flag}, 0"), BOOL)
 
 
 def counted(code: Code, count: int, step: int, init: Values, body: Callable[[Value, Values], Values]) -> Values:

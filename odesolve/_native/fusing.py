@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend import linear_util
+import jax.extend
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -159,7 +159,7 @@ class _Split:
         avals = pick([x.aval for x in jaxpr.invars[len(self._params["known"].values) :]], self._unknown)
         inputs = _merged(self._unknown, list(map(partial.unknown, avals)), list(map(partial.known, values)))
         info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-        fn = linear_util.wrap_init(functools.partial(_run, **self._params), debug_info=info)
+        fn = jax.extend.linear_util.wrap_init(functools.partial(_run, **self._params), debug_info=info)
         rest, outputs, residuals = partial_eval.trace_to_jaxpr_nounits(fn, inputs)
         self.rest = rest.replace(constvars=[], invars=[*rest.constvars, *rest.invars])
         self.are_unknown = [not x.is_known() for x in outputs]

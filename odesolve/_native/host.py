@@ -102,13 +102,19 @@ def emit_host_call(
 
 
 def _invoke(code: Code, number: int, buffers: Sequence[arrays.Stored]) -> None:
-    pointers, failed, done = f"%{code.name()}", code.name(), code.name()
+    pointers = f"%{code.name()}"
     code.prelude.append(f"{pointers} = alloca ptr, i32 {len(buffers)}")
     for i, buffer in enumerate(buffers):
         code.do(f"store ptr {buffer.storage.pointer}, ptr {code.define(f'getelementptr ptr, ptr {pointers}, i64 {i}')}")
         touch(code, buffer.storage)
+    _return_if(code, flow.is_stopped(code).text, "null")
     error = code.define(f"call ptr %python(ptr %calls, ptr %frame, i64 {number}, ptr {pointers}) cold")
-    code.do(f"br i1 {code.define(f'icmp ne ptr {error}, null')}, label %{failed}, label %{done}")
-    code.begin(failed)
+    _return_if(code, code.define(f"icmp ne ptr {error}, null"), error)
+
+
+def _return_if(code: Code, flag: str, error: str) -> None:
+    leaving, staying = code.name(), code.name()
+    code.do(f"br i1 {flag}, label %{leaving}, label %{staying}")
+    code.begin(leaving)
     code.do(f"ret ptr {error}")
-    code.begin(done)
+    code.begin(staying)

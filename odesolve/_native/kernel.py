@@ -26,6 +26,7 @@ from .workers import emit_claim, emit_count, emit_put
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
 # The most elements of an array in registers: without lanes, and with them.
 _LIMITS = 128, 32
+_PARAMETERS = "ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide, ptr %stop"
 _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
@@ -111,7 +112,7 @@ def _deliver(
 
 
 def _define(outer: Code, callee: Callee, node: Node) -> tuple[str, int]:
-    """Its parameters are its results, its operands and its scratch. Return its name, and the bytes of that."""
+    """Its parameters are its results, operands, scratch and flag. Return its name, and the bytes of that scratch."""
     _prepare(graph := _checked(callee.graph), 1)
     code, firsts = outer.for_function(), np.cumsum([len(node.outputs), *node.params["counts"]])
     names = [f"%{code.name()}" for _ in range(firsts[-1])]
@@ -128,7 +129,7 @@ def _define(outer: Code, callee: Callee, node: Node) -> tuple[str, int]:
         else:
             arrays.write(code, arrays.Stored(Storage(names[i], x.dtype, x.size), x.shape), value)
     size, name = place_in_scratch(code, code.storages), f"@subroutine.{code.name()}"
-    head = f"define internal void {name}({''.join(f'ptr {x}, ' for x in names)}ptr %scratch) #0 {{"
+    head = f"define internal void {name}({''.join(f'ptr {x}, ' for x in names)}ptr %scratch, ptr %stop) #0 {{"
     outer.functions[name] = "\n".join([head, "start:", *code.prelude, *code.preparations, *code.lines, "ret void }"])
     return name, size
 
@@ -145,7 +146,7 @@ def _call(code: Code, node: Node, *operands: arrays.Array) -> list[arrays.Array]
     (name, size), given = code.constants[callee], [_whole_in_memory(code, x) for x in operands]
     results = [arrays.empty(code, x.shape, x.dtype, False) for x in node.outputs]
     storages = [*(x.storage for x in results), *given, allocate(code, I8, size, False)]
-    code.do(f"call void {name}({', '.join(pointer_to(code, x, 0, None) for x in storages)})")
+    code.do(f"call void {name}({', '.join(pointer_to(code, x, 0, None) for x in storages)}, ptr %stop)")
     for storage in storages:
         touch(code, storage)
     return list(results)
@@ -189,7 +190,7 @@ def _module(code: Code, outputs: int) -> tuple[str, int]:
         *code.declarations,
         *code.functions.values(),
         f"attributes #0 = {{ {_ATTRIBUTES} }}",
-        "define ptr @kernel(ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide) #0 {",
+        f"define ptr @kernel({_PARAMETERS}) #0 {{",
         "start:",
         f"%arguments.at = getelementptr i8, ptr %frame, i64 {ARGUMENTS}",
         "%arguments = load ptr, ptr %arguments.at",

@@ -1,21 +1,34 @@
 ; The FFI handler behind every kernel. The offsets are those of `xla/ffi/api/c_api.h`, version 0.3.
 
-%Instance = type { ptr, ptr, i64, i64 }  ; kernel, Python function, workers, whether XLA has released it
+; Its kernel, its Python function, its workers, and whether XLA has released it. In a launch, the last is the flag that
+; stops it.
+%Instance = type { ptr, ptr, i64, ptr }
 %Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
 %Pieces = type { <3 x ptr>, <3 x i64>, i64, ptr }  ; arrays, their steps, count, routine
+%Interrupts = type { ptr, i64, i32, i32, [4096 x i8], i64, i64 }  ; as in `interrupts.py`
 
+@PyExc_KeyboardInterrupt = external global ptr
 @type_id = global i64 0
 @load = global ptr null
 @describe = global ptr null
+@interrupts = global %Interrupts zeroinitializer
 @three_numbers = private constant [4 x i8] c"KKK\00"
 @one_object = private constant [4 x i8] c"(O)\00"
+; By `XLA_FFI_DataType`, the bytes of a float or a complex number.
+@float_bytes = private constant [32 x i8] c"\00\00\00\00\00\00\00\00\00\00\00\04\08\00\00\08\00\00\10\00\00\00\00\00\00\00\00\00\00\00\00\00"
 @interrupted = private constant [19 x i8] c"\0AKeyboardInterrupt\00"
 
 declare ptr @calloc(i64, i64)
+declare i64 @pthread_self()
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare i32 @sigaction(i32, ptr, ptr)
+declare i64 @write(i32, ptr, i64)
 declare void @free(ptr)
 declare i32 @usleep(i32)
 declare ptr @PyBytes_AsString(ptr)
 declare void @PyErr_Clear()
+declare i32 @PyErr_ExceptionMatches(ptr)
+declare void @PyErr_SetInterrupt()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_NormalizeException(ptr, ptr, ptr)
 declare i32 @PyGILState_Ensure()
@@ -43,10 +56,20 @@ define internal ptr @api(ptr %frame, i64 %offset, ptr %arguments, i64 %size) {
   ret ptr %error
 }
 
+define internal ptr @failure(ptr %frame, ptr %message) {
+  %arguments = alloca [4 x i64]
+  store <4 x i64> <i64 32, i64 0, i64 0, i64 13>, ptr %arguments, align 8
+  %message.at = getelementptr i8, ptr %arguments, i64 16
+  store ptr %message, ptr %message.at
+  %api = call ptr @field(ptr %frame, i64 16)
+  %function = call ptr @field(ptr %api, i64 48)
+  %error = call ptr %function(ptr %arguments)
+  ret ptr %error
+}
+
 ; Python's present exception, as an error of XLA's. Only a second Ctrl-C can keep it from being described.
 define internal ptr @exception(ptr %frame) {
 start:
-  %arguments = alloca [4 x i64]
   %type.at = alloca ptr
   %value.at = alloca ptr
   %trace.at = alloca ptr
@@ -64,12 +87,7 @@ read:
   br label %create
 create:
   %message = phi ptr [@interrupted, %start], [%text, %read]
-  store <4 x i64> <i64 32, i64 0, i64 0, i64 13>, ptr %arguments, align 8
-  %message.at = getelementptr i8, ptr %arguments, i64 16
-  store ptr %message, ptr %message.at
-  %api = call ptr @field(ptr %frame, i64 16)
-  %function = call ptr @field(ptr %api, i64 48)
-  %error = call ptr %function(ptr %arguments)
+  %error = call ptr @failure(ptr %frame, ptr %message)
   call void @PyErr_Clear()
   call void @Py_DecRef(ptr %bytes)
   call void @Py_DecRef(ptr %type)
@@ -78,18 +96,26 @@ create:
   ret ptr %error
 }
 
-; A callback of ctypes would swallow a Ctrl-C that struck before its first line.
+; A callback of ctypes would swallow a Ctrl-C that struck before its first line. For Ctrl-C this gives `@interrupted`.
 define internal ptr @python(ptr %function, ptr %frame, i64 %number, ptr %pointers) {
 start:
   %lock = call i32 @PyGILState_Ensure()
   %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %function, ptr @three_numbers, ptr %frame, i64 %number, ptr %pointers)
   %raised = icmp eq ptr %result, null
-  br i1 %raised, label %fail, label %done
+  br i1 %raised, label %examine, label %done
+examine:
+  %kind = load ptr, ptr @PyExc_KeyboardInterrupt
+  %matches = call i32 @PyErr_ExceptionMatches(ptr %kind)
+  %other = icmp eq i32 %matches, 0
+  br i1 %other, label %fail, label %clear
+clear:
+  call void @PyErr_Clear()
+  br label %done
 fail:
   %exception = call ptr @exception(ptr %frame)
   br label %done
 done:
-  %error = phi ptr [null, %start], [%exception, %fail]
+  %error = phi ptr [null, %start], [%exception, %fail], [@interrupted, %clear]
   call void @Py_DecRef(ptr %result)
   call void @PyGILState_Release(i32 %lock)
   ret ptr %error
@@ -147,6 +173,13 @@ keep:
   %refused = call ptr @state(ptr %frame, i64 104, ptr %slot)
   ret ptr %refused
 fail:
+  %stopped = icmp eq ptr %error, @interrupted
+  br i1 %stopped, label %stop, label %pass
+stop:
+  call void @PyErr_SetInterrupt()
+  %failure = call ptr @failure(ptr %frame, ptr @interrupted)
+  ret ptr %failure
+pass:
   ret ptr %error
 done:
   ret ptr null
@@ -161,7 +194,8 @@ define void @release(ptr %instance) {
 define internal ptr @run(ptr %frame, ptr %instance, ptr %counter, i64 %worker) {
   %kernel = call ptr @field(ptr %instance, i64 0)
   %calls = call ptr @field(ptr %instance, i64 8)
-  %error = call ptr %kernel(ptr %frame, ptr @python, ptr %calls, ptr %counter, i64 %worker, ptr @divide)
+  %stop = call ptr @field(ptr %instance, i64 24)
+  %error = call ptr %kernel(ptr %frame, ptr @python, ptr %calls, ptr %counter, i64 %worker, ptr @divide, ptr %stop)
   ret ptr %error
 }
 
@@ -279,7 +313,7 @@ alone:
 }
 
 ; It takes the place of a kernel, and runs the routine on one piece after another until none is left.
-define internal ptr @pieces(ptr %frame, ptr %python, ptr %work, ptr %counter, i64 %worker, ptr %divide) {
+define internal ptr @pieces(ptr %frame, ptr %python, ptr %work, ptr %counter, i64 %worker, ptr %divide, ptr %stop) {
   %all = load %Pieces, ptr %work
   %pointers = extractvalue %Pieces %all, 0
   %steps = extractvalue %Pieces %all, 1
@@ -319,11 +353,159 @@ define internal void @divide(ptr %x, ptr %y, ptr %z, i64 %i, i64 %j, i64 %k, i64
   %c = insertvalue %Pieces %b, i64 %count, 2
   %all = insertvalue %Pieces %c, ptr %routine, 3
   store %Pieces %all, ptr %work
-  %d = insertvalue %Instance { ptr @pieces, ptr null, i64 0, i64 0 }, ptr %work, 1
+  %d = insertvalue %Instance { ptr @pieces, ptr null, i64 0, ptr null }, ptr %work, 1
   %made = insertvalue %Instance %d, i64 %count, 2
   store %Instance %made, ptr %instance
   call ptr @launch(ptr %frame, ptr %instance)
   ret void
+}
+
+; The handler of SIGINT.
+define internal void @interrupt(i32 %signal, ptr %info, ptr %context) {
+  %current.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 2
+  %current = load atomic i32, ptr %current.at monotonic, align 4
+  %raised = add i32 %current, 1
+  %next = and i32 %raised, 4095
+  %flag = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 4, i32 %next
+  store i8 0, ptr %flag
+  store atomic i32 %next, ptr %current.at release, align 4
+  %voided = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 6
+  store i64 0, ptr %voided
+  %pipe.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 3
+  %pipe = load i32, ptr %pipe.at
+  call i64 @write(i32 %pipe, ptr @interrupted, i64 1)
+  %handler = load ptr, ptr @interrupts
+  call void %handler(i32 %signal, ptr %info, ptr %context)
+  ret void
+}
+
+; Put that in front of Python's handler, which each call of `signal.signal` puts back, as a notebook does for each cell.
+; It goes in front of no other, which might call it in turn. A `struct sigaction` begins with its handler, or 0 or 1.
+define internal void @watch() {
+  %action = alloca [32 x i64]
+  call i32 @sigaction(i32 2, ptr null, ptr %action)
+  %present = load i64, ptr %action
+  %pythons = load i64, ptr @interrupts
+  %same = icmp eq i64 %present, %pythons
+  %callable = icmp ugt i64 %present, 1
+  %wanted = and i1 %same, %callable
+  br i1 %wanted, label %install, label %done
+install:
+  store ptr @interrupt, ptr %action
+  call i32 @sigaction(i32 2, ptr %action, ptr null)
+  br label %done
+done:
+  ret void
+}
+
+; The flag of the run that this launch is a part of. A run's first launch takes the current one.
+define internal ptr @flag(ptr %frame) {
+  %arguments = alloca [4 x i64]
+  call ptr @api(ptr %frame, i64 176, ptr %arguments, i64 32)
+  %run.at = getelementptr i8, ptr %arguments, i64 24
+  %run = load i32, ptr %run.at
+  %last.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 1
+  %last = load atomic i64, ptr %last.at monotonic, align 8
+  %old = bitcast i64 %last to <2 x i32>
+  %last.run = extractelement <2 x i32> %old, i32 0
+  %current.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 2
+  %current = load atomic i32, ptr %current.at acquire, align 4
+  %half = insertelement <2 x i32> poison, i32 %run, i32 0
+  %new = insertelement <2 x i32> %half, i32 %current, i32 1
+  %same = icmp eq i32 %run, %last.run
+  %known = icmp ne i32 %run, 0
+  %goes.on = and i1 %same, %known
+  %pair = select i1 %goes.on, <2 x i32> %old, <2 x i32> %new
+  %word = bitcast <2 x i32> %pair to i64
+  store atomic i64 %word, ptr %last.at monotonic, align 8
+  %number = extractelement <2 x i32> %pair, i32 1
+  %flag = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 4, i32 %number
+  ret ptr %flag
+}
+
+define internal void @fill_with_nan(ptr %buffer) {
+start:
+  %type.at = getelementptr i8, ptr %buffer, i64 16
+  %type = load i32, ptr %type.at
+  %listed = icmp ult i32 %type, 32
+  %place = select i1 %listed, i32 %type, i32 0
+  %bytes.at = getelementptr i8, ptr @float_bytes, i32 %place
+  %bytes = load i8, ptr %bytes.at
+  %one = zext i8 %bytes to i64
+  %rank.at = getelementptr i8, ptr %buffer, i64 32
+  %rank = load i64, ptr %rank.at
+  %lengths = call ptr @field(ptr %buffer, i64 40)
+  br label %test
+test:
+  %axis = phi i64 [0, %start], [%next, %multiply]
+  %size = phi i64 [%one, %start], [%product, %multiply]
+  %more = icmp slt i64 %axis, %rank
+  br i1 %more, label %multiply, label %fill
+multiply:
+  %length.at = getelementptr i64, ptr %lengths, i64 %axis
+  %length = load i64, ptr %length.at
+  %product = mul i64 %size, %length
+  %next = add i64 %axis, 1
+  br label %test
+fill:
+  %data = call ptr @field(ptr %buffer, i64 24)
+  call void @llvm.memset.p0.i64(ptr %data, i8 -1, i64 %size, i1 false)
+  ret void
+}
+
+; What a launch gives once it is stopped. On the main thread that is NaN and no error: Python raises `KeyboardInterrupt`
+; as soon as the run returns, and an error would pass a handler of that by. But only an error ends a loop of XLA's.
+define internal ptr @stopped(ptr %frame) {
+start:
+  %thread = call i64 @pthread_self()
+  %main.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 5
+  %main = load i64, ptr %main.at
+  %is.main = icmp eq i64 %thread, %main
+  %voided.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 6
+  %voided = atomicrmw add ptr %voided.at, i64 1 monotonic
+  %few = icmp slt i64 %voided, 1000
+  %returns = and i1 %is.main, %few
+  %count.at = getelementptr i8, ptr %frame, i64 96
+  %count = load i64, ptr %count.at
+  %results = call ptr @field(ptr %frame, i64 112)
+  br i1 %returns, label %fill, label %fail
+fill:
+  %i = phi i64 [0, %start], [%next, %fill]
+  %result.at = getelementptr ptr, ptr %results, i64 %i
+  %result = load ptr, ptr %result.at
+  call void @fill_with_nan(ptr %result)
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %fill, label %done
+done:
+  call void @PyErr_SetInterrupt()
+  ret ptr null
+fail:
+  %failure = call ptr @failure(ptr %frame, ptr @interrupted)
+  ret ptr %failure
+}
+
+; Launch an instance with its flag. If that is set at the end, its results are void.
+define internal ptr @stoppable(ptr %frame, ptr %instance) {
+  %own = alloca %Instance
+  call void @watch()
+  %stop = call ptr @flag(ptr %frame)
+  %given = load %Instance, ptr %instance
+  %flagged = insertvalue %Instance %given, ptr %stop, 3
+  store %Instance %flagged, ptr %own
+  %error = call ptr @launch(ptr %frame, ptr %own)
+  %flag = load atomic i8, ptr %stop monotonic, align 1
+  %set = icmp ne i8 %flag, 0
+  %silent = icmp eq ptr %error, null
+  %cut = and i1 %set, %silent
+  %raised = icmp eq ptr %error, @interrupted
+  %void = or i1 %cut, %raised
+  br i1 %void, label %fail, label %done
+fail:
+  %failure = call ptr @stopped(ptr %frame)
+  ret ptr %failure
+done:
+  ret ptr %error
 }
 
 define ptr @execute(ptr %frame) {
@@ -337,7 +519,7 @@ find:
   br i1 %failed, label %fail, label %found
 found:
   %instance = load ptr, ptr %slot
-  %error = call ptr @launch(ptr %frame, ptr %instance)
+  %error = call ptr @stoppable(ptr %frame, ptr %instance)
   ret ptr %error
 fail:
   ret ptr %missing

@@ -5,7 +5,11 @@ keeps an instance for each call, and releases it with the executable. `runtime.l
 """
 
 import base64
+import contextlib
 import ctypes
+import functools
+import itertools
+import sys
 import threading
 import traceback
 import uuid
@@ -17,10 +21,15 @@ from typing import Any, NoReturn
 
 import jax
 
+from .interrupts import Interrupts
 from .objects import compiled, loaded, object_code
-from .target import host
+from .target import SYMBOLS, host
 
-TARGET = "odesolve_kernel"
+# XLA refuses a second handler under one name, which a second import of odesolve would bring.
+_IMPORTS = vars(sys).setdefault("_odesolve_imports", itertools.count())
+TARGET = f"odesolve_kernel{next(_IMPORTS) or ''}"
+_EXPORTED = "describe", "execute", "instantiate", "interrupts", "load", "needed", "release", "type_id"
+_UNTRIED_JAX = 0, 13
 # Where `xla/ffi/api/c_api.h` puts the attributes in a call frame.
 _ATTRIBUTES = 160
 _CALLS_PYTHON = "A solve that calls Python cannot be serialised. Pass `throw=False`, and use no meter or callback."
@@ -74,18 +83,31 @@ def _load(frame: int, _: int, slot: int) -> None:
     _word(slot).value = ctypes.addressof(instance)
 
 
-def _register() -> None:
+def text_of_runtime() -> str:
+    """It refers to all that a kernel may call, so a symbol that is missing shows before any kernel is relied on."""
+    names = [f"@{name}" for name in SYMBOLS]
+    needed = f"@needed = constant [{len(names)} x ptr] [{', '.join(f'ptr {x}' for x in names)}]"
     text = resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
-    library = loaded(object_code(text, host()), "describe", "execute", "instantiate", "load", "release", "type_id")
-    _word(library["load"]).value, _word(library["describe"]).value = id(_load), id(_describe)
+    return "\n".join([text, needed, *(f"declare void {x}()" for x in names)])
+
+
+@functools.cache
+def register() -> None:
+    library = loaded(object_code(text_of_runtime(), host()), *_EXPORTED)
     type_info = (ctypes.c_size_t * 3)(24, 0, library["release"])
+    # XLA releases its executables after Python has freed its modules, so these must never be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _load, _describe, type_info, _instances)))
+    _word(library["load"]).value, _word(library["describe"]).value = id(_load), id(_describe)
     addresses = {"type_id": library["type_id"], "type_info": ctypes.addressof(type_info)}
     jax.ffi.register_ffi_type(TARGET, {x: jax.ffi.pycapsule(_Pointer(at)) for x, at in addresses.items()})  # type: ignore[arg-type]
     stages = {x: jax.ffi.pycapsule(_Pointer(library[x])) for x in ("instantiate", "execute")}
     jax.ffi.register_ffi_target(TARGET, stages, platform="cpu")
-    # XLA releases its executables after Python has freed its modules, so these must never be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _load, _describe, type_info, _instances)))
+    Interrupts.from_address(library["interrupts"]).start()
 
 
-if host().vector_bytes:
-    _register()
+def register_for_executables() -> None:
+    """One that is deserialised looks for its kernels' target. This must neither start JAX's client nor fail it."""
+    if jax.__version_info__ < _UNTRIED_JAX:
+        with contextlib.suppress(Exception):  # The first solve tries again, and gives the cause.
+            if host().vector_bytes:
+                register()

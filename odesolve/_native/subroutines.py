@@ -13,8 +13,8 @@ from jax.interpreters import ad, batching, mlir
 from .._core.avals import in_shard_map, mesh_of
 from .._core.types import Leaves, PyTree
 from .call import call, is_local
-from .choice import may_be_native
 from .graph import Unsupported
+from .readiness import may_be_native
 from .translate import SUBROUTINE
 
 

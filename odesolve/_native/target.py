@@ -1,9 +1,21 @@
 """The processor for which code is made."""
 
 import functools
+import importlib
 from dataclasses import dataclass
+from typing import Any
 
-import llvmlite.binding as llvm
+_LIBM = (
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf", "erfc", "exp", "exp2",
+    "expm1", "fmod", "lgamma", "log", "log1p", "log2", "pow", "sin", "sinh", "tan", "tanh",
+)  # fmt: skip
+# What a kernel may call in the C library, itself or by LLVM's doing.
+SYMBOLS = (*_LIBM, *(f"{name}f" for name in _LIBM), "memcpy", "memmove", "memset")
+
+
+def llvm() -> Any:
+    """llvmlite's bindings. Their library may fail to load, which must not fail the import of odesolve."""
+    return importlib.import_module("llvmlite.binding")
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,20 @@ class Target:
     def registers(self) -> int:
         return 16 if self.vector_bytes == 32 else 32
 
-    def machine(self) -> llvm.TargetMachine:
-        return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True
+    def machine(self) -> Any:
+        return (
+            llvm()
+            .Target.from_triple(self.triple)
+            .create_target_machine(self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True)
         )
 
 
 @functools.cache
 def host() -> Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm().initialize_native_target()
+    llvm().initialize_native_asmprinter()
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features = llvm().get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system. The processor's name then implies them.
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Target(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)

@@ -1,5 +1,6 @@
 """Finding the compiled stretch for a plan: in memory, in the cache folder, or by compiling it."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -35,9 +36,11 @@ class _Direct:
 
 
 def _made(plan: Plan) -> Stepper:
-    key = content_key(plan) if cache.folder() is not None and plan.backend != "xla" else None
-    if key is not None and (stored := cache.read(key)) is not None:
-        return _Direct(pickle.loads(stored))
+    key = None
+    with contextlib.suppress(Exception):  # If LLVM cannot run, compiling finds that out and says why.
+        key = content_key(plan) if cache.folder() is not None and plan.backend != "xla" else None
+        if key is not None and (stored := cache.read(key)) is not None:
+            return _Direct(pickle.loads(stored))
     if not isinstance(found := with_jax.compiled(plan), Native):
         return found
     if key is not None and not found.image.calls and found.labels.interpolants is None and is_unchanged():

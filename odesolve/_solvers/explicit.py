@@ -13,7 +13,7 @@ from .._core.direction import directed
 from .._core.results import RESULTS
 from .._core.trees import cast, scale
 from .._core.types import Packed, PyTree, Scalar
-from .._native.choice import may_be_native
+from .._native.readiness import may_be_native
 from .._native.translate import instructions
 from .._paths.local import AbstractFractionInterpolation, fraction
 from .._terms.dynamics import Dynamics

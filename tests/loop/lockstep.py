@@ -6,7 +6,7 @@ from unittest import mock
 import jax
 
 from odesolve._loop import lowering
-from odesolve._native import choice
+from odesolve._native import readiness
 
 
 @contextlib.contextmanager
@@ -15,7 +15,7 @@ def as_on_an_accelerator():
     jax.clear_caches()
     with (
         mock.patch.object(lowering, "_on_cpu", lowering.in_lockstep),
-        mock.patch.object(choice, "default_platform", lambda: "gpu"),
+        mock.patch.object(readiness, "default_platform", lambda: "gpu"),
     ):
         yield
     jax.clear_caches()

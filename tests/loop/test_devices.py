@@ -167,3 +167,14 @@ def test_an_exported_solve_reloads_and_runs(solver):
     values, gradients = jax.export.deserialize(stored).call(rates)
     assert values.dtype == gradients.dtype == jnp.float32
     close((values, -gradients), [np.exp(-rates)] * 2, 1e-4)
+
+
+@each(ode.Tsit5(), ode.Rodas5P())
+def test_an_export_with_a_symbolic_batch_runs_at_any_size(solver):
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), np.float32)
+    exported = jax.export.export(in_float32(solver))(batch)
+    for size in (1, 300):
+        values, gradients = exported.call(rates := np.linspace(0.5, 2, size, dtype=np.float32))
+        close((values, -gradients), [np.exp(-rates)] * 2, 1e-4)
+    with pytest.raises(ValueError, match=r"`y0` has the symbolic shape \(b,\)"):
+        jax.export.export(jax.jit(lambda y0: solve(decay, 0, 1, y0, 1.0).ys))(batch)

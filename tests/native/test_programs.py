@@ -32,8 +32,8 @@ TARGETS = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_code_for_other_processors_compiles(name):
     (processor, register), (fn, operands) = TARGETS[name], program(1)
-    objects.llvm.initialize_all_targets()
-    objects.llvm.initialize_all_asmprinters()
+    target.llvm().initialize_all_targets()
+    target.llvm().initialize_all_asmprinters()
     try:
         machine = processor.machine()
     except RuntimeError:

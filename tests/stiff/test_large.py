@@ -14,7 +14,7 @@ import odesolve as ode
 from benchmarks import diffusion
 from benchmarks.kinetics import network
 from odesolve._api import structure
-from odesolve._native.choice import may_be_native
+from odesolve._native.readiness import may_be_native
 from odesolve._tracing.jaxprs import walk
 from tests.common import close, each, paired, solve
 

@@ -15,8 +15,8 @@ from ..._core.memory import require_memory
 from ..._core.trees import cast, read_row, stop_gradient
 from ..._linalg.dense import product
 from ..._linalg.jacobian import automatic_mode
-from ..._native.choice import may_be_native
 from ..._native.fusing import fused
+from ..._native.readiness import may_be_native
 from ..._native.subroutines import one_by_one
 from ..._numpy.form import Function
 from ..._tracing.closure import closure_convert
