@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # Each worker takes neighbouring tests, which share compiled solves, and an idle one takes half of what another has left.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-portable test-xla test-lockstep test-install lint docs bench report accelerator
+.PHONY: demo test test-slow test-portable test-xla test-lockstep test-arm test-cuda test-install lint docs bench launches report accelerator
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -42,6 +42,25 @@ test-lockstep: $(READY)
 	$(PYTEST) --lockstep -m "not slow" -k "(batch or vmap or member) and not Lanes" \
 		tests/adjoints tests/api tests/driver/test_events.py tests/events tests/stiff tests/stochastic
 
+# ARM64's machine code, under QEMU.
+test-arm: $(READY)
+	.ci/arm $(BIN)/uv -m pytest -q -n 2 --dist worksteal tests/native/test_any_processor.py tests/native/test_elementwise.py \
+		-m "not slow or optimised"
+
+# JAX's CUDA plugin compiles with no GPU, given `ptxas` on the PATH. It is kept apart, as JAX would look for a device.
+CUDA := JAX_PLATFORMS=cpu PYTHONPATH=build/cuda
+build/cuda: $(READY)
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)"); rm -rf $@; \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $@ \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+
+test-cuda: build/cuda
+	$(CUDA) $(PYTEST) tests/loop/test_h100.py
+
+# Diffrax's stiff gradient holds a check that calls Python, which needs a device. With this setting it gives NaN instead.
+launches: build/cuda
+	$(CUDA) EQX_ON_ERROR=nan $(BIN)/python -m benchmarks launches
+
 # The README's example, from a wheel and from a git URL, each in an empty environment outside the checkout.
 test-install: $(READY)
 	.ci/install $(BIN)/uv $(BIN)/python
@@ -66,5 +85,5 @@ accelerator:
 	$(PYTHON) .ci/accelerator $(ARGS)
 
 # The manual's figures are those of the newest JAX, which needs Python 3.12.
-report:
+report: launches
 	$(MAKE) bench PYTHON=$$(.ci/python 3.12) VENV=.venv-3.12

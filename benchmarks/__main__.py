@@ -27,6 +27,7 @@ from . import (
     everyday,
     ivp,
     large,
+    launches,
     meters,
     models,
     report,
@@ -81,11 +82,12 @@ _ON_CPU: dict[str, Callable[[], Iterable[Any]]] = {
 def main(names: list[str], copy_to: Path | None) -> None:
     jax.config.update("jax_enable_x64", True)
     os.environ["ODESOLVE_CACHE"] = "off"  # A first call is to compile.
-    sections = _ON_CPU if jax.default_backend() == "cpu" else accelerator.SECTIONS
+    usual = _ON_CPU if jax.default_backend() == "cpu" else accelerator.SECTIONS
+    sections = usual | {"launches": launches.launches}  # That needs JAX's CUDA plugin: see the Makefile.
     if unknown := set(names) - {*sections, "report"}:
         raise SystemExit(f"Unknown sections {sorted(unknown)}. On this device, choose from {list(sections)}.")
     setting = results.present_setting()
-    for name in [x for x in names or sections if x != "report"]:
+    for name in [x for x in names or usual if x != "report"]:
         rows = []
         for row in sections[name]():
             print(report.describe(row) if isinstance(row, Row) else ": ".join(row[:2]), flush=True)

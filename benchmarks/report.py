@@ -59,6 +59,7 @@ _CHOSEN = {
     "backends": r"^Within",
     "global_error": r"^All estimates",
     "scaling": r"^Steps of a gradient",
+    "launches": r".",
     "accelerator": r".",
     "accelerator_large": r".",
     "accelerator_driven": r".",

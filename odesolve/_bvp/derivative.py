@@ -17,7 +17,7 @@ from .._core.trees import stop_gradient, with_tangent_of
 from .._core.types import PyTree, Scalar
 from .._linalg.implicit import root_of
 from .._native.hints import most_of_batch
-from .._native.subroutines import one_by_one
+from .._native.subroutines import subroutine
 from .._tracing.flow import zeros_unless
 from .collocation import Batch, Collocation
 from .mesh import Mesh, Unknowns
@@ -47,8 +47,9 @@ def _mapped(fn: Callable[[Batch], PyTree], found: Found, rows: Array) -> PyTree:
         batch = equations.batch(mesh, jnp.concatenate([own, after[None]]), start, spare)
         return fn(batch._replace(left=stretched(found, batch.left), right=stretched(found, batch.right)))
 
+    @jax.checkpoint
     def if_in_use(given: tuple[Array, Array, Array]) -> PyTree:
-        return zeros_unless(given[0] < most, lambda: jax.checkpoint(of_batch)(*given))
+        return zeros_unless(given[0] < most, lambda: of_batch(*given))
 
     most, starts = most_of_batch(mesh.count), np.arange(0, len(rows) - length, length, dtype=np.int32)
     results = lax.map(if_in_use, (starts, rows[:-length].reshape(len(starts), length, -1), rows[length::length]))
@@ -73,11 +74,14 @@ def _factors(z: Unknowns, found: Found) -> Factors:
 
 
 def _solve(z: Unknowns, found: Found, b: Unknowns) -> Unknowns:
-    factors = one_by_one(_factors)(*stop_gradient((z, found)))
-    solves = (lambda _, b, fn=one_by_one(fn): fn(factors, b) for fn in (Factors.solve, Factors.solve_transposed))
-    return lax.custom_linear_solve(
-        lambda v: jax.jvp(functools.partial(_residual, found=found), (z,), (v,))[1], b, *solves
-    )
+    factors = subroutine(_factors)(*stop_gradient((z, found)))
+    solves = (lambda _, b, fn=subroutine(fn): fn(factors, b) for fn in (Factors.solve, Factors.solve_transposed))
+
+    def times(v: Unknowns) -> Unknowns:
+        return jax.jvp(functools.partial(_residual, found=found), (z,), (v,))[1]
+
+    # JAX 0.10 transposes a solve only if each part of its right side is linear, and a constant zero is not.
+    return lax.custom_linear_solve(times, b._replace(p=b.p + 0 * b.rows[0, 0]), *solves)
 
 
 class Pieces(NamedTuple):

@@ -20,6 +20,7 @@ from .kernel import with_kernels
 from .lockstep import in_lockstep
 from .native import in_one_kernel, on_workers
 from .op import Op, batched_out_avals
+from .straighten import straightened
 from .survey import is_wanted, runs_apart
 
 
@@ -42,6 +43,10 @@ def _in_xla_kernels(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mas
     # XLA would move a table that is an `arange` into the loop, and fill it anew in each step.
     operands = tuple(materialise(x) if x.shape in op.program.table_shapes else x for x in operands)
     return with_kernels(functools.partial(in_lockstep, op=op, levels=levels, keep=keep), *operands)
+
+
+def on_accelerator(*operands: Any, **params: Any) -> Leaves:
+    return straightened(functools.partial(in_lockstep, **params), *operands)
 
 
 def _on_cpu(*operands: Any, op: Op, levels: tuple[Level, ...], keep: Mask) -> Leaves:
@@ -90,7 +95,7 @@ def lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
 def lower_elsewhere(context: Any, *operands: Any, **params: Any) -> Any:
     _decline(params["op"], "it runs only on CPU")
     history.loops += 1
-    return _lower(in_lockstep, context, *operands, **params)
+    return _lower(on_accelerator, context, *operands, **params)
 
 
 def _lower(on_one_device: Any, context: Any, *operands: Any, **params: Any) -> Any:

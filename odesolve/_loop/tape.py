@@ -29,6 +29,8 @@ from .program import Decision, Program
 # XLA clears the tape on every call, which for a larger one costs more than recomputing each step once.
 TAPE_BYTES = 4 * 2**20
 MAX_DEFAULT_SLOTS = 4096
+# An accelerator clears these in the time of a few launches, and takes dozens to recompute a step.
+_ACCELERATOR_SLOTS, _ACCELERATOR_BYTES = 512, 2**26
 # The bound that sizes the tape of a loop without `max_steps`. Longer loops work, and recompute more.
 ASSUMED_STEPS = 4096
 # This holds about 50,000 decisions. If there may be more, a sweep over a thinned tape makes them again.
@@ -73,6 +75,8 @@ def make_plan(program: Program, members: int = 1) -> Plan:
         most = bound if bound and bound <= 2.5 * MAX_DEFAULT_SLOTS else MAX_DEFAULT_SLOTS
         fit = min(TAPE_BYTES // (state_bytes + decision_bytes), most)
         slots = max(fit, math.isqrt(2 * (limits.usual_steps or bound or ASSUMED_STEPS)) + 1)
+        if default_platform() != "cpu":
+            slots = max(slots, min(_ACCELERATOR_BYTES // (state_bytes + decision_bytes), _ACCELERATOR_SLOTS))
     if bound is not None and slots >= bound:
         return Plan(bound, complete=True, log=bound)
     # Without a log, each checkpoint also holds the control, which can be as large as a Jacobian.

@@ -156,6 +156,11 @@ def out_avals(closed: Any) -> list[Any]:
     return [x.aval for x in opened(closed)[0].outvars]
 
 
+def _most_in_registers(registers: int, lanes: int) -> int:
+    """Of an array's elements, if each takes so many `registers`. Beyond that, allocating them takes LLVM seconds."""
+    return _LIMITS[0] if lanes == 1 else _LIMITS[1] if registers <= 2 else _LIMITS[1] // registers
+
+
 @without_collections()
 def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | None = None) -> Kernel:
     """A worker's outputs are not its jaxpr's, but the `rows` that it puts."""
@@ -164,7 +169,8 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
     _prepare(graph, lanes)
     has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
     width *= 2 if lanes == 1 and not has_doubles else 1
-    code, calls, taken = Code(lanes, width, _LIMITS[lanes > 1], target, has_doubles), list[HostCall](), dict[int, int]()
+    limit = _most_in_registers(lanes * (8 if has_doubles else 4) // target.vector_bytes, lanes)
+    code, calls, taken = Code(lanes, width, limit, target, has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
         "input": functools.partial(_input, code, taken),

@@ -1,6 +1,6 @@
 """Long functions that a program calls in many places. JAX traces each once, and a kernel holds its code once.
 
-Outside a kernel, each is a kernel of its own.
+Outside a kernel, each is a kernel of its own. A batch of calls is a loop of them, under XLA too.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -22,7 +22,7 @@ class _Body:
     """It hides the jaxpr from whatever walks through a program."""
 
     def __init__(self, closed: Any) -> None:
-        self.closed = closed
+        self.closed, self.may_be_native = closed, may_be_native()
 
     def __call__(self, *operands: Any) -> Leaves:
         return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *operands)
@@ -37,7 +37,7 @@ def subroutine(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if in_shard_map() or mesh_of(leaves) is not None:
             return fn(*args)
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
-        if (key := (structure, *types, jax.config.jax_enable_x64)) not in known:  # type: ignore[attr-defined]
+        if (key := (structure, *types, jax.config.jax_enable_x64, may_be_native())) not in known:  # type: ignore[attr-defined]
             closed, results = jax.make_jaxpr(fn, return_shape=True)(*structure.unflatten(types))
             known[key] = _Body(closed), jax.tree.structure(results)
         return known[key][1].unflatten(_subroutine_p.bind(*leaves, body=known[key][0]))
@@ -57,7 +57,9 @@ def _as_kernel(*operands: Any, body: _Body) -> Leaves:
 
 
 def _lower_on_cpu(context: Any, *operands: Any, body: _Body) -> Any:
-    return mlir.lower_fun(_as_kernel if is_local(context) else _run)(context, *operands, body=body)
+    return mlir.lower_fun(_as_kernel if body.may_be_native and is_local(context) else _run)(
+        context, *operands, body=body
+    )
 
 
 def _batch(operands: Leaves, dims: Sequence[int | None], *, body: _Body) -> tuple[Leaves, list[int]]:
@@ -78,8 +80,3 @@ ad.primitive_jvps[_subroutine_p] = lambda x, dx, body: jax.jvp(body, tuple(x), t
 batching.primitive_batchers[_subroutine_p] = _batch
 mlir.register_lowering(_subroutine_p, mlir.lower_fun(_run))
 mlir.register_lowering(_subroutine_p, _lower_on_cpu, platform="cpu")
-
-
-def one_by_one(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """A `subroutine`, or under XLA the nearest thing: a batch of calls is a loop, and not a loop of batched steps."""
-    return subroutine(fn) if may_be_native() else jax.custom_batching.sequential_vmap(fn)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from .._tracing.jaxprs import callee, opened, scan_counts, walk
+from .._tracing.jaxprs import callee, opened, scan_counts, solver_of, walk
 from .._tracing.primitives import CALLS, CONTROL_FLOW, IDENTITIES, MOVING
 from .expansions import expansion_of
 from .graph import IMPURE, Block, Builder, Var, bounds_of
@@ -161,11 +161,7 @@ class Translator:
         return outputs
 
     def _custom_linear_solve(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
-        counts = equation.params["const_lengths"]
-        first = counts.matvec + counts.vecmat
-        return self._run(
-            equation.params["jaxprs"].solve, operands[first : first + counts.solve] + operands[sum(counts) :]
-        )
+        return self._run(*solver_of(equation, operands))
 
     def _cond(self, equation: JaxprEqn, operands: list[Parts]) -> Sequence[Parts]:
         branches, blocks = equation.params["branches"], []

@@ -82,19 +82,23 @@ def _returned(name: str, value: Any, shape: tuple[int, ...], meaning: str, like:
         raise InputError(f"`{name}` must return {meaning}, of shape {shape}, but it returned shape {value.shape}.")
     if value.dtype.kind == "c" and like.dtype.kind != "c":
         raise InputError(f"`{name}` returned complex values, and `y` is real. Make it complex, as in `y + 0j`.")
-    return value.astype(like.dtype).ravel()
+    return value if value.dtype == like.dtype else value.astype(like.dtype)
 
 
 def field(sizes: Sizes, fn: Fn, _: Any, point: Any, args: tuple[Any, ...]) -> Any:
     """The `point` is some nodes, each component at those, and the parameters."""
-    count = (len(point) - sizes.parameters) // (sizes.states + 1)
-    x, y, p = point[:count], point[count : count * (sizes.states + 1)], point[count * (sizes.states + 1) :]
-    value = fn(x.real if point.dtype.kind == "c" else x, y.reshape(sizes.states, count), *[p] * sizes.takes_p, *args)
-    return _returned("fun", value, (sizes.states, count), "a rate for each component at each node", point)
+    end, is_complex = len(point) - sizes.parameters, point.dtype.kind == "c"
+    rows = (point[:end] if sizes.takes_p else point).reshape(sizes.states + 1, -1)
+    value = fn(rows[0].real if is_complex else rows[0], rows[1:], *_parameters(sizes, point), *args)
+    return _returned("fun", value, (sizes.states, rows.shape[1]), "a rate for each component at each node", point)
 
 
 def conditions(sizes: Sizes, fn: Fn, _: Any, point: Any, args: tuple[Any, ...]) -> Any:
     """The `point` is y(a), y(b) and the parameters."""
-    n, k = sizes.states, sizes.parameters
-    value = fn(point[:n], point[n : 2 * n], *[point[2 * n :]] * sizes.takes_p, *args)
+    n, k = sizes
+    value = fn(point[:n], point[n : 2 * n], *_parameters(sizes, point), *args)
     return _returned("bc", value, (n + k,), "a condition for each component and each parameter", point)
+
+
+def _parameters(sizes: Sizes, point: Any) -> list[Any]:
+    return [point[len(point) - sizes.parameters :]] if sizes.takes_p else []

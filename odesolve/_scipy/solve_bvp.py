@@ -42,9 +42,9 @@ class _Function(Compiler):
         self.source = source
         self.try_to_compile(source)
 
-    def function(self, size: int) -> Function:
-        """With so many results, if it is called back."""
-        function = self.function_of(self.source._replace(shape=(size,)))
+    def function(self, *shape: int) -> Function:
+        """With results of this `shape`, if it is called back."""
+        function = self.function_of(self.source._replace(shape=shape))
         self.advise()
         return function
 
@@ -73,7 +73,7 @@ def _functions(fun: Any, bc: Any, given: Given, sizes: Sizes, args: tuple[Any, .
     nodes = np.arange(BATCHES[False] * points_for(given.y)) % len(x)
     samples = _packed(x[nodes], y[:, nodes], p), _packed(y[:, 0], y[:, -1], p)
     sources = (
-        Source("fun", functools.partial(bvp_arguments.field, sizes), fun, (len(y) * len(nodes),)),
+        Source("fun", functools.partial(bvp_arguments.field, sizes), fun, (len(y), len(nodes))),
         Source("bc", functools.partial(bvp_arguments.conditions, sizes), bc, (len(y) + len(p),)),
     )
     first, second = (_Function(*pair, args, is_eager()) for pair in zip(sources, samples, strict=True))
@@ -82,7 +82,7 @@ def _functions(fun: Any, bc: Any, given: Given, sizes: Sizes, args: tuple[Any, .
 
 def _solved(fun: _Function, bc: _Function, given: Given, sizes: Sizes) -> BVPResult:
     columns = BATCHES[bool(fun.reasons)] * points_for(given.y)
-    functions = fun.function(sizes.states * columns), bc.function(sizes.states + sizes.parameters)
+    functions = fun.function(sizes.states, columns), bc.function(sizes.states + sizes.parameters)
     if not fun.is_eager:
         return solve_transformed(functions, given, sizes)
     try:

@@ -23,6 +23,17 @@ def callee(equation: JaxprEqn) -> Any:
     return equation.params["call_jaxpr" if "call_jaxpr" in equation.params else "jaxpr"]
 
 
+def solver_of(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[Any, Leaves]:
+    """The jaxpr that gives the value of a `custom_linear_solve`, and those of the `operands` that it takes."""
+    counts = equation.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    return equation.params["jaxprs"].solve, [*operands[first : first + counts.solve], *operands[sum(counts) :]]
+
+
+def with_params(equation: JaxprEqn, **params: Any) -> JaxprEqn:
+    return equation.replace(params=equation.params | params)
+
+
 class Environment:
     """The values of a jaxpr's variables while it is being interpreted."""
 

@@ -17,7 +17,7 @@ from ..._linalg.dense import product
 from ..._linalg.jacobian import automatic_mode
 from ..._native.fusing import fused
 from ..._native.readiness import may_be_native
-from ..._native.subroutines import one_by_one
+from ..._native.subroutines import subroutine
 from ..._numpy.form import Function
 from ..._tracing.closure import closure_convert
 from ..._tracing.jit import cached_jit
@@ -117,7 +117,7 @@ def _equations(
 
 
 def _solved(equations: Collocation, guess: Guess, limits: Limits, room: int) -> Solved:
-    return one_by_one(functools.partial(solve, room=room))(*stop_gradient((equations, guess, limits)))
+    return subroutine(functools.partial(solve, room=room))(*stop_gradient((equations, guess, limits)))
 
 
 @cached_jit
@@ -130,7 +130,7 @@ def _eager(functions: Any, singular: Any, x: Array, y: Array, numbers: Array, sh
         counts = cast(jnp.stack([mesh.count, meshes, status]), x.dtype)
         return jnp.concatenate([counts, equations.ends(mesh, z), conditions]), mesh.x, *found[:3]
 
-    return one_by_one(whole)(equations, Guess(x, y, numbers[4:], intervals), Limits(numbers[2], numbers[3], most))
+    return subroutine(whole)(equations, Guess(x, y, numbers[4:], intervals), Limits(numbers[2], numbers[3], most))
 
 
 def _room_for(count: int) -> int:
