@@ -19,8 +19,8 @@ from .runtime import TARGET, Calls, attribute
 from .target import Target, host
 
 
-def native_target() -> Target:
-    if (reason := obstacle()) is not None:
+def native_target(is_for_xla: bool = False) -> Target:
+    if (reason := obstacle(is_for_xla)) is not None:
         raise Unsupported(reason)
     return host()
 
@@ -36,7 +36,7 @@ def is_local(context: Any) -> bool:
 
 
 def call(closed: Any, operands: Leaves) -> Leaves:
-    return _launch(build(closed, native_target()), operands, out_avals(closed), 1)
+    return _launch(build(closed, native_target(True)), operands, out_avals(closed), 1)
 
 
 def _kinds(variables: Sequence[Any]) -> list[Kind]:
@@ -58,7 +58,7 @@ def image_of(closed: Any) -> Image:
 
 def call_workers(closed: Any, operands: Leaves, rows: Sequence[Any], lanes: int, most: int) -> Leaves:
     """Run a worker on at `most` so many threads. It fills the outputs, whose types are `rows`."""
-    kernel = build(closed, native_target(), lanes, rows)
+    kernel = build(closed, native_target(True), lanes, rows)
     if kernel.calls:
         raise Unsupported("a batch on several threads cannot call Python")
     return _launch(kernel, operands, rows, min(most, os.cpu_count() or 1))

@@ -4,11 +4,14 @@ import importlib
 import inspect
 import operator
 import threading
+from collections.abc import Callable
+
+import jax
 
 from .._core.errors import warn
-from .._core.platform import default_platform, host_device
+from .._core.platform import default_platform
 from .choice import chosen_backend
-from .runtime import register
+from .runtime import linked_runtime, register
 from .target import host
 
 # What only this back end needs of JAX, which does not promise to keep it. A function comes with the arguments it gets.
@@ -21,7 +24,8 @@ _HOOKS: dict[str, tuple[int, tuple[str, ...]] | None] = {
     "jax.interpreters.partial_eval:PartialVal.unknown": (1, ()),
     "jax.interpreters.partial_eval:trace_to_jaxpr_nounits": (2, ()),
 }
-_obstacle: list[str | None] = []  # Once it is known.
+_obstacles: list[str] = []
+_tried: set[Callable[[], None]] = set()
 _lock = threading.Lock()
 
 
@@ -33,36 +37,40 @@ def _require_hooks() -> None:
             inspect.signature(hook).bind(*range(arguments[0]), **dict.fromkeys(arguments[1]))
 
 
-def _started() -> str | None:
-    """It gives the obstacle on a system that is not supported, and raises on one that should be.
+def _start() -> None:
+    if host().vector_bytes:
+        _require_hooks()
+        linked_runtime()
+    else:
+        _obstacles.append("it needs Linux or macOS, on ARM64 or on x86-64 with AVX2")
 
-    Once the CPU's client runs, XLA refuses a handler at once. Before that, it would keep the client from starting.
-    """
-    if not host().vector_bytes:
-        return "it needs Linux or macOS, on ARM64 or on x86-64 with AVX2"
-    if host_device() is None:
-        return "JAX has no CPU device"
-    _require_hooks()
+
+def _connect() -> None:
+    """Once the CPU's client runs, XLA refuses a handler at once. Before that, the client would fail to start."""
+    jax.local_devices(backend="cpu")
     register()
-    return None
 
 
-def _find_obstacle() -> None:
-    try:
-        _obstacle.append(_started())
-    except Exception as error:  # LLVM, the system and JAX each have their own kinds.
-        cause = f"`{type(error).__name__}: {next(iter(str(error).splitlines()), '')}`"
-        _obstacle.append(f"it could not start, with {cause}")
-        if chosen_backend() == "auto":
-            warn(f"odesolve uses XLA, which is slower, as its native back end could not start. The cause is {cause}.")
-
-
-def obstacle() -> str | None:
-    """Why no kernel can run, as the end of a sentence."""
+def _try_once(step: Callable[[], None]) -> None:
     with _lock:
-        if not _obstacle:
-            _find_obstacle()
-    return _obstacle[0]
+        if _obstacles or step in _tried:
+            return
+        try:
+            step()
+        except Exception as error:  # LLVM, the system and JAX each have their own kinds.
+            cause = f"`{type(error).__name__}: {next(iter(str(error).splitlines()), '')}`"
+            _obstacles.append(f"it could not start, with {cause}")
+            if chosen_backend() == "auto":
+                warn(f"odesolve uses XLA, which is slower, as its native back end could not start: {cause}.")
+        _tried.add(step)
+
+
+def obstacle(is_for_xla: bool = False) -> str | None:
+    """Why no kernel can run, as the end of a sentence. Only one that `is_for_xla` starts JAX's client."""
+    _try_once(_start)
+    if is_for_xla:
+        _try_once(_connect)
+    return next(iter(_obstacles), None)
 
 
 def may_be_native() -> bool:

@@ -92,8 +92,13 @@ def text_of_runtime() -> str:
 
 
 @functools.cache
+def linked_runtime() -> Any:
+    return loaded(object_code(text_of_runtime(), host()), *_EXPORTED)
+
+
+@functools.cache
 def register() -> None:
-    library = loaded(object_code(text_of_runtime(), host()), *_EXPORTED)
+    library = linked_runtime()
     type_info = (ctypes.c_size_t * 3)(24, 0, library["release"])
     # XLA releases its executables after Python has freed its modules, so these must never be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _load, _describe, type_info, _instances)))
