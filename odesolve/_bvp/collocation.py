@@ -1,7 +1,8 @@
 """The collocation equations, a batch of intervals at a time."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,14 @@ class Batch(NamedTuple):
     in_use: Array
 
 
+def beside(node: Any, neighbour: Any) -> Any:
+    """Just past the node, so that rounding cannot put it on the other side of a jump there."""
+    xp = np if type(node) is np.ndarray else jnp
+    return node + 4 * float(np.finfo(node.dtype).eps) * xp.maximum(abs(node), abs(neighbour)) * xp.sign(
+        neighbour - node
+    )
+
+
 def combined(weights: np.ndarray, values: Array) -> Array:
     """The rows of `weights`, applied to the points of each component."""
     columns = cast(weights.T, values.dtype)
@@ -45,13 +54,22 @@ def combined(weights: np.ndarray, values: Array) -> Array:
 class Collocation:
     """y′ = f(x, y, p) with bc(y(a), y(b), p) = 0, all of it real."""
 
-    f: Callable[[Array, Array, Array], Array]  # It takes and gives a column for each point.
+    f: Callable[[Array, Array, Array, Array], Array]  # Of `(x, y, p, a)`. It takes and gives a column for each point.
     bc: Callable[[Array, Array, Array], Array]
-    form: Form = field(metadata={"static": True})
+    span: tuple[Array, Array]  # a and b.
+    form: Form = dataclasses.field(metadata={"static": True})
 
     @property
     def rule(self) -> Lobatto:
         return lobatto(self.form.points)
+
+    def field(self, x: Array, y: Array, p: Array) -> Array:
+        return self.f(x, y, p, self.span[0])
+
+    def stretched(self, x: Array) -> Array:
+        """Nodes, with the derivatives that they have if the mesh stretches with its ends."""
+        (a, b), (fixed_a, fixed_b) = self.span, stop_gradient(self.span)
+        return with_tangent_of(a + (b - a) * ((x - fixed_a) / (fixed_b - fixed_a)), x)
 
     def batch(self, mesh: Mesh, rows: Array, start: Scalar, spare: Batch | None = None) -> Batch:
         """`rows` are those from `start` on, and one more. If none may be in use, a `spare` batch has the first."""
@@ -63,19 +81,18 @@ class Collocation:
         return Batch(left, right, values, flags)
 
     def _slopes(self, x: Array, values: Array, p: Array) -> Array:
-        return self.f(x.ravel(), values.reshape(len(values), -1), p).reshape(values.shape)
+        return self.field(x.ravel(), values.reshape(len(values), -1), p).reshape(values.shape)
 
-    def places(self, mesh: Mesh, batch: Batch) -> Array:
+    def places(self, batch: Batch) -> Array:
         """At a node inside the mesh each interval keeps to its own side, in case the field jumps there."""
         x = batch.left[None] + cast(self.rule.points[1:-1, None], batch.left.dtype) * (batch.right - batch.left)[None]
-        (left, right), (a, b) = stop_gradient(batch[:2]), stop_gradient((mesh.x[0], read_row(mesh.x, mesh.count)))
-        shift = float(jnp.finfo(x.dtype).eps) * jnp.maximum(abs(left), abs(right))
-        first = with_tangent_of(batch.left, jnp.where(left > a, left + shift, left))
-        last = with_tangent_of(batch.right, jnp.where(right < b, right - shift, right))
+        (left, right), (a, b) = stop_gradient(batch[:2]), stop_gradient(self.span)
+        first = with_tangent_of(batch.left, jnp.where(left > a, beside(left, right), left))
+        last = with_tangent_of(batch.right, jnp.where(right < b, beside(right, left), right))
         return jnp.concatenate([first[None], x, last[None]])
 
-    def slopes(self, mesh: Mesh, batch: Batch, p: Array) -> Array:
-        return self._slopes(self.places(mesh, batch), batch.values, p)
+    def slopes(self, batch: Batch, p: Array) -> Array:
+        return self._slopes(self.places(batch), batch.values, p)
 
     def residuals(self, batch: Batch, slopes: Array) -> Array:
         """A row for each interval."""
@@ -83,9 +100,9 @@ class Collocation:
         errors = changes - (batch.right - batch.left) * combined(self.rule.integrals, slopes)
         return errors.transpose(1, 0, 2).reshape(-1, self.form.batch).T
 
-    def derivatives(self, mesh: Mesh, batch: Batch, p: Array, scales: Array) -> Array:
+    def derivatives(self, batch: Batch, p: Array, scales: Array) -> Array:
         """Of the slopes, in each component and then in each parameter. `scales` are the sizes of those."""
-        x, size, mode = self.places(mesh, batch), self.form.size, self.form.mode
+        x, size, mode = self.places(batch), self.form.size, self.form.mode
 
         def moved(change: Array) -> Array:
             return self._slopes(x, batch.values + change[:size, None, None], p + change[size:])
@@ -128,13 +145,28 @@ class Collocation:
         higher = combined(self.rule.coefficients[1:], jnp.concatenate([batch.values - first, ends], 1))
         return jnp.concatenate([first, higher], 1)
 
+    def defects(self, batch: Batch, polynomials: Array, p: Array) -> tuple[Array, Array]:
+        """y′ − f, and f, between the points."""
+        samples, length, orders = self.rule.samples[:, None], batch.right - batch.left, np.arange(self.form.points + 1)
+        x = batch.left[None] + cast(samples, length.dtype) * length[None]
+        f = self._slopes(x, combined(samples**orders, polynomials), p)
+        return combined(np.roll(samples**orders, 1, 1) * orders, polynomials) / length - f, f
+
     def rms_residuals(self, batch: Batch, polynomials: Array, p: Array) -> Array:
         """SciPy's measure: of |y′ − f| / (1 + |f|) over each interval, and summed over the components."""
-        rule, length = self.rule, batch.right - batch.left
-        orders = np.arange(self.form.points + 1)
-        powers = rule.samples[:, None] ** orders
-        x = batch.left[None] + cast(rule.samples[:, None], length.dtype) * length[None]
-        f = self._slopes(x, combined(powers, polynomials), p)
-        errors = combined(np.roll(powers, 1, 1) * orders, polynomials) / length - f
+        errors, f = self.defects(batch, polynomials, p)
         sizes: Any = jnp.tile(jnp.hypot(*jnp.split(f, 2)), (2, 1, 1)) if self.form.is_complex else abs(f)
-        return jnp.sqrt(jnp.sum(cast(rule.weights[:, None], f.dtype) * jnp.sum((errors / (1 + sizes)) ** 2, 0), 0))
+        return jnp.sqrt(jnp.sum(cast(self.rule.weights[:, None], f.dtype) * jnp.sum((errors / (1 + sizes)) ** 2, 0), 0))
+
+    def is_pointwise(self, batch: Batch, p: Array) -> Scalar:
+        """Whether every other column of the field stays as it is when the rest are replaced."""
+        x, y = self.places(batch).ravel(), batch.values.reshape(self.form.size, -1)
+        is_kept = np.arange(len(x)) % 2 == 1
+        is_kept[-1] = False
+
+        def evaluated(flags: Array) -> Array:
+            return self.field(jnp.where(flags, x, x[1]), jnp.where(flags[None], y, y[:, 1:2]), p)
+
+        plain, changed = jax.lax.map(evaluated, np.stack([np.ones_like(is_kept), is_kept]))
+        allowed = float(jnp.finfo(x.dtype).eps) ** 0.5 * jnp.max(abs(plain), 1, keepdims=True)
+        return ~jnp.any(is_kept[None] & (abs(plain - changed) > allowed))

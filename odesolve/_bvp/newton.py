@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.trees import read_row
+from .._core.trees import read_row, write_row
 from .._core.types import Scalar
 from .._linalg.jacobian import Mode, dense_jacobian, finite_or_zero, increments
 from .._system.damped import CONVERGED, Correction, Root, damped_newton
@@ -19,9 +19,14 @@ from .structured import Factors, Sweep
 _MOST_ITERATIONS = 12
 # It gives up on a mesh where the correction must be damped more than this.
 _LEAST_DAMPING = 1e-4
-_SINGULAR = 10  # The least pivot of a regular matrix, in ulps.
+_SINGULAR = {8: 2e-13, 4: 1e-6}  # The least pivot of a regular matrix, in double and in single precision.
 # A component counts as at least this share of the largest.
 _LEAST_SCALE = 1e-6
+
+
+class Iterate(NamedTuple):
+    z: Unknowns
+    least_pivot: Array  # Of the Jacobian that led here.
 
 
 class OnMesh(NamedTuple):
@@ -74,18 +79,20 @@ class OnMesh(NamedTuple):
 
         def add(i: Array, rows: Array) -> Array:
             batch = equations.batch(mesh, part(z.rows, i, length + 1) - factor * part(change.rows, i, length + 1), i)
-            return with_part(rows, i, equations.residuals(batch, equations.slopes(mesh, batch, p)))
+            return with_part(rows, i, equations.residuals(batch, equations.slopes(batch, p)))
 
         rows = each(mesh.count, add, buffer(len(z.rows), z.rows[0]), length)
         return equations.closed(mesh, rows, equations.ends(mesh, z) - factor * equations.ends(mesh, change))
 
     def factors(self, z: Unknowns, sizes: Array) -> Factors:
-        (equations, mesh), scales = self, _scales(sizes)
-        (size, _, length, mode, _), ends = equations.form, equations.ends(mesh, z)
+        """A parameter is scaled by its own size, however small, as an energy in joules is."""
+        (equations, mesh), (size, _, length, mode, _) = self, self.equations.form
+        scales = jnp.concatenate([scales_of(sizes[:size]), jnp.where(sizes[size:] > 0, sizes[size:], 1)])
+        ends = equations.ends(mesh, z)
 
         def over_batch(start: Array, sweep: Sweep) -> Sweep:
             batch = equations.batch(mesh, part(z.rows, start, length + 1), start)
-            blocks = equations.blocks(batch, equations.derivatives(mesh, batch, z.p, scales))
+            blocks = equations.blocks(batch, equations.derivatives(batch, z.p, scales))
             count = jnp.minimum(length, mesh.count - start)
             return each(count, lambda i, sweep: sweep.over(start + i, read_row(blocks, i), scales), sweep)
 
@@ -93,11 +100,20 @@ class OnMesh(NamedTuple):
         steps = increments(ends, jnp.concatenate([scales[:size], scales]), float(jnp.finfo(ends.dtype).eps))
         return sweep.closed(finite_or_zero(_jacobian(mode, equations.conditions, ends, steps)), scales, mesh.count)
 
+    def _snapped(self, z: Unknowns, change: Unknowns, sizes: Array) -> Unknowns:
+        """An end's value that the `change` takes to zero but for rounding gets there: the field may take its root."""
+        size, rows = self.equations.form.size, change.rows
+        noise = jnp.pad(8 * float(jnp.finfo(sizes.dtype).eps) * sizes[:size], (0, rows.shape[1] - size))
+        for i in (np.int32(0), self.mesh.count):
+            old, own = read_row((z.rows, rows), i)
+            rows = write_row(rows, i, jnp.where(abs(old - own) < noise, old, own))
+        return change._replace(rows=rows)
+
     def _correction(self, z: Unknowns, tolerance: Array, is_level: Scalar) -> Correction:
         sizes = self.sizes(z)
         factors, zero = self.factors(z, sizes), jnp.zeros_like(tolerance)
-        full = factors.solve(self.residual(z, zero, z))
-        weights = 1 / (tolerance * _scales(jnp.maximum(sizes, self.sizes(full)), is_level))
+        full = self._snapped(z, factors.solve(self.residual(z, zero, z)), sizes)
+        weights = 1 / (tolerance * scales_of(jnp.maximum(sizes, self.sizes(full)), is_level))
         is_regular = is_sound(factors)
         size = jnp.sqrt(self.overlaps(full, full, weights)[0])
         size = jnp.where(is_regular & (size < np.inf), size, np.inf)
@@ -106,13 +122,14 @@ class OnMesh(NamedTuple):
             square, overlap = self.overlaps(factors.solve(self.residual(z, factor, full)), full, weights)
             return jnp.sqrt(square), overlap > 0
 
-        def taken(factor: Array, left: Array) -> tuple[Unknowns, Array]:
+        def taken(factor: Array, left: Array) -> tuple[Iterate, Array]:
             """A guess of zero at which the equations are singular or NaN is moved off."""
             helps = (left < np.inf) & (factor >= _LEAST_DAMPING)
             is_blank = (size == np.inf) & jnp.all(sizes[: len(sizes) - len(z.p)] == 0)
             is_settled = (factor == 1) & (left < 1e-4 * CONVERGED)
             new = self.moved(z, jnp.where(helps, factor, 0), full, jnp.where(is_blank, 1, zero))
-            return new, jnp.where(is_blank, np.inf, jnp.where(is_settled, 0, jnp.where(helps, size, np.nan)))
+            distance = jnp.where(is_blank, np.inf, jnp.where(is_settled, 0, jnp.where(helps, size, np.nan)))
+            return Iterate(new, factors.least_pivot), distance
 
         return Correction(size, left_after, taken, is_regular)
 
@@ -121,7 +138,10 @@ class OnMesh(NamedTuple):
 
         That holds back a component which must grow from almost nothing. If it `is_level`, small ones count as 1.
         """
-        return damped_newton(lambda z: self._correction(z, tolerance, is_level), z, tolerance.dtype, _MOST_ITERATIONS)
+        start = Iterate(z, jnp.ones_like(tolerance))
+        return damped_newton(
+            lambda x: self._correction(x.z, tolerance, is_level), start, tolerance.dtype, _MOST_ITERATIONS
+        )
 
 
 def _jacobian(mode: Mode, fn: Callable[[Array], Array], x: Array, steps: Array) -> Array:
@@ -129,10 +149,10 @@ def _jacobian(mode: Mode, fn: Callable[[Array], Array], x: Array, steps: Array) 
 
 
 def is_sound(factors: Factors) -> Scalar:
-    return factors.least_pivot > _SINGULAR * float(jnp.finfo(factors.inverse.dtype).eps)
+    return factors.least_pivot > _SINGULAR[factors.inverse.dtype.itemsize]
 
 
-def _scales(sizes: Array, is_level: Scalar = False) -> Array:
+def scales_of(sizes: Array, is_level: Scalar = False) -> Array:
     """A component that is only rounding has no size of its own."""
     largest, eps = jnp.minimum(jnp.max(sizes), 1), float(jnp.finfo(sizes.dtype).eps)
     least = jnp.where(is_level | (sizes < 100 * eps * largest), largest, _LEAST_SCALE * largest)

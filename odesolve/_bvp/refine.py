@@ -36,7 +36,7 @@ def assessed(equations: Collocation, mesh: Mesh, z: Unknowns) -> Assessed:
 
     def add(start: Array, old: Assessed) -> Assessed:
         batch = equations.batch(mesh, part(z.rows, start, length + 1), start)
-        slopes = equations.slopes(mesh, batch, z.p)
+        slopes = equations.slopes(batch, z.p)
         polynomials = equations.polynomials(batch, slopes)
         residuals = equations.rms_residuals(batch, polynomials, z.p)
         residuals = jnp.where(residuals < np.inf, residuals + _tiny(residuals), np.inf)
@@ -72,7 +72,7 @@ def _layers(equations: Collocation, mesh: Mesh, z: Unknowns, is_rough: Array) ->
     def at_end(side: Scalar, pieces: Array) -> Array:
         start = side * (mesh.count - 1)
         batch = equations.batch(mesh, part(z.rows, start, length + 1), start)
-        derivatives = equations.derivatives(mesh, batch, z.p, jnp.ones(size + len(z.p), z.rows.dtype))[:size, :, :, 0]
+        derivatives = equations.derivatives(batch, z.p, jnp.ones(size + len(z.p), z.rows.dtype))[:size, :, :, 0]
         jacobian = jnp.where(side == 0, derivatives[..., 0], derivatives[..., -1])
         span = (batch.right - batch.left)[0] * _fastest_rate(jacobian)
         wanted = jnp.minimum(jnp.ceil(jnp.log(span) / np.log(_GRADING)), _MOST_PIECES)
@@ -145,13 +145,10 @@ def _interpolated(equations: Collocation, found: Assessed, i: Array, theta: Arra
 
 
 def refined(
-    equations: Collocation, mesh: Mesh, z: Unknowns, found: Assessed, tolerance: Array, most: Scalar, has_failed: Scalar
+    equations: Collocation, mesh: Mesh, z: Unknowns, found: Assessed, tolerance: Array, most: Scalar, splits_all: Scalar
 ) -> tuple[Mesh, Unknowns, Scalar]:
-    """Also whether the mesh has at `most` so many intervals. If not, nothing is of use.
-
-    Where Newton's method `has_failed`, the residuals are no guide, and every interval is split.
-    """
-    least = jnp.where(has_failed, 0, _SPLIT * tolerance)
+    """Also whether the mesh has at `most` so many intervals. If not, nothing is of use."""
+    least = jnp.where(splits_all, 0, _SPLIT * tolerance)
     is_rough = jnp.stack([found.residuals[0], read_row(found.residuals, mesh.count - 1)]) > least
     plan = _Plan(equations, mesh, found, tolerance, _layers(equations, mesh, z, is_rough), least)
     plan, total = _fitted(plan, most)

@@ -1,6 +1,7 @@
 """Solving on one mesh after another, until the residual is within the tolerance."""
 
 import enum
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,16 +11,19 @@ from jax import Array
 from .._core.trees import cast, read_row, write_row
 from .._core.types import PyTree, Scalar
 from .._system.damped import Root
-from .._tracing.flow import repeat
+from .._tracing.flow import repeat, when
 from .collocation import Collocation
 from .mesh import Mesh, Unknowns, buffer, each, part, with_part
-from .newton import OnMesh
+from .newton import OnMesh, scales_of
 from .refine import Assessed, assessed, is_degenerate, refined
+from .sensitivity import StandIn
 
 _MOST_MESHES = 60
 # After so many meshes in a row on which Newton's method has failed, it starts again from the guess. It gives up at the
 # last number of failures in all.
 _PATIENCE, _MOST_FAILURES = 3, 9
+# A solution is confirmed by one on another mesh whose components differ in size by no more than this share.
+_CONFIRMED = 0.1
 # Newton's tolerance is this share of the residual's, within these bounds.
 _NEWTON_SHARE, _LOOSEST = 0.1, 1e-4
 
@@ -28,7 +32,9 @@ class Status(enum.IntEnum):
     """The first four are SciPy's."""
 
     RUNNING = -1
-    CONVERGED, MAX_NODES, SINGULAR, CONDITIONS_UNMET, DIVERGED, NONFINITE, UNRESOLVED, INVALID_MESH = range(8)
+    CONVERGED, MAX_NODES, SINGULAR, CONDITIONS_UNMET, DIVERGED, NONFINITE, UNRESOLVED, INVALID_MESH, NOT_POINTWISE = (
+        range(9)
+    )
 
 
 class Guess(NamedTuple):
@@ -53,6 +59,7 @@ class Solved(NamedTuple):
     conditions: Array  # The residual of the boundary conditions.
     meshes: Scalar
     status: Scalar
+    has_derivative: Scalar
 
 
 def _guessed(equations: Collocation, guess: Guess, mesh: Mesh, rows: Array, is_wanted: Scalar) -> Array:
@@ -81,6 +88,8 @@ class _Progress(NamedTuple):
     failures: Scalar  # Of Newton's method: in all, and in a row.
     streak: Scalar
     status: Scalar
+    sizes: Array  # Of the solution's components on the last mesh.
+    error: Array  # The largest residual there, or error of the derivative.
 
 
 def _status(old: _Progress, root: Root, found: Assessed, conditions: Array, limits: Limits) -> Scalar:
@@ -99,31 +108,49 @@ def _status(old: _Progress, root: Root, found: Assessed, conditions: Array, limi
     return jnp.select([x for x, _ in cases], [np.int32(x) for _, x in cases], np.int32(Status.RUNNING))
 
 
-def _next(equations: Collocation, guess: Guess, limits: Limits, old: _Progress) -> _Progress:
-    mesh, length, eps = old.mesh, equations.form.batch, float(jnp.finfo(old.mesh.x.dtype).eps)
+def _on_finer_mesh(
+    equations: Collocation, old: _Progress, found: Assessed, limits: Limits, splits_all: Scalar
+) -> tuple[_Progress, Scalar, Scalar]:
+    """Also whether it fits within the limits, and whether it is sound too. If not, the mesh stays as it is."""
+    (mesh, z), length = old[:2], equations.form.batch
+    finer, new, fits = refined(equations, mesh, z, found, limits.tolerance, limits.intervals, splits_all)
+    is_sound = fits & ~is_degenerate(finer, length)
+    rows = jnp.where(is_sound, finer.count + 1, 0)
+    x, is_given, values = _copied((*finer[:2], new.rows), (*mesh[:2], z.rows), rows, length)
+    mesh = Mesh(x, is_given, jnp.where(is_sound, finer.count, mesh.count))
+    return old._replace(mesh=mesh, z=Unknowns(values, z.p)), fits, is_sound
+
+
+def _next(equations: Collocation, guess: Guess, limits: Limits, stand_in: StandIn | None, old: _Progress) -> _Progress:
+    mesh, on_mesh, eps = old.mesh, OnMesh(equations, old.mesh), float(jnp.finfo(old.mesh.x.dtype).eps)
     restarts = (old.meshes == 0) | (old.streak >= _PATIENCE)
     z = Unknowns(_guessed(equations, guess, mesh, old.z.rows, restarts), jnp.where(restarts, guess.p, old.z.p))
     tolerance = jnp.clip(_NEWTON_SHARE * limits.tolerance, eps**0.5, max(_LOOSEST, eps**0.4))
-    root = OnMesh(equations, mesh).solved(z, tolerance, old.streak == 1)
-    found, z = assessed(equations, mesh, root.x), root.x
+    root = on_mesh.solved(z, tolerance, old.streak == 1)
+    z, least_pivot = root.x
+    found, sizes = assessed(equations, mesh, z), on_mesh.sizes(z)[: equations.form.size]
     status = _status(old, root, found, equations.conditions(equations.ends(mesh, z)), limits)
 
-    goes_on = status == Status.RUNNING
-    most = jnp.where(goes_on, limits.intervals, 0)
-    finer, new, fits = refined(equations, mesh, z, found, limits.tolerance, most, ~root.is_found)
-    is_sound = fits & ~is_degenerate(finer, length)
-    stopped = jnp.where(fits, np.int32(Status.UNRESOLVED), np.int32(Status.MAX_NODES))
-    status = jnp.where(goes_on & ~is_sound, jnp.where(root.is_found, stopped, np.int32(Status.DIVERGED)), status)
-    rows = jnp.where(is_sound, finer.count + 1, 0)
-    x, is_given, values = _copied((*finer[:2], new.rows), (*mesh[:2], z.rows), rows, length)
-    failed = cast(~root.is_found, np.int32)
+    # A solution may need a finer mesh for its derivative. So does one that the mesh's error alone may have allowed, as
+    # at a resonance.
+    is_solved = status == Status.CONVERGED
+    if stand_in is not None:
+        found = when(is_solved, lambda found: stand_in.added(equations, mesh, z, found), found)
+    has_changed = jnp.any(abs(sizes - old.sizes) > _CONFIRMED * scales_of(sizes))
+    is_doubtful = is_solved & (least_pivot < limits.tolerance) & has_changed
+    wants_more = is_solved & (is_doubtful | (found.largest > limits.tolerance)) & (old.meshes + 1 < _MOST_MESHES)
+
+    goes_on, failed = (status == Status.RUNNING) | wants_more, cast(~root.is_found, np.int32)
     streak = failed * (jnp.where(restarts, 0, old.streak) + 1)
-    mesh = Mesh(x, is_given, jnp.where(is_sound, finer.count, mesh.count))
-    return _Progress(mesh, Unknowns(values, z.p), old.meshes + 1, old.failures + failed, streak, status)
+    new = _Progress(mesh, z, old.meshes + 1, old.failures + failed, streak, status, sizes, found.largest)
+    room = limits._replace(intervals=jnp.where(goes_on, limits.intervals, 0))
+    new, fits, is_sound = _on_finer_mesh(equations, new, found, room, ~root.is_found | is_doubtful)
+    cases = [is_sound, is_solved | ~goes_on, ~root.is_found, fits]
+    ends = [np.int32(Status.RUNNING), status, np.int32(Status.DIVERGED), np.int32(Status.UNRESOLVED)]
+    return new._replace(status=jnp.select(cases, ends, np.int32(Status.MAX_NODES)))
 
 
-def solve(equations: Collocation, guess: Guess, limits: Limits, room: int) -> Solved:
-    """Its buffers have so much `room` for intervals, and two batches to spare. It has no derivative."""
+def _start(equations: Collocation, guess: Guess, room: int) -> _Progress:
     size, points, length, *_ = equations.form
     like = guess.x[0], jnp.array(True), jnp.zeros((points - 1) * size, guess.y.dtype)
     x, is_given, rows = buffer(room + 2 * length, like)
@@ -136,7 +163,16 @@ def solve(equations: Collocation, guess: Guess, limits: Limits, room: int) -> So
     zero, status = jnp.int32(0), jnp.where(is_valid, np.int32(Status.RUNNING), np.int32(Status.INVALID_MESH))
     mesh = Mesh(x, is_given, guess.intervals)
     z = Unknowns(_guessed(equations, guess, mesh, rows, ~is_valid), guess.p)
-    start = _Progress(mesh, z, zero, zero, zero, status)
-    end = repeat(lambda x: x.status == Status.RUNNING, lambda x: _next(equations, guess, limits, x), start)
-    conditions = equations.conditions(equations.ends(end.mesh, end.z))
-    return Solved(end.mesh, end.z, assessed(equations, end.mesh, end.z), conditions, end.meshes, end.status)
+    return _Progress(mesh, z, zero, zero, zero, status, jnp.zeros(size, x.dtype), jnp.zeros((), x.dtype))
+
+
+def solve(equations: Collocation, guess: Guess, limits: Limits, room: int, stand_in: StandIn | None = None) -> Solved:
+    """Its buffers have so much `room` for intervals, and two batches to spare. It has no derivative."""
+    step, length = functools.partial(_next, equations, guess, limits, stand_in), equations.form.batch
+    end = repeat(lambda x: x.status == Status.RUNNING, step, _start(equations, guess, room))
+    mesh, z = end[:2]
+    is_pointwise = equations.is_pointwise(equations.batch(mesh, z.rows[: length + 1], np.int32(0)), z.p)
+    status = jnp.where(is_pointwise, end.status, np.int32(Status.NOT_POINTWISE))
+    has_derivative = (status == Status.CONVERGED) & (end.error <= jnp.sqrt(limits.tolerance))
+    conditions = equations.conditions(equations.ends(mesh, z))
+    return Solved(mesh, z, assessed(equations, mesh, z), conditions, end.meshes, status, has_derivative)

@@ -11,6 +11,9 @@ from .._core.kinds import is_traced
 from .._core.time_checks import require_real_scalar
 from .arguments import as_numbers, require
 from .callers import Fn, as_array
+from .late import is_eager
+
+_UNLIMITED = 2**22  # Nodes.
 
 
 class Given(NamedTuple):
@@ -47,9 +50,12 @@ def _tolerance(name: str, value: Any, dtype: np.dtype) -> Any:
 def checked(x: Any, y: Any, p: Any, singular: Any, tol: Any, bc_tol: Any, max_nodes: Any) -> Given:
     x, y, p = as_numbers("x", x), as_numbers("y", y), as_numbers("p", () if p is None else p)
     require(x.ndim == 1 and len(x) > 1 and x.dtype.kind == "f", "x", "be a vector of at least two real nodes", x)
-    require((x[1:] > x[:-1]) & (x[1:] - x[:-1] < np.inf), "x", "be finite and strictly increasing", x)
     columns = f"have a column for each of the {len(x)} nodes of `x`, and so the shape (n, {len(x)})"
     require(y.ndim == 2 and len(y) > 0 and y.shape[1] == len(x), "y", columns, y.shape)
+    if not is_traced(x):  # The result of a transformed solve repeats its last node.
+        used = max(len(x) - int(np.sum(np.cumprod(x[::-1] == x[-1]))) + 1, 2)
+        x, y = x[:used], y[:, :used]
+        require(np.isfinite(x).all() and (x[1:] > x[:-1]).all(), "x", "be finite and strictly increasing", x)
     require(p.ndim == 1, "p", "be one-dimensional, as in `[1.0]`", p)
     for name, value in (("y", y), ("p", p)):
         require(abs(value) < np.inf, name, "be finite", value)
@@ -66,8 +72,9 @@ def checked(x: Any, y: Any, p: Any, singular: Any, tol: Any, bc_tol: Any, max_no
 
 def _most_nodes(max_nodes: Any, x: Any) -> int:
     """SciPy takes a float such as 1e5, and a first mesh that has more."""
+    max_nodes = _UNLIMITED if is_eager() and isinstance(max_nodes, float) and max_nodes == np.inf else max_nodes
     is_count = isinstance(max_nodes, numbers.Real) and 1 <= float(max_nodes) < np.inf
-    require(is_count, "max_nodes", "be a positive number that is known while tracing", max_nodes)
+    require(is_count, "max_nodes", "be a positive number, which under a transform is finite and known", max_nodes)
     return max(int(max_nodes), len(x))
 
 

@@ -120,7 +120,7 @@ def solve_bvp(
     """Solve y′ = `fun(x, y)` with `bc(y(a), y(b)) = 0`, with the arguments and results of `scipy.integrate.solve_bvp`.
 
     It compiles on its first call, and new numbers or a finer mesh do not compile it again. Under `jit`, `vmap` and
-    `grad` it uses JAX's precision, and its arrays have room for `max_nodes`, padded with infinity. Derivatives reach
+    `grad` it uses JAX's precision, and its arrays repeat their last node up to `max_nodes`. Derivatives reach
     `args`, whatever the functions close over, and the two ends of `x`.
 
     Args:

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from ..._bvp.collocation import Collocation, Form
-from ..._bvp.derivative import Found, pieces, stretched
+from ..._bvp.collocation import Collocation, Form, beside
+from ..._bvp.derivative import Found, pieces, solved
 from ..._bvp.solve import Guess, Limits, Solved, Status, solve
+from ..._core.errors import InputError
 from ..._core.memory import require_memory
 from ..._core.trees import cast, read_row, stop_gradient
 from ..._linalg.dense import product
@@ -94,13 +95,14 @@ class _Shape(NamedTuple):
 
 
 def _equations(
-    functions: tuple[Function, Function], singular: _Singular | None, a: Array, shape: _Shape
+    functions: tuple[Function, Function], singular: _Singular | None, span: tuple[Array, Array], shape: _Shape
 ) -> Collocation:
+    a = span[0]
     (fun, bc), batch = (x.bound() for x in functions), BATCHES[functions[0].program.is_on_host]
     size, count = (x * (1 + shape.is_complex) for x in shape.sizes[:2])
     joined, zero = functools.partial(_joined, is_complex=shape.is_complex), jnp.zeros((), a.dtype)
 
-    def f(x: Array, y: Array, p: Array) -> Array:
+    def f(x: Array, y: Array, p: Array, a: Array) -> Array:
         y = joined(y)
         rates = fun(zero, jnp.concatenate([cast(x, y.dtype), y.ravel(), joined(p)])).reshape(y.shape)
         return _real(rates if singular is None else singular.added(x - a, y, rates))
@@ -109,24 +111,21 @@ def _equations(
         return _real(bc(zero, jnp.concatenate([joined(first), joined(last), joined(p)])))
 
     x, y, p = (jnp.zeros(n, a.dtype) for n in (batch * shape.points, size, count))
-    f_alone = Partial(*closure_convert(f, x, y[:, None] + x[None], p))
+    f_alone = Partial(*closure_convert(f, x, y[:, None] + x[None], p, a))
     bc_alone = Partial(*closure_convert(conditions, y, y, p))
-    modes = {automatic_mode(f_alone, 1, x, y[:, None] + x[None], p), automatic_mode(bc_alone, 0, y, y, p)}
+    modes = {automatic_mode(f_alone, 1, x, y[:, None] + x[None], p, a), automatic_mode(bc_alone, 0, y, y, p)}
     mode: Any = next(x for x in ("finite_difference", "reverse", "forward") if x in modes)
-    return Collocation(f_alone, bc_alone, Form(size, shape.points, batch, mode, shape.is_complex))
-
-
-def _solved(equations: Collocation, guess: Guess, limits: Limits, room: int) -> Solved:
-    return subroutine(functools.partial(solve, room=room))(*stop_gradient((equations, guess, limits)))
+    return Collocation(f_alone, bc_alone, span, Form(size, shape.points, batch, mode, shape.is_complex))
 
 
 @cached_jit
 def _eager(functions: Any, singular: Any, x: Array, y: Array, numbers: Array, shape: _Shape) -> tuple[Array, ...]:
     """The `numbers` are the counts of intervals, the tolerances and p. Each array costs time to pass."""
-    equations, (intervals, most) = _equations(functions, singular, x[0], shape), cast(numbers[:2], np.int32)
+    intervals, most = cast(numbers[:2], np.int32)
+    equations = _equations(functions, singular, (x[0], read_row(x, intervals)), shape)
 
     def whole(equations: Collocation, guess: Guess, limits: Limits) -> tuple[Array, ...]:
-        mesh, z, found, conditions, meshes, status = solve(equations, guess, limits, shape.room)
+        mesh, z, found, conditions, meshes, status, _ = solve(equations, guess, limits, shape.room)
         counts = cast(jnp.stack([mesh.count, meshes, status]), x.dtype)
         return jnp.concatenate([counts, equations.ends(mesh, z), conditions]), mesh.x, *found[:3]
 
@@ -165,6 +164,8 @@ def solve_eagerly(functions: Any, given: Given, sizes: Sizes) -> tuple[BVPResult
             summary, *arrays = map(np.asarray, _eager(functions, singular, x, rows, numbers, shape))
         if summary[2] != Status.MAX_NODES:
             break
+    if summary[2] == Status.NOT_POINTWISE:
+        raise InputError(MESSAGES[Status.NOT_POINTWISE])
     return _eager_result(summary, arrays, given, sizes)
 
 
@@ -181,30 +182,32 @@ def _eager_result(summary: np.ndarray, arrays: list[np.ndarray], given: Given, s
         scaled = polynomials / (x[1:] - x[:-1])[:, None, None] ** np.arange(polynomials.shape[1])[:, None]
     sol = PPoly.construct_fast(np.ascontiguousarray(scaled.transpose(1, 0, 2)[::-1]), x, True, 1)
     result = BVPResult(message=MESSAGES[Status(status)], success=status == 0, status=status, x=x, sol=sol)
+    if status == Status.UNRESOLVED:
+        result["message"] += f" The residual is largest near x = {x[np.argmax(residuals)]:.6g}."
     result.update(p=p if sizes.takes_p else None, y=y, yp=yp, rms_residuals=residuals, niter=meshes)
     # Inside the mesh, each slope is that of the interval to the right, and lacks no singular term.
-    nodes = x[1:-1] + np.finfo(x.dtype).eps * np.maximum(abs(x[1:-1]), abs(x[2:]))
+    nodes = beside(x[1:-1], x[2:])
     rates = yp[:, 1:-1] if given.singular is None else yp[:, 1:-1] - given.singular @ y[:, 1:-1] / (nodes - x[0])
     inside = np.concatenate([nodes, y[:, 1:-1].ravel(), p]), rates.ravel()
     return result, [inside, (np.concatenate([first, last, p]), conditions)]
 
 
-def _padded_result(found: Found, solved: Solved, shape: _Shape, nodes: int) -> dict[str, Any]:
-    polynomials, slopes, p = pieces(found, solved.z)
+def _padded_result(found: Found, result: Solved, shape: _Shape, nodes: int) -> dict[str, Any]:
+    """The last node fills the rest, so `y[:, -1]` and a plot are as they are in SciPy."""
+    polynomials, slopes, p = pieces(found, result.z)
     polynomials, slopes = (_joined(x[:nodes], shape.is_complex, 2) for x in (polynomials, slopes))
-    count, index = solved.mesh.count, np.arange(nodes, dtype=np.int32)
+    count, index = result.mesh.count, np.arange(nodes, dtype=np.int32)
 
     def at_nodes(firsts: Array, last: Array) -> Array:
-        return jnp.where(index[None] < count, firsts.T, jnp.where(index[None] == count, last[:, None], np.inf))
+        return jnp.where(index[None] < count, firsts.T, last[:, None])
 
-    x = jnp.where(index <= count, stretched(found, jnp.where(index <= count, solved.mesh.x[:nodes], 0)), np.inf)
     return {
-        "x": x,
-        "sol": TracedPolynomials(x, polynomials, count),
+        "x": jnp.where(index < count, found.x[:nodes], found.equations.span[1]),
+        "sol": TracedPolynomials(jnp.where(index <= count, found.x[:nodes], np.inf), polynomials, count),
         "p": _joined(p, shape.is_complex) if shape.sizes.takes_p else None,
         "y": at_nodes(polynomials[:, 0], jnp.sum(read_row(polynomials, count - 1), 0)),
         "yp": at_nodes(slopes[:, 0], read_row(slopes, count - 1)[1]),
-        "rms_residuals": jnp.where(index[:-1] < count, solved.found.residuals[: nodes - 1], np.inf),
+        "rms_residuals": jnp.where(index[:-1] < count, result.found.residuals[: nodes - 1], 0),
     }
 
 
@@ -212,13 +215,13 @@ def _padded_result(found: Found, solved: Solved, shape: _Shape, nodes: int) -> d
 def _transformed(functions: Any, given: Given, shape: _Shape) -> BVPResult:
     def whole() -> BVPResult:
         x, dtype = given.x, given.x.dtype
-        equations = _equations(functions, singular, x[0], shape)
-        guess = Guess(x, _real(given.y).T, _real(given.p), np.int32(len(x) - 1))
+        equations = _equations(functions, singular, (x[0], x[-1]), shape)
+        intervals = jnp.maximum(len(x) - jnp.sum(x == x[-1], dtype=np.int32), 1)
+        guess = Guess(x, _real(given.y).T, _real(given.p), intervals)
         limits = Limits(cast(given.tol, dtype), cast(given.bc_tol, dtype), np.int32(given.max_nodes - 1))
-        solved = _solved(equations, guess, limits, shape.room)
-        found = Found(equations, solved.mesh, (x[0], x[-1]), solved.status == Status.CONVERGED)
-        arrays = _padded_result(found, solved, shape, given.max_nodes)
-        return BVPResult(success=found.is_solved, status=solved.status, **arrays, niter=solved.meshes)
+        result = solved(equations, *stop_gradient((guess, limits)), shape.room)
+        arrays = _padded_result(Found.of(equations, result), result, shape, given.max_nodes)
+        return BVPResult(success=result.status == Status.CONVERGED, status=result.status, **arrays, niter=result.meshes)
 
     singular = _Singular.of(given.singular)
     return fused(whole) if may_be_native() else whole()

@@ -25,14 +25,18 @@ MESSAGES = {
         "another guess, such as the solution at an easier value of a parameter."
     ),
     Status.NONFINITE: (
-        "`fun` or `bc` is NaN or infinite at the guess. Start where they are finite, and pass a term in 1 / (x − a) as "
-        "`S`."
+        "`fun` or `bc` is NaN or infinite at the guess, or where Newton's method leads from it. Keep a root's argument "
+        "positive, as by `np.maximum(y, 0)`, and pass a term in 1 / (x − a) as `S`."
     ),
     Status.UNRESOLVED: (
         "Shorter intervals do not bring the residual within `tol`: `fun` jumps or is singular there, or `tol` is "
-        "beyond the precision. Put a node of `x` at any jump, or loosen `tol`."
+        "beyond the precision. Put a node of `x` at any jump, make `bc` imply S y(a) = 0, or loosen `tol`."
     ),
     Status.INVALID_MESH: "`x` must be finite and strictly increasing.",
+    Status.NOT_POINTWISE: (
+        "`fun` must treat each column on its own, as it gets the points in any order and number. It cannot read the "
+        "interval from `x[-1]`, nor take differences or sums across the columns."
+    ),
 }
 
 
