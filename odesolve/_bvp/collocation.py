@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from .._core.trees import cast, read_row, stop_gradient, with_tangent_of, write_row
-from .._core.types import Scalar
+from .._core.types import PyTree, Scalar
 from .._linalg.jacobian import Mode, dense_jacobian, finite_or_zero, increments, jacobian_times
 from .lobatto import Lobatto, lobatto
 from .mesh import Mesh, Unknowns, in_use, part
@@ -54,9 +54,10 @@ def combined(weights: np.ndarray, values: Array) -> Array:
 class Collocation:
     """y′ = f(x, y, p) with bc(y(a), y(b), p) = 0, all of it real."""
 
-    f: Callable[[Array, Array, Array, Array], Array]  # Of `(x, y, p, a)`. It takes and gives a column for each point.
+    f: Callable[..., Array]  # Of `(x, y, p, a, singular)`. It takes and gives a column for each point.
     bc: Callable[[Array, Array, Array], Array]
     span: tuple[Array, Array]  # a and b.
+    singular: PyTree  # The matrices of any singular term. Few changes of them leave a solution that is smooth at a.
     form: Form = dataclasses.field(metadata={"static": True})
 
     @property
@@ -64,7 +65,7 @@ class Collocation:
         return lobatto(self.form.points)
 
     def field(self, x: Array, y: Array, p: Array) -> Array:
-        return self.f(x, y, p, self.span[0])
+        return self.f(x, y, p, self.span[0], self.singular)
 
     def stretched(self, x: Array) -> Array:
         """Nodes, with the derivatives that they have if the mesh stretches with its ends."""

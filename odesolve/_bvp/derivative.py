@@ -6,6 +6,7 @@ reverse mode can turn them round, and skip the batches that are not in use.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,8 @@ def solved(equations: Collocation, guess: Guess, limits: Limits, room: int) -> S
 
 @functools.partial(solved.defjvp, symbolic_zeros=True)
 def _(room: int, primals: Any, tangents: Any) -> tuple[Solved, Solved]:
-    is_moved = tuple(not isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents[0]))
+    flags = jax.tree.map(lambda x: not isinstance(x, SymbolicZero), tangents[0])
+    is_moved = tuple(jax.tree.leaves(replace(flags, singular=jax.tree.map(lambda _: False, flags.singular))))
     stand_in = StandIn(is_moved) if any(is_moved) and primals[0].form.mode == "forward" else None
     result = subroutine(functools.partial(solve, room=room, stand_in=stand_in))(*stop_gradient(primals))
     return result, jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), result)

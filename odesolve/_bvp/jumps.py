@@ -18,13 +18,13 @@ from .._core.types import Leaves, Scalar
 from .._native.hints import most_of_batch
 from .._tracing.flow import frozen, zeros_unless
 from .._tracing.jaxprs import apply_equation, called, callee, walk
-from .._tracing.primitives import CALLS, ROUNDING
+from .._tracing.primitives import CALLS, CONTROL_FLOW, ROUNDING
 from .collocation import Collocation, beside
 from .mesh import Mesh, Unknowns
 from .refine import Assessed
 
 _COMPARISONS = frozenset({"ge", "gt", "le", "lt"})
-_SWITCHES = _COMPARISONS | ROUNDING | {"argmax", "argmin", "le_to", "lt_to", "rem", "sign", "sort"}
+_STAIRS = ROUNDING | {"rem", "sign"}
 
 
 def _is_float(x: Any) -> bool:
@@ -32,8 +32,12 @@ def _is_float(x: Any) -> bool:
 
 
 def _may_jump(equation: JaxprEqn) -> bool:
-    is_truncated = equation.primitive.name == "convert_element_type" and not _is_float(equation.outvars[0].aval)
-    return (equation.primitive.name in _SWITCHES or is_truncated) and _is_float(equation.invars[0].aval)
+    """It rounds a float, or makes a flag or an integer of one."""
+    is_discrete = not all(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in equation.outvars)  # type: ignore[attr-defined]
+    is_switch = equation.primitive.name in _STAIRS or (
+        is_discrete and equation.primitive.name not in CALLS | CONTROL_FLOW
+    )
+    return is_switch and any(_is_float(x.aval) for x in equation.invars)
 
 
 def _margin(equation: JaxprEqn, operands: Leaves) -> Array | None:
@@ -43,7 +47,7 @@ def _margin(equation: JaxprEqn, operands: Leaves) -> Array | None:
         return first - operands[1]
     if name == "jit" and len(operands) == 2 and first.ndim == 1:  # It is `searchsorted`.
         return jnp.ravel(operands[1])[:, None] - first[None]
-    if name in ("sign", "rem", "convert_element_type", *ROUNDING):
+    if name in (*_STAIRS, "convert_element_type"):
         level = first / operands[1] if name == "rem" else first
         return level if name == "sign" else level - jnp.round(2 * level) / 2
     return None

@@ -16,12 +16,21 @@ from .collocation import Collocation
 from .mesh import Mesh, Unknowns, buffer, each, in_use, part, with_part
 from .structured import Factors, Sweep
 
-_MOST_ITERATIONS = 12
 # It gives up on a mesh where the correction must be damped more than this.
 _LEAST_DAMPING = 1e-4
 _SINGULAR = {8: 2e-13, 4: 1e-6}  # The least pivot of a regular matrix, in double and in single precision.
+_FAR = 2  # A correction of so many times an unknown's size.
 # A component counts as at least this share of the largest.
 _LEAST_SCALE = 1e-6
+
+
+class Aim(NamedTuple):
+    """Its tolerances are relative to each component's largest value."""
+
+    sought: Array
+    enough: Array  # If the iteration gets no further.
+    iterations: Scalar  # The most.
+    is_level: Scalar  # Whether small components count as 1. Otherwise one that must grow from nothing is held back.
 
 
 class Iterate(NamedTuple):
@@ -109,11 +118,12 @@ class OnMesh(NamedTuple):
             rows = write_row(rows, i, jnp.where(abs(old - own) < noise, old, own))
         return change._replace(rows=rows)
 
-    def _correction(self, z: Unknowns, tolerance: Array, is_level: Scalar) -> Correction:
-        sizes = self.sizes(z)
-        factors, zero = self.factors(z, sizes), jnp.zeros_like(tolerance)
+    def _correction(self, z: Unknowns, aim: Aim) -> Correction:
+        sizes, count = self.sizes(z), self.equations.form.size
+        factors, zero = self.factors(z, sizes), jnp.zeros_like(aim.sought)
         full = self._snapped(z, factors.solve(self.residual(z, zero, z)), sizes)
-        weights = 1 / (tolerance * scales_of(jnp.maximum(sizes, self.sizes(full)), is_level))
+        changes = self.sizes(full)
+        weights = 1 / (aim.sought * scales_of(jnp.maximum(sizes, changes), aim.is_level))
         is_regular = is_sound(factors)
         size = jnp.sqrt(self.overlaps(full, full, weights)[0])
         size = jnp.where(is_regular & (size < np.inf), size, np.inf)
@@ -123,25 +133,27 @@ class OnMesh(NamedTuple):
             return jnp.sqrt(square), overlap > 0
 
         def taken(factor: Array, left: Array) -> tuple[Iterate, Array]:
-            """A guess of zero at which the equations are singular or NaN is moved off."""
             helps = (left < np.inf) & (factor >= _LEAST_DAMPING)
-            is_blank = (size == np.inf) & jnp.all(sizes[: len(sizes) - len(z.p)] == 0)
-            is_settled = (factor == 1) & (left < 1e-4 * CONVERGED)
-            new = self.moved(z, jnp.where(helps, factor, 0), full, jnp.where(is_blank, 1, zero))
-            distance = jnp.where(is_blank, np.inf, jnp.where(is_settled, 0, jnp.where(helps, size, np.nan)))
+            # A guess of zero at which the equations are singular or NaN is moved off.
+            is_blank = (size == np.inf) & jnp.all(sizes[:count] == 0)
+            # An eigenfunction that is guessed far too small throws its eigenvalue far. So it is first corrected alone.
+            is_far = (changes > _FAR * sizes) & (sizes > 0) & (size < np.inf)
+            is_rescaled = jnp.any(is_far[:count]) & jnp.any(is_far[count:]) & ~aim.is_level & (left > CONVERGED)
+            factor = jnp.where(is_rescaled, 1, jnp.where(helps, factor, 0))
+            new = self.moved(
+                z, factor, full._replace(p=jnp.where(is_rescaled, 0, full.p)), jnp.where(is_blank, 1, zero)
+            )
+
+            is_enough, is_settled = size * aim.sought <= aim.enough, (factor == 1) & (left < 1e-4 * CONVERGED)
+            cases = [is_blank | is_rescaled, is_settled, is_enough & helps, is_enough, helps]
+            distance = jnp.select(cases, [zero + np.inf, zero, jnp.minimum(size, 1), zero, size], np.nan)
             return Iterate(new, factors.least_pivot), distance
 
         return Correction(size, left_after, taken, is_regular)
 
-    def solved(self, z: Unknowns, tolerance: Array, is_level: Scalar) -> Root:
-        """To a `tolerance` that is relative to each component's largest value.
-
-        That holds back a component which must grow from almost nothing. If it `is_level`, small ones count as 1.
-        """
-        start = Iterate(z, jnp.ones_like(tolerance))
-        return damped_newton(
-            lambda x: self._correction(x.z, tolerance, is_level), start, tolerance.dtype, _MOST_ITERATIONS
-        )
+    def solved(self, z: Unknowns, aim: Aim) -> Root:
+        start = Iterate(z, jnp.ones_like(aim.sought))
+        return damped_newton(lambda x: self._correction(x.z, aim), start, aim.sought.dtype, aim.iterations)
 
 
 def _jacobian(mode: Mode, fn: Callable[[Array], Array], x: Array, steps: Array) -> Array:

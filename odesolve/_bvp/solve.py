@@ -14,7 +14,7 @@ from .._system.damped import Root
 from .._tracing.flow import repeat, when
 from .collocation import Collocation
 from .mesh import Mesh, Unknowns, buffer, each, part, with_part
-from .newton import OnMesh, scales_of
+from .newton import Aim, OnMesh, scales_of
 from .refine import Assessed, assessed, is_degenerate, refined
 from .sensitivity import StandIn
 
@@ -26,6 +26,9 @@ _PATIENCE, _MOST_FAILURES = 3, 9
 _CONFIRMED = 0.1
 # Newton's tolerance is this share of the residual's, within these bounds.
 _NEWTON_SHARE, _LOOSEST = 0.1, 1e-4
+# After so many meshes it goes nearly to rounding. Where the field takes a root, a tiny error makes a large residual.
+_FIRST_STRICT = 2
+_ITERATIONS, _STRICT_ITERATIONS = 12, 40
 
 
 class Status(enum.IntEnum):
@@ -126,7 +129,9 @@ def _next(equations: Collocation, guess: Guess, limits: Limits, stand_in: StandI
     restarts = (old.meshes == 0) | (old.streak >= _PATIENCE)
     z = Unknowns(_guessed(equations, guess, mesh, old.z.rows, restarts), jnp.where(restarts, guess.p, old.z.p))
     tolerance = jnp.clip(_NEWTON_SHARE * limits.tolerance, eps**0.5, max(_LOOSEST, eps**0.4))
-    root = on_mesh.solved(z, tolerance, old.streak == 1)
+    is_strict = (old.meshes - old.failures >= _FIRST_STRICT) & (old.streak == 0)
+    iterations = jnp.where(is_strict, np.int32(_STRICT_ITERATIONS), np.int32(_ITERATIONS))
+    root = on_mesh.solved(z, Aim(jnp.where(is_strict, eps**0.63, tolerance), tolerance, iterations, old.streak == 1))
     z, least_pivot = root.x
     found, sizes = assessed(equations, mesh, z), on_mesh.sizes(z)[: equations.form.size]
     status = _status(old, root, found, equations.conditions(equations.ends(mesh, z)), limits)

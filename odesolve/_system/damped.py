@@ -69,7 +69,7 @@ class _Iterate(NamedTuple):
     is_regular: Scalar
 
 
-def damped_newton(correction_at: Callable[[PyTree], Correction], guess: PyTree, dtype: Any, most: int) -> Root:
+def damped_newton(correction_at: Callable[[PyTree], Correction], guess: PyTree, dtype: Any, most: Scalar) -> Root:
     """In at `most` so many iterations. It is not for differentiated code: `root_of` gives the root its derivatives."""
 
     def iterate(old: _Iterate) -> _Iterate:

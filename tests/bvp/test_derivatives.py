@@ -63,7 +63,7 @@ def test_each_member_of_a_batch_has_its_own_mesh_and_its_own_failure():
     assert np.isnan(slopes[2])
     assert results.status.tolist() == [0, 0, 4]
     assert "no solution" in results.message[2]
-    assert np.less(*np.isfinite(results.x[:2]).sum(1))
+    assert np.less(*(results.x[:2] < 1).sum(1))
 
 
 @slow
@@ -72,3 +72,65 @@ def test_float32_and_a_traced_mesh_that_does_not_increase():
         solve = jax.jit(lambda x: ode.solve_bvp(bratu, pinned, x, ZERO, args=(1.0,)))
         close(solve(X).sol(0.5)[0], bratu_solution(0.5, 1, (0, 4)), 1e-5)
         assert "increasing" in solve(-X).message
+
+
+LOADS = {
+    "a comparison": lambda x, c: np.where(x < c, 1.0, 0) + np.where(x < 0.5, x - 0.5, 0) - np.minimum(x - 0.5, 0),
+    "a search": lambda x, c: jnp.array([1.0, 0])[jnp.searchsorted(c[None], x)],
+    "a floor": lambda x, c: 1 - jnp.floor((x / c) ** 0.1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [pytest.param(*x, marks=slow) for x in zip(LOADS, [jax.jacrev, jax.jacfwd, jax.hessian], strict=True)],
+)
+def test_a_jump_at_a_node_moves_as_the_field_says(name, mode):
+    """A string of length b is loaded up to c. The mesh knows nothing of c, and stretches with b."""
+
+    def slope(q):
+        c, b = q
+        return ode.solve_bvp(lambda x, y: jnp.stack([y[1], LOADS[name](x, c)]), pinned, b * X, ZERO).y[1, -1]
+
+    q = np.array([0.5, 1.0])
+    close(mode(slope)(q), mode(lambda q: q[0] ** 2 / (2 * q[1]))(q), 1e-9)
+
+
+@slow
+def test_a_jump_whose_place_is_hidden_has_no_derivative_in_it():
+    def slope(c, size):
+        def fun(x, y):
+            return jnp.stack([y[1], size * jax.lax.fori_loop(0, 2, lambda _, z: z + (x < c) / 2, 0 * x)])
+
+        return ode.solve_bvp(fun, pinned, X, ZERO).y[1, -1]
+
+    assert np.isnan(jax.jacfwd(slope)(0.5, 1.0))
+    close(jax.grad(slope, 1)(0.5, 1.0), 0.125)
+
+
+@slow
+def test_the_mesh_suits_the_derivative_of_a_solution_that_is_zero():
+    def flux(q):
+        functions = (
+            lambda x, y: jnp.stack([y[1], 1e6 * (y[0] - q[1] * np.cos(60 * x))]),
+            lambda a, b: [a[1], b[0] - q[0]],
+        )
+        return ode.solve_bvp(*functions, X, ZERO, tol=1e-6).sol(1.0)[1]
+
+    share = 1e6 / (1e6 + 3600)
+    close(jax.grad(flux)(np.zeros(2)), [1e3, -share * (60 * np.sin(60) + 1e3 * np.cos(60))], 1e-6)
+
+
+@slow
+def test_the_derivative_in_a_bound_on_a_control_and_a_result_as_the_next_guess():
+    def solved(bound, x, guess):
+        def extremal(t, y):
+            return jnp.stack([y[1], jnp.clip(-y[3], -bound, bound), 0 * t, -y[2]])
+
+        return ode.solve_bvp(extremal, lambda a, b: [a[0] - 1, a[1], b[0], b[1]], x, guess)
+
+    def costate(bound):
+        first = solved(1.2, 2.2 * X, np.zeros((4, 5)))
+        return solved(bound, first.x, first.y).y[3, 0]
+
+    close(jax.grad(costate)(1.0), jax.grad(lambda u: 1.1 * u / jnp.sqrt(3 * (1.21 - 1 / u)))(1.0), 1e-3)

@@ -151,3 +151,40 @@ def test_conditions_that_leave_a_constant_open_are_singular():
 def test_bad_input_is_named(change, words):
     with pytest.raises(ValueError, match=words):
         ode.solve_bvp(**{"fun": bratu, "bc": pinned, "x": X, "y": ZERO, "args": (1.0,)} | change)
+
+
+@pytest.mark.slow
+def test_a_function_that_mixes_its_columns_is_refused():
+    with pytest.raises(ValueError, match="each column on its own"):
+        ode.solve_bvp(lambda x, y: np.vstack([y[1], x / x[-1]]), pinned, X, ZERO)
+
+
+@pytest.mark.slow
+def test_a_resonance_has_no_solution_on_any_mesh():
+    for nodes in (5, 11, 20):
+        guess = np.linspace(0, 1, nodes), np.zeros((2, nodes))
+        result = ode.solve_bvp(lambda x, y: [y[1], -(np.pi**2) * y[0]], lambda a, b: [a[0], b[0] - 1], *guess)
+        assert result.status == 2
+
+
+@pytest.mark.slow
+def test_a_reaction_of_half_order_leaves_a_dead_core():
+    def pellet(x, y, k):
+        return np.vstack([y[1], k * np.sqrt(np.maximum(y[0], 0))])
+
+    for k in np.geomspace(13, 300, 12):
+        result = ode.solve_bvp(pellet, lambda a, b, k: [a[1], b[0] - 1], X, np.outer([1, 0], X**0), args=(k,))
+        assert result.success
+        close(result.sol(FINE)[0], np.maximum(1 - (1 - FINE) * (k / 12) ** 0.5, 0) ** 4, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1.0, 1e-20])
+def test_an_eigenvalue_in_any_unit_from_a_guess_of_the_wrong_size(unit):
+    def oscillator(x, y, p, unit):
+        return np.vstack([y[1], (x**2 - 2 * p[0] / unit) * y[0]])
+
+    x = np.linspace(-5, 5, 41)
+    guess = np.exp(-(x**2)) * np.array([x**0, -2 * x])
+    result = ode.solve_bvp(oscillator, lambda a, b, *_: [a[0], b[0], a[1] - 1], x, guess, [0.7 * unit], args=(unit,))
+    close(result.p / unit, [0.5], 1e-6)

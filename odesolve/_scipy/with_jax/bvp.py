@@ -102,7 +102,7 @@ def _equations(
     size, count = (x * (1 + shape.is_complex) for x in shape.sizes[:2])
     joined, zero = functools.partial(_joined, is_complex=shape.is_complex), jnp.zeros((), a.dtype)
 
-    def f(x: Array, y: Array, p: Array, a: Array) -> Array:
+    def f(x: Array, y: Array, p: Array, a: Array, singular: _Singular | None) -> Array:
         y = joined(y)
         rates = fun(zero, jnp.concatenate([cast(x, y.dtype), y.ravel(), joined(p)])).reshape(y.shape)
         return _real(rates if singular is None else singular.added(x - a, y, rates))
@@ -111,11 +111,12 @@ def _equations(
         return _real(bc(zero, jnp.concatenate([joined(first), joined(last), joined(p)])))
 
     x, y, p = (jnp.zeros(n, a.dtype) for n in (batch * shape.points, size, count))
-    f_alone = Partial(*closure_convert(f, x, y[:, None] + x[None], p, a))
+    operands = x, y[:, None] + x[None], p, a, singular
+    f_alone = Partial(*closure_convert(f, *operands))
     bc_alone = Partial(*closure_convert(conditions, y, y, p))
-    modes = {automatic_mode(f_alone, 1, x, y[:, None] + x[None], p, a), automatic_mode(bc_alone, 0, y, y, p)}
+    modes = {automatic_mode(f_alone, 1, *operands), automatic_mode(bc_alone, 0, y, y, p)}
     mode: Any = next(x for x in ("finite_difference", "reverse", "forward") if x in modes)
-    return Collocation(f_alone, bc_alone, span, Form(size, shape.points, batch, mode, shape.is_complex))
+    return Collocation(f_alone, bc_alone, span, singular, Form(size, shape.points, batch, mode, shape.is_complex))
 
 
 @cached_jit
