@@ -91,7 +91,7 @@ def _place(closed: Any, points: Array, y: Array, p: Array) -> tuple[Array, Array
     def located() -> tuple[Array, list[Array | None]]:
         before, after = sides = [run(points[0]), run(points[2])]
         pairs = zip(before.margins, after.margins, strict=True)
-        return _shares(run, x, sides), [a if a is None else (a * b <= 0) & (a != b) for a, b in pairs]
+        return _shares(run, x, sides), [None if a is None or b is None else (a * b <= 0) & (a != b) for a, b in pairs]
 
     shares, flips = frozen(located)
 
