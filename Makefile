@@ -25,14 +25,14 @@ test-slow: $(READY)
 
 # Some of every area, and most of what leans on JAX's internals: for a second version of JAX.
 test-portable: $(READY)
-	$(PYTEST) -k "not slow or released or test_devices" \
-		tests/released tests/core tests/loop tests/native tests/scipy tests/linalg/test_solvers.py \
-		tests/adjoints/test_adjoints.py tests/api/test_ensemble.py tests/api/test_failure.py tests/control \
-		tests/delays/test_derivatives.py tests/driver/test_events.py tests/driver/test_progress.py \
-		tests/events tests/paths/test_data.py tests/replace/test_install.py \
-		tests/solvers/test_subclasses.py tests/stiff/test_dae.py tests/stiff/test_linear_algebra.py \
-		tests/stochastic/test_convergence.py tests/terms tests/adjoints/test_as_if_in_the_state.py \
-		tests/stiff/test_strays.py
+	$(PYTEST) -k "not slow or accelerators or symbolic or each_member or refused" \
+		tests/released tests/core tests/loop tests/native/test_backend.py tests/native/test_fallback.py \
+		tests/native/test_programs.py tests/native/test_arrays.py tests/scipy/test_solve_ivp.py \
+		tests/scipy/test_recording.py tests/adjoints/test_adjoints.py tests/api/test_ensemble.py \
+		tests/api/test_failure.py tests/bvp/test_derivatives.py tests/delays/test_derivatives.py \
+		tests/driver/test_events.py tests/driver/test_progress.py tests/events/test_knots.py \
+		tests/events/test_random_fields.py tests/replace/test_install.py tests/stiff/test_dae.py \
+		tests/stiff/test_linear_algebra.py tests/system/test_higher_index.py tests/system/test_implicit.py tests/terms
 
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(PYTEST) --optimised -m xla

@@ -24,7 +24,7 @@ NEW |= {
     "solve_ivp",
     "backend",
 }
-NEW |= {"DelayTerm", "replace_diffrax"}
+NEW |= {"DelayTerm", "ResidualTerm", "replace_diffrax", "solve_bvp", "steady_state"}
 PUBLIC = [name for name, value in vars(diffrax).items() if not (name.startswith("_") or inspect.ismodule(value))]
 # Arguments whose default is another object than Diffrax's.
 OWN_DEFAULTS = {"ImplicitAdjoint": "tags", "ImplicitEuler": "root_finder", "SteadyStateEvent": "norm"}

@@ -36,9 +36,9 @@ def test_long_gradients_recompute_and_memory_counts_the_batch(form, is_inside):
     with form():
         close(gradient(RATES) / 300, np.cos(300 * RATES), 1e-5)
         compiled = gradient.lower(np.ones(10**5)).compile()
-    # In lockstep an accelerator takes a share of its memory, as it is idle with few members.
-    is_shared = jax.default_backend() != "cpu"
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**27 + is_shared * tape.room_for_sweep()
+        # An accelerator takes a share of its memory, as it is idle with few members.
+        share = 0 if tape.default_platform() == "cpu" else tape.room_for_sweep()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27 + share
 
 
 @contextlib.contextmanager

@@ -191,11 +191,16 @@ def test_a_jacobian_given_as_the_entries_of_its_pattern():
 
 @pytest.mark.parametrize("mass", [None, pytest.param(np.array([[1, 0.5], [0, 1]]), marks=slow)], ids=["field", "mass"])
 def test_an_incomplete_pattern_is_named(mass):
-    """The missing entry of the Jacobian is zero at the start."""
+    """The missing entry of the Jacobian is zero at the start. A mass matrix's own are added if they are known."""
     field = (lambda t, y, _: -y * y[::-1]) if mass is None else (lambda t, y, _: -y)
-    term = ode.ODETerm(field, mass_matrix=mass, jacobian_sparsity=np.eye(2))
-    sol = solve(term, 0, 1, np.zeros(2), solver=ode.Rodas4(), throw=False)
-    assert sol.result == ode.RESULTS.invalid_sparsity
+
+    def solved(mass, y0):
+        term = ode.ODETerm(field, mass_matrix=mass, jacobian_sparsity=np.eye(2))
+        return solve(term, 0, 1, y0, solver=ode.Rodas4(), throw=False)
+
+    assert jax.jit(solved)(mass, np.zeros(2)).result == ode.RESULTS.invalid_sparsity
+    if mass is not None:
+        close(solved(mass, np.ones(2)).ys[0], np.array([1.5, 1]) / np.e)
 
 
 @pytest.mark.parametrize(

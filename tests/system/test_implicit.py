@@ -167,6 +167,7 @@ def test_bad_input_is_named(term, options, named):
         solve(term, 0, 1, np.ones(2), **{"solver": ode.BDF()} | options)
 
 
+@slow
 @pytest.mark.parametrize(
     ("residual", "mode"),
     [
