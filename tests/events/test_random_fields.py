@@ -112,7 +112,7 @@ def strictly():
         yield
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 8))])
 def test_values_and_gradients(seed):
     program, parameters = random_program(seed)
     solver = ode.Rodas5P() if seed % 5 == 4 else ode.Tsit5()

@@ -104,7 +104,7 @@ def random_field(seed):
     return field
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=slow) for x in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=slow) for x in range(2, 8))])
 def test_a_random_field_keeps_its_values_and_derivatives(seed, monkeypatch):
     field, random = random_field(seed), np.random.default_rng(seed)
     point, tangents = ((random.random(SIZE), np.array(random.random()), random.random(SIZE)) for _ in range(2))

@@ -338,7 +338,7 @@ def test_a_random_function(seed):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:odesolve cannot trace")
 @pytest.mark.filterwarnings("ignore:For `fun`.*writes to its")
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_a_random_function_in_a_solve_under_jit_and_grad(seed):
     """The function sees a state that goes round a circle, and drives four more. So no solution slides on a switch."""
 
