@@ -81,7 +81,9 @@ def _corrected(found: Finish, system: System, t: Array, earlier: Array) -> Array
     """Its value is of no use. Each correction brings its derivatives nearer to those of the steady state."""
 
     def step(y: Array, _: Array) -> Array:
-        return with_tangent_of(y + found.relaxation.correction(system(t, y)), found.relaxed.y)
+        """JAX 0.10 drops the rule of a `with_tangent_of` in a scan, and the second derivative with it."""
+        new = y + found.relaxation.correction(system(t, y))
+        return found.relaxed.y + (new - stop_gradient(new))
 
     return fold(step, with_tangent_of(earlier, found.relaxed.y), np.arange(CORRECTIONS))
 
