@@ -32,7 +32,8 @@ test-portable: $(READY)
 		tests/api/test_failure.py tests/bvp/test_derivatives.py tests/delays/test_derivatives.py \
 		tests/driver/test_events.py tests/driver/test_progress.py tests/events/test_knots.py \
 		tests/events/test_random_fields.py tests/replace/test_install.py tests/stiff/test_dae.py \
-		tests/stiff/test_linear_algebra.py tests/system/test_higher_index.py tests/system/test_implicit.py tests/terms
+		tests/stiff/test_linear_algebra.py tests/system/test_higher_index.py tests/system/test_implicit.py \
+		tests/system/test_steady.py tests/terms
 
 test-xla: $(READY)
 	ODESOLVE_BACKEND=xla $(PYTEST) --optimised -m xla
