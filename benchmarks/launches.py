@@ -112,11 +112,15 @@ def _per_step(work: Work, library: Any) -> np.ndarray:
     return np.array([forward, both - forward]) / int(jax.jit(loss)(work.args)[1])
 
 
+def _rounded(count: float) -> str:
+    return f"{float(f'{count:.3g}'):,g}"
+
+
 def launches() -> Iterator[Row]:
     with jax.enable_x64(False), as_on_a_gpu():
         for name, work in _works().items():
             ours, theirs = _per_step(work, odesolve), _per_step(work, diffrax)
             for way, own, peers in zip(("forward", "reverse"), ours, theirs, strict=True):
                 parts = zip(own, peers, ("launches", "round trips"), strict=True)
-                figure = "; ".join(f"{a:.3g} / {b:.3g} {what}, {times(a / b)}" for a, b, what in parts)
+                figure = "; ".join(f"{_rounded(a)} / {_rounded(b)} {what}, {times(a / b)}" for a, b, what in parts)
                 yield Row(f"{name}, {way}", figure, "≤ 0.5×", bool((own > peers / 2).any()))
