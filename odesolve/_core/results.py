@@ -116,9 +116,10 @@ with warnings.catch_warnings():
         switch_not_located = (
             "The derivative would leave out that a switch in the vector field moves, as the solve stepped across its "
             "jump. That happens if the solution slides along the switch, if a branch is NaN beyond it, if it is an "
-            "`argmax` or `argsort` or lies in a `while_loop`, in an SDE, and with `BacksolveAdjoint`. Smooth it, as "
-            "with `jax.nn.sigmoid`, or remove that cause. To take the derivative without that part, pass "
-            "`locate_switches=False`."
+            "`argmax` or `argsort` or depends on a loop's carry, in an SDE, and with `BacksolveAdjoint`. Smooth it, as "
+            "with `jax.nn.sigmoid`, or remove that cause. A jump with no comparison, as in `v / abs(v)`, at the cut of "
+            "`arctan2` or at a repeated knot of `interp`, is located once it is written with `jnp.sign` or "
+            "`jnp.where`. To take the derivative without that part, pass `locate_switches=False`."
         )
         beyond_float32 = (
             "A number in the vector field left the range of float32, 1e-38 to 3e38, by enough to change the solution. "

@@ -102,7 +102,8 @@ class Parts:
             return None
         never_held = list(filter(survey.reads_state, survey.sites.located)) if obstacle(problem) else []
         unlocated = [x for x in (*survey.sites.others, *never_held) if not x.is_fixed]
-        if not (unlocated or any(not x.is_fixed for group in gauge.field.watched for x in group.sites)):
+        may_be_let_go = any(not x.is_fixed for group in gauge.field.watched for x in group.sites)
+        if not (unlocated or may_be_let_go or survey.suspects):
             return None
         is_retraced = problem.is_retraced is not None
         is_wanted = problem.is_retraced if is_retraced else is_differentiated((problem, survey.constants))

@@ -19,6 +19,7 @@ from .._tracing.widening import with_constants_widened
 from .cost import cost_of
 from .flatten import any_jumps
 from .grouping import with_repeats_grouped
+from .hidden import find_suspects
 from .matrices import with_sparse_products
 from .powers import with_sound_powers
 from .roots import with_flat_roots
@@ -43,7 +44,8 @@ class Field:
     def of(cls, fn: Callable[[Scalar, Packed], Packed], t: Array, y: Packed) -> "Field":
         traced = with_repeats_grouped(*(written := closure_convert(fn, t, y)))
         grouped = None if traced[0] is written[0] else functools.partial(traced[0], traced[1])
-        may_jump = any_jumps(traced[0].jaxpr.eqns)  # The passes inline JAX's functions, which then cannot be known.
+        # The passes inline JAX's functions, which then cannot be known.
+        may_jump = any_jumps(traced[0].jaxpr.eqns) or bool(find_suspects(traced[0].jaxpr, traced[1]))
         for rewritten in _PASSES:
             traced = rewritten(*traced)
         jaxpr = traced[0].jaxpr

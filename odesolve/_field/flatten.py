@@ -1,7 +1,7 @@
 """A field's jaxpr with its switches in the open: outside every call, branch and loop."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,22 +12,12 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from .._core.kinds import is_traced
 from .._core.types import Leaves
 from .._tracing.closure import Converted, closure_convert
-from .._tracing.jaxprs import (
-    CONTINUOUS,
-    Environment,
-    Rule,
-    apply_equation,
-    called,
-    callee,
-    opened,
-    scan_counts,
-    upstream,
-    walk,
-)
+from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, opened, upstream, walk
 from .._tracing.primitives import PLAIN_CALLS
+from .loops import fissioned, unrolled
 from .stairs import is_real, library_function, stairs_of
 
-# The switches of a longer `scan` are not located, since it would take minutes to compile.
+# A longer `scan` would take minutes to compile, so only the switches that can be computed before it are located.
 _LONGEST_UNROLLED = 2048
 _FIXED = "odesolve_fixed"  # The named scope of what is computed only for a `stop_gradient`.
 # JAX's other functions, such as `interp` and the activations, use their comparisons to piece together a continuous one.
@@ -131,6 +121,14 @@ def _stops_gradient(equation: JaxprEqn) -> bool:
     return is_users and any(map(_is_users_stop, walk([equation])))
 
 
+def _switches_among(equations: Sequence[JaxprEqn], can_leave: Callable[[JaxprEqn], bool]) -> list[JaxprEqn]:
+    """They take each `stop_gradient` out of the loop with them, or else stay, since it may keep them from moving."""
+    stops = [x for x in equations if any(map(_is_users_stop, walk([x])))]
+    if not all(_is_users_stop(x) and can_leave(x) for x in stops):
+        return []
+    return [*stops, *(x for x in equations if stairs_of(x) and not is_marked_continuous(x) and can_leave(x))]
+
+
 def _call(closed: Any, operands: Leaves) -> Leaves:
     return called(closed, operands, _apply)
 
@@ -152,6 +150,8 @@ def _apply(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
             return _every_branch(equation.params["branches"], operands[0], operands[1:])
         if name == "scan" and 0 < equation.params["length"] <= _LONGEST_UNROLLED:
             return unrolled(equation, operands, _apply)
+        if name in ("scan", "while"):
+            return fissioned(equation, operands, _apply, _switches_among)
     return apply_equation(equation, operands)
 
 
@@ -169,15 +169,3 @@ def _every_branch(branches: Sequence[Any], index: Array, operands: Leaves) -> Le
 
     results = [_call(branch, [gated(x, i) for x in operands]) for i, branch in enumerate(branches)]
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
-
-
-def unrolled(equation: JaxprEqn, operands: Leaves, rule: Rule) -> Leaves:
-    """A `scan`, with `rule` applying each equation of each turn."""
-    fixed, carried = scan_counts(equation)
-    constants, carry, rows = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
-    way, outputs = -1 if equation.params["reverse"] else 1, []
-    for i in range(equation.params["length"])[::way]:
-        results = called(equation.params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)], rule)
-        carry = results[:carried]
-        outputs.append(results[carried:])
-    return [*carry, *map(jnp.stack, zip(*outputs[::way], strict=True))]

@@ -21,8 +21,9 @@ _WINDOW = 16
 # Departures that are spread over many rows mostly cancel, and the method's own estimate sees them. They count less.
 _SPREAD = 0.1
 # Noise is in every row, so the method sees it. It reaches so many times the typical second difference, by a mean in
-# which a few large ones count for little. And this share of a table's own second differences is lost among its kinks.
-_NOISE, _KINKS = 4.0, 0.05
+# which large ones count for little and zeros for much: a method can miss every spike of a train with flat rows between
+# them, as rain has. And this share of a table's own second differences is lost among its kinks.
+_NOISE, _KINKS = 4.75, 0.05
 # The method also sees rows that only rise or only fall, as rounded data do, by the step's two ends. They depart by up
 # to so many times their largest stair.
 _STAIRS = 1.5
@@ -177,21 +178,25 @@ class _Changes(NamedTuple):
 
     rise: Array  # The largest.
     fall: Array
-    bends: Array  # The sum of the square roots of the second differences.
+    bends: Array  # The sum of the eighth roots of the second differences.
     noise: Array  # The same for the departures from the curve.
 
     def adding(self, values: Array, departures: Array) -> "_Changes":
         steps = values[1:] - values[:-1]
         rise, fall = (abs(steps),) * 2 if jnp.iscomplexobj(values) else (steps, -steps)
-        bends, noise = (jnp.sqrt(abs(x[2:] - 2 * x[1:-1] + x[:-2])) for x in (values, departures))
+        bends, noise = (_eighth_root(abs(x[2:] - 2 * x[1:-1] + x[:-2])) for x in (values, departures))
         rise, fall = jnp.maximum(self.rise, rise), jnp.maximum(self.fall, fall)
         return _Changes(rise, fall, self.bends + bends, self.noise + noise)
 
     def usual(self, blocks: Array) -> Array:
         rise, fall = self.rise.max(0), self.fall.max(0)
-        bend, noise = ((x.mean(0) / cast(blocks, x.dtype)) ** 2 for x in (self.bends, self.noise))
+        bend, noise = ((x.mean(0) / cast(blocks, x.dtype)) ** 8 for x in (self.bends, self.noise))
         stair = jnp.where((rise == 0) | (fall == 0), rise + fall, 0)
         return _NOISE * jnp.minimum(bend, noise) + _KINKS * bend + _STAIRS * stair
+
+
+def _eighth_root(x: Array) -> Array:
+    return jnp.sqrt(jnp.sqrt(jnp.sqrt(x)))
 
 
 def is_significant(outlier: Outlier, rtol: Array) -> Array:

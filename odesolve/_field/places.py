@@ -1,6 +1,6 @@
 """The tables that a field reads at a place that moves with time, as `jnp.interp` and splines do."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +15,14 @@ from .._core.types import Leaves, Packed
 from .._tracing.closure import Converted, closure_convert
 from .._tracing.jaxprs import CONTINUOUS, Environment, apply_equation, called, callee, upstream, walk
 from .._tracing.primitives import CALLS, READS
-from .flatten import is_marked_continuous, is_transparent, unrolled
+from .flatten import is_marked_continuous, is_transparent
 from .intervals import Bounds, as_bounds, bounded, has_bounds
+from .loops import fissioned, unrolled
 from .stairs import Division, Search, stairs_of
 
 # An index that passes through one of these may come back to a row.
 _PERIODIC = frozenset({"atan2", "cos", "rem", "sin", "tan"})
-# The tables in a longer `scan` are not seen. Each turn's would add to the time that it takes to compile.
+# The reads of a longer `scan` are made for all its turns at once, as each turn's would add to the time to compile.
 _LONGEST_OPENED = 32
 
 
@@ -62,8 +63,12 @@ class Place(NamedTuple):
     inputs: Leaves  # The traced arrays of which each entry may have its own derivative.
 
 
+def _reads_among(equations: Sequence[JaxprEqn], can_leave: Callable[[JaxprEqn], bool]) -> list[JaxprEqn]:
+    return [x for x in equations if x.primitive.name in READS and can_leave(x)]
+
+
 def _opening(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
-    """An interpreter's rule that brings each read out of its calls and branches."""
+    """An interpreter's rule that brings each read out of its calls, branches and loops."""
     name = equation.primitive.name
     has_reads = not stairs_of(equation) and any(x.primitive.name in READS for x in walk([equation]))
 
@@ -75,6 +80,8 @@ def _opening(equation: JaxprEqn, operands: Leaves) -> Sequence[Any]:
             return [lax.select_n(operands[0], *cases) for cases in zip(*results, strict=True)]
         if has_reads and name == "scan" and 0 < equation.params["length"] <= _LONGEST_OPENED and not equation.effects:
             return unrolled(equation, operands, _opening)
+        if has_reads and name in ("scan", "while"):
+            return fissioned(equation, operands, _opening, _reads_among)
         return apply_equation(equation, operands)
 
     if is_marked_continuous(equation) or (has_reads and name in CALLS and not is_transparent(equation)):

@@ -47,6 +47,10 @@ class Site(NamedTuple):
         return self.equation.outvars[0].aval
 
     @property
+    def sources(self) -> frozenset[int]:
+        return self.flow.sources
+
+    @property
     def is_fixed(self) -> bool:
         """Whether a `stop_gradient` before or after it keeps its time from moving."""
         return is_marked_fixed(self.equation) or not self.flow.has_slope

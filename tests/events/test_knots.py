@@ -74,6 +74,16 @@ def test_a_spike_twice_a_day():
     close(area(interpolated, spike(len(HOURS), *range(500, 5000, 12))), 375, 2e-2)
 
 
+def test_a_dense_train_of_spikes():
+    """Steps that sampled these would keep those that missed the spikes, and come out short by 10% to 100%."""
+    rng, hours = np.random.default_rng(0), HOURS[:8761]
+    found = jax.jit(
+        lambda u: area(lambda t, u: jnp.interp(t, hours, u), u, 8760, controller=ode.PIDController(1e-6, 1e-6))
+    )
+    for u in hours % 4 == 1, hours % 6 == 1, *((rng.random(8761) < p) * rng.exponential(1, 8761) for p in (0.1, 0.3)):
+        close(found(1.0 * u), np.trapezoid(1.0 * u), 2e-4)
+
+
 def test_hundreds_of_spikes_do_not_use_up_max_steps():
     close(area(interpolated, spike(len(HOURS), *range(50, 87_000, 174)), max_steps=1000), 500, 2e-2)
 

@@ -32,7 +32,7 @@ def noisy(drift):
 
 
 def in_a_loop(t, y, s):
-    return jax.lax.while_loop(lambda x: x[0] < 1, lambda x: (x[0] + 1, valve(t, y, s)), (0, 0.0))[1]
+    return jax.lax.while_loop(lambda x: x[0] < 1, lambda x: (x[0] + 1, valve(t, y + x[1], s)), (0, 0.0))[1]
 
 
 IN_TIME = {
@@ -119,3 +119,68 @@ def test_a_derivative_that_cannot_move_the_switch_is_no_error():
 def test_with_constant_steps_the_derivative_is_that_of_the_steps():
     options = {"solver": ode.Euler(), "controller": ode.ConstantStepSize(), "dt0": 0.125}
     close(jax.grad(lambda y0, s: end(dosed, y0, s, **options), (0, 1))(1.0, 0.55), (0.875**8, 0))
+
+
+KNOTS, STAIR = np.array([-9.0, 0, 0, 9]), np.array([1.0, 1, 2, 2])
+# Each jumps as x passes zero, with no comparison.
+HIDDEN = {
+    "abs": lambda x: 2 + 0.5 * x / abs(x),
+    "a repeated knot": lambda x: jnp.interp(x, KNOTS, STAIR),
+    "arctan2": lambda x: 4 + jnp.arctan2(x, -1.0),
+    "upside down": lambda x: 2 + abs(x + 0) / (x + 0) / 2,
+    "a root": lambda x: 2 + x * (x**2) ** -0.5 / 2,
+    "a norm": lambda x: 2 + ((v := x * np.array([3.0, 4])) / jnp.linalg.norm(v))[0],
+    "a dot product": lambda x: 2 + ((v := x * np.array([3.0, 4])) / jnp.sqrt(v @ v))[0],
+    "traced knots": lambda x: jnp.interp(x, jnp.sort(KNOTS), STAIR),
+    "LinearInterpolation": lambda x: ode.LinearInterpolation(KNOTS, STAIR).evaluate(x),
+    "a branch": lambda x: jax.lax.cond(x < 7, lambda: 2 + x / abs(x) / 2, lambda: 2.5),
+    "a loop": lambda x: jax.lax.fori_loop(0, 2, lambda i, total: total + x / abs(x) / 4, 2.0),
+}
+
+
+@paired(quick=3, name=list(HIDDEN))
+def test_a_jump_with_no_comparison_fails_the_derivative(name):
+    def last(s):
+        solution = solve(lambda t, y, s: HIDDEN[name](y - s) + s / 9, 0, 1, 0.0, s, throw=False)
+        return solution.ys[0], solution.result
+
+    unchecked = jax.jit(jax.grad(last, has_aux=True))
+    slope, result = unchecked(0.5)
+    assert np.isnan(slope) and result == ode.RESULTS.switch_not_located
+    slope, result = unchecked(6.0)  # It is never reached.
+    assert np.isfinite(slope) and result == ode.RESULTS.successful
+
+
+def test_such_a_jump_in_time_fails_only_a_derivative_that_moves_it():
+    total = lambda s, k: end(lambda t, y, p: p[1] * HIDDEN["abs"](t - p[0]) + p[0], 0.0, (s, k))  # noqa: E731
+    close(jax.grad(total, 1)(0.4, 1.0), 2.1, 1e-6)
+    with pytest.raises(RuntimeError, match=r"v / abs\(v\).*jnp.sign"):
+        jax.grad(total)(0.4, 1.0)
+
+
+@pytest.mark.slow
+def test_such_a_jump_in_a_python_function():
+    def friction(t, y, mu):
+        return [y[1], -y[0] - mu * y[1] / np.abs(y[1])]
+
+    def last(mu):
+        solution = ode.solve_ivp(friction, (0, 3), [0, 1], "RK45", [3], args=(mu,))
+        return solution.y[0, 0], solution.success
+
+    slope, success = jax.grad(last, has_aux=True)(0.1)
+    assert np.isnan(slope) and not success
+
+
+# Each holds such an operation, and equals x or has its derivative.
+SOUND = {
+    "an angle": lambda x: jnp.tan(jnp.arctan2(x, -1.0)) * -1,
+    "a signed square": lambda x: x / abs(x) * abs(x),
+    "a repeated point": lambda x: jnp.interp(x, KNOTS, KNOTS),
+    "straight through": lambda x: x + 1e-3 * jax.lax.stop_gradient(x / abs(x) - jnp.tanh(1e30 * x)),
+}
+
+
+@paired(quick=1, name=list(SOUND))
+def test_such_an_operation_that_does_not_jump_is_no_error(name):
+    """y = (s − 2) (1 − eᵗ)."""
+    close(jax.grad(lambda s: end(lambda t, y, s: 2 + SOUND[name](y - s), 0.0, s))(0.5), 1 - np.e, 1e-6)

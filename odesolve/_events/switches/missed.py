@@ -4,6 +4,7 @@ Whether a switch that is not located does any harm shows only as the solve runs:
 be continuous there after all. So the straight line across each step is searched for a jump in the field itself.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from ..._control.norm import Taken
 from ..._core.derivatives import is_differentiated
 from ..._core.trees import cast, either, scale
 from ..._core.types import Packed, Scalar
+from ..._field.hidden import Suspect, crossing_test
 from ..._field.sites import Site
 from ..._field.switched import Levels, each_element
 from ..._tracing.flow import repeat, when
@@ -39,7 +41,7 @@ class MissedSwitches(Source):
     """It ends no step. Its state is whether a jump was missed.
 
     `unlocated` are the sites that may move and are never located. Located ones count while they are let go, or always
-    if the derivative `ignores_all` of them.
+    if the derivative `ignores_all` of them. The survey's suspects count in a step that may have crossed one.
     """
 
     name = "missed switches"
@@ -49,13 +51,22 @@ class MissedSwitches(Source):
     ) -> None:
         self._gauge, self._ignores_all, field = gauge, ignores_all, gauge.field
         self._may_move = ~each_element(field.watched, lambda site: site.is_fixed)
-        of_state = [x for x in unlocated if survey.reads_state(x)]
         watched = [x for group in field.watched for x in group.sites if not x.is_fixed]
-        by_time = is_differentiated(survey.inputs_of([x for x in unlocated if not survey.reads_state(x)]))
+
+        def timed_move(sites: Sequence[Site | Suspect]) -> Scalar:
+            return is_differentiated(survey.inputs_of([x for x in sites if not survey.reads_state(x)]))
+
+        def moves(sites: Sequence[Site | Suspect]) -> Scalar:
+            return timed_move(sites) | (is_wanted & any(map(survey.reads_state, sites)))
+
         self._is_wanted = is_wanted
-        self._is_always = by_time | (is_wanted & bool(of_state or (ignores_all and watched)))
+        self._is_always = moves(unlocated) | (is_wanted & bool(ignores_all and watched))
+        self._suspects_move = moves(list(survey.suspects))
+        self._may_jump = survey.suspects and crossing_test(survey.function, survey.constants, survey.suspects)
         # Otherwise the line stays at one time, so that it passes no switch that does not move.
-        self._moves_in_time = by_time | any(map(survey.reads_time, [*of_state, *watched]))
+        unheld: list[Site | Suspect] = [*unlocated, *survey.suspects]
+        of_state = filter(survey.reads_state, unheld)
+        self._moves_in_time = timed_move(unheld) | any(map(survey.reads_time, [*of_state, *watched]))
 
     def init(self, y0: Packed) -> Scalar:
         return np.False_
@@ -65,8 +76,16 @@ class MissedSwitches(Source):
 
     def crossed(self, state: Scalar, arrival: Arrival) -> tuple[Scalar, Change]:
         levels, is_let_go = self._levels(arrival)
-        is_wanted = arrival.accepted & ~state & either(self._is_always, self._is_wanted & is_let_go)
+        may_have_jumped = either(self._is_always, self._is_wanted & is_let_go, self._crosses_suspect(arrival))
+        is_wanted = arrival.accepted & ~state & may_have_jumped
         return when(is_wanted, lambda _: self._has_jump(levels, arrival.taken, (arrival.t, arrival.y)), state), Change()
+
+    def _crosses_suspect(self, arrival: Arrival) -> Scalar:
+        if not (may_jump := self._may_jump):
+            return False
+        (t0, y0, *_), unpack = arrival.taken.start, self._gauge.unpack
+        ends = (t0, unpack(y0)), (arrival.t, unpack(arrival.y))
+        return when(self._suspects_move, lambda _: may_jump(*ends), np.False_)
 
     def _levels(self, arrival: Arrival) -> tuple[Levels, Scalar]:
         """Those of the step without the ones that are let go by its end, and whether any of these may move."""

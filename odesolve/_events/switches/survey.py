@@ -17,6 +17,7 @@ from ..._core.trees import cast, pick, stop_gradient
 from ..._core.types import Leaves, PyTree
 from ..._field.continuity import Continuity
 from ..._field.flatten import any_jumps, flattened
+from ..._field.hidden import Suspect, find_suspects
 from ..._field.sites import Site, Sites, find_sites
 from ..._field.switched import Levels, SwitchedField, size_of
 from ..._terms.base import is_term
@@ -41,16 +42,17 @@ class Survey(NamedTuple):
     constants: Leaves
     sites: Sites
     continuity: Continuity
+    suspects: frozenset[Suspect]
 
-    def reads_time(self, site: Site) -> bool:
-        return len(self.constants) in site.flow.sources
+    def reads_time(self, site: Site | Suspect) -> bool:
+        return len(self.constants) in site.sources
 
-    def reads_state(self, site: Site) -> bool:
-        return max(site.flow.sources) > len(self.constants)
+    def reads_state(self, site: Site | Suspect) -> bool:
+        return max(site.sources) > len(self.constants)
 
-    def inputs_of(self, sites: Sequence[Site]) -> Leaves:
+    def inputs_of(self, sites: Sequence[Site | Suspect]) -> Leaves:
         """The constants that can move these `sites` other than through the state."""
-        sources = frozenset().union(*(site.flow.sources for site in sites))
+        sources = frozenset().union(*(site.sources for site in sites))
         return pick(self.constants, [i in sources for i in range(len(self.constants))])
 
     def refusing_derivative(self, tree: PyTree, why: str, cure: str, t0: PyTree = None) -> PyTree:
@@ -72,7 +74,7 @@ def can_be_held(term: Any) -> bool:
 
 
 def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any] = ()) -> Survey | None:
-    """`None` if there is no switch. `func` is the solver's, for terms that each see only a part of the state.
+    """`None` if nothing may jump. `func` is the solver's, for terms that each see only a part of the state.
 
     The `others`, each a function of `(t, y)` or `None`, count as the last fields.
     """
@@ -92,12 +94,13 @@ def survey(equation: Equation, func: Callable[..., PyTree], others: Sequence[Any
         return split_arrays([*found, *(fn and fn(t, y) for fn in others)], is_numeric)
 
     function, constants = closure_convert(fields, equation.t0, equation.layout.unpack(equation.y0), hoist=False)
-    if not any_jumps(function.jaxpr.eqns):
-        return None
-    function, constants = flattened(function, constants)
-    continuity = Continuity(function.jaxpr)
-    sites = find_sites(function.jaxpr, len(constants), continuity)
-    return Survey(equation, function, constants, sites, continuity) if sites.located or sites.others else None
+    has_jumps = any_jumps(function.jaxpr.eqns)
+    if has_jumps:
+        function, constants = flattened(function, constants)
+    continuity, suspects = Continuity(function.jaxpr), find_suspects(function.jaxpr, constants)
+    sites = find_sites(function.jaxpr, len(constants), continuity) if has_jumps else Sites([], [])
+    is_found = sites.located or sites.others or suspects
+    return Survey(equation, function, constants, sites, continuity, suspects) if is_found else None
 
 
 def released(field: SwitchedField, t0: Array) -> Hold:
