@@ -86,13 +86,13 @@ def main(names: list[str], copy_to: Path | None) -> None:
     sections = usual | {"launches": launches.launches}  # That needs JAX's CUDA plugin: see the Makefile.
     if unknown := set(names) - {*sections, "report"}:
         raise SystemExit(f"Unknown sections {sorted(unknown)}. On this device, choose from {list(sections)}.")
-    setting = results.present_setting()
+    setting, platform = results.present_setting(), jax.default_backend()
     for name in [x for x in names or usual if x != "report"]:
-        rows = []
+        rows, device = [], "h100" if name == "launches" else platform  # Counts are kept apart from times.
         for row in sections[name]():
             print(report.describe(row) if isinstance(row, Row) else ": ".join(row[:2]), flush=True)
             rows.append(row)
-            stored = results.store(jax.default_backend(), {name: results.Section(setting, rows)})
+            stored = results.store(device, {name: results.Section(setting, rows)})
             if copy_to:
                 shutil.copy(stored, copy_to)
         jax.clear_caches()

@@ -122,7 +122,7 @@ def _origin(sections: Sections) -> str:
 
 def _figures(devices: Mapping[str, Sections], mark: str) -> str:
     """A mark may begin with a device, and otherwise means the CPU."""
-    device, *names = mark.split() if mark.split()[0] in ("gpu", "tpu") else ["cpu", *mark.split()]
+    device, *names = mark.split() if mark.split()[0] in ("gpu", "tpu", "h100") else ["cpu", *mark.split()]
     if not (sections := devices.get(device)):
         return "None has been measured.\n"
     summaries = {"headlines": _headlines, "counts": _counts, "origin": _origin}
