@@ -3,27 +3,14 @@
 `solve_ivp` and `odeint` may never need JAX. Unless that is already imported, all other names wait for their first use.
 """
 
-import importlib as _importlib
 import typing as _typing
 
+from . import _hooks as _hooks
 from . import _moved as _moved
 from . import _stored
-from ._core import forking as _forking
 from ._core import lazy as _lazy
 from ._scipy.odeint import odeint as odeint
-from ._scipy.result import OdeResult as _OdeResult
 from ._scipy.solve_ivp import solve_ivp as solve_ivp
-
-
-def _register() -> None:
-    """A result that is already there must be a pytree."""
-    jax = _importlib.import_module("jax")
-    jax.tree_util.register_pytree_with_keys_class(_OdeResult)
-    jax.monitoring.register_event_duration_secs_listener(_forking.note_event)
-
-
-def _expect_executables() -> None:
-    _importlib.import_module("odesolve._native.runtime").register_for_executables()
 
 
 def _export() -> None:
@@ -49,9 +36,5 @@ else:
 
 
 _stored.name_public([odeint, solve_ivp])
-if "_is_imported" not in globals():  # `importlib.reload` keeps them.
-    _is_imported = True
-    _lazy.with_or_after("jax", _register)
-    _lazy.with_or_after("jax.experimental.serialize_executable", _expect_executables)
 if _lazy.has_jax():
     _export()

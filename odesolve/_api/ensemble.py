@@ -70,6 +70,8 @@ def ensemble(
 
 def _count_members(inputs: PyTree) -> int:
     shapes = [x.shape for x in split_arrays(inputs)[0]]
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        raise InputError(f"`inputs` has the symbolic shapes {shapes}. To export a batch of any size, use `vmap`.")
     counts = {shape[0] if shape else 0 for shape in shapes}
     if len(counts) != 1 or 0 in counts:
         came = f"arrays of shapes {shapes}" if shapes else show(inputs)

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .avals import flat_mesh, placed, vary, varying_axes
+from .errors import InputError
 from .kinds import is_array, is_traced
 from .trees import read_row, stop_gradient
 from .types import PyTree, Scalar
@@ -125,6 +126,8 @@ def _raise_staged(failed: Array, *details: Array, describe: Describe, warns: boo
 
 
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    if getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", False):
+        raise InputError("`jax.export` cannot hold a check that raises from Python. Pass `throw=False` to each solve.")
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     return mlir.lower_fun(functools.partial(_raise_staged, devices=devices, **params), multiple_results=False)(
         context, *operands

@@ -27,7 +27,7 @@ class Interrupts(ctypes.Structure):
         ("pipe", ctypes.c_int32),
         ("flags", ctypes.c_bool * _FLAGS),
         ("main_thread", ctypes.c_size_t),
-        ("voided", ctypes.c_int64),  # The launches since the last signal that have given NaN.
+        ("overdue", ctypes.c_int32),  # While this is `current`, a stopped launch fails, and so ends any loop around it.
     )
 
     def _stop_before(self, number: int) -> None:
@@ -46,12 +46,15 @@ class Interrupts(ctypes.Structure):
                 time.sleep(_GRACE)
                 self._stop_before(current)
                 time.sleep(_GRACE)
+                self.overdue = current
+                time.sleep(_GRACE)
                 self.last_run = 0  # A program that is compiled again repeats the numbers of its runs.
 
     def start(self) -> None:
         handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
         self.pythons_handler = handler_of(signal.SIGINT)
         self.main_thread = threading.main_thread().ident
+        self.overdue = -1
         reading, self.pipe = os.pipe()
         os.set_blocking(self.pipe, False)
         atexit.register(lambda: self._stop_before(self.current))  # The thread may not wake again.

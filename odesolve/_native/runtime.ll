@@ -5,7 +5,7 @@
 %Instance = type { ptr, ptr, i64, ptr }
 %Job = type { i64, i64, i64, i64, ptr, ptr }  ; members claimed, gate, workers begun, references, frame, instance
 %Pieces = type { <3 x ptr>, <3 x i64>, i64, ptr }  ; arrays, their steps, count, routine
-%Interrupts = type { ptr, i64, i32, i32, [4096 x i8], i64, i64 }  ; as in `interrupts.py`
+%Interrupts = type { ptr, i64, i32, i32, [4096 x i8], i64, i32 }  ; as in `interrupts.py`
 
 @PyExc_KeyboardInterrupt = external global ptr
 @type_id = global i64 0
@@ -14,8 +14,8 @@
 @interrupts = global %Interrupts zeroinitializer
 @three_numbers = private constant [4 x i8] c"KKK\00"
 @one_object = private constant [4 x i8] c"(O)\00"
-; By `XLA_FFI_DataType`, the bytes of a float or a complex number.
-@float_bytes = private constant [32 x i8] c"\00\00\00\00\00\00\00\00\00\00\00\04\08\00\00\08\00\00\10\00\00\00\00\00\00\00\00\00\00\00\00\00"
+; By `XLA_FFI_DataType`, the bytes of a bool, an integer, a float or a complex number. Type 11 is the first with a NaN.
+@type_bytes = private constant [32 x i8] c"\00\01\01\02\04\08\01\02\04\08\00\04\08\00\00\08\00\00\10\00\00\00\00\00\00\00\00\00\00\00\00\00"
 @interrupted = private constant [19 x i8] c"\0AKeyboardInterrupt\00"
 
 declare ptr @calloc(i64, i64)
@@ -369,8 +369,6 @@ define internal void @interrupt(i32 %signal, ptr %info, ptr %context) {
   %flag = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 4, i32 %next
   store i8 0, ptr %flag
   store atomic i32 %next, ptr %current.at release, align 4
-  %voided = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 6
-  store i64 0, ptr %voided
   %pipe.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 3
   %pipe = load i32, ptr %pipe.at
   call i64 @write(i32 %pipe, ptr @interrupted, i64 1)
@@ -423,13 +421,14 @@ define internal ptr @flag(ptr %frame) {
   ret ptr %flag
 }
 
-define internal void @fill_with_nan(ptr %buffer) {
+; Floats become NaN. All else becomes zero, which reads as no failure: reporting one would swallow the interrupt.
+define internal void @erase(ptr %buffer) {
 start:
   %type.at = getelementptr i8, ptr %buffer, i64 16
   %type = load i32, ptr %type.at
   %listed = icmp ult i32 %type, 32
   %place = select i1 %listed, i32 %type, i32 0
-  %bytes.at = getelementptr i8, ptr @float_bytes, i32 %place
+  %bytes.at = getelementptr i8, ptr @type_bytes, i32 %place
   %bytes = load i8, ptr %bytes.at
   %one = zext i8 %bytes to i64
   %rank.at = getelementptr i8, ptr %buffer, i64 32
@@ -449,7 +448,9 @@ multiply:
   br label %test
 fill:
   %data = call ptr @field(ptr %buffer, i64 24)
-  call void @llvm.memset.p0.i64(ptr %data, i8 -1, i64 %size, i1 false)
+  %inexact = icmp uge i32 %type, 11
+  %byte = sext i1 %inexact to i8
+  call void @llvm.memset.p0.i64(ptr %data, i8 %byte, i64 %size, i1 false)
   ret void
 }
 
@@ -461,10 +462,12 @@ start:
   %main.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 5
   %main = load i64, ptr %main.at
   %is.main = icmp eq i64 %thread, %main
-  %voided.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 6
-  %voided = atomicrmw add ptr %voided.at, i64 1 monotonic
-  %few = icmp slt i64 %voided, 1000
-  %returns = and i1 %is.main, %few
+  %overdue.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 6
+  %overdue = load atomic i32, ptr %overdue.at monotonic, align 4
+  %current.at = getelementptr %Interrupts, ptr @interrupts, i64 0, i32 2
+  %current = load atomic i32, ptr %current.at monotonic, align 4
+  %in.time = icmp ne i32 %overdue, %current
+  %returns = and i1 %is.main, %in.time
   %count.at = getelementptr i8, ptr %frame, i64 96
   %count = load i64, ptr %count.at
   %results = call ptr @field(ptr %frame, i64 112)
@@ -473,7 +476,7 @@ fill:
   %i = phi i64 [0, %start], [%next, %fill]
   %result.at = getelementptr ptr, ptr %results, i64 %i
   %result = load ptr, ptr %result.at
-  call void @fill_with_nan(ptr %result)
+  call void @erase(ptr %result)
   %next = add i64 %i, 1
   %more = icmp slt i64 %next, %count
   br i1 %more, label %fill, label %done

@@ -240,6 +240,17 @@ def test_an_export_and_an_executable_run_in_another_process(tmp_path):
     """)
 
 
+def test_what_cannot_be_exported_names_the_cure():
+    def final(rate, throw=True):
+        return ode.diffeqsolve(ode.ODETerm(lambda t, y, k: -k * y), ode.Euler(), 0, 1, rate, 1.0, rate, throw=throw).ys
+
+    rates = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), float)
+    with pytest.raises(ValueError, match="throw=False"):
+        jax.export.export(jax.jit(jax.vmap(final)))(rates)
+    with pytest.raises(ValueError, match="use `vmap`"):
+        jax.export.export(jax.jit(lambda rates: ode.ensemble(lambda rate: final(rate, False), rates)))(rates)
+
+
 @pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one():
     printed = run_in_child(f"""{SOLVE}

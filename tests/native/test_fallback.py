@@ -37,7 +37,7 @@ def test_xla_takes_over_with_one_warning(name):
     printed = run_in_child(f"""{fault}
 import warnings, jax, numpy as np, odesolve as ode
 warnings.simplefilter("always")
-warnings.showwarning = lambda message, *_: print(message)
+warnings.showwarning = lambda message, kind, file, *_: print(message, file)
 assert jax.numpy.ones(2).sum() == 2
 print("imported")
 {SOLVES}
@@ -49,7 +49,7 @@ except ValueError as error:
 """)
     first, warning, error = printed.splitlines()
     assert first == "imported"
-    assert warning.startswith("odesolve uses XLA") and cause in warning
+    assert warning.startswith("odesolve uses XLA") and cause in warning and "site-packages" not in warning
     assert error.startswith("The native back end cannot") and cause in error
 
 
@@ -57,6 +57,14 @@ def test_a_cached_kernel_that_cannot_be_loaded_is_left_to_xla(tmp_path, monkeypa
     monkeypatch.setenv("ODESOLVE_CACHE", str(tmp_path))
     solve = "from odesolve import solve_ivp; print(solve_ivp(lambda t, y: -y, (0, 1), [1], 'RK45').y[0, -1].round(3))"
     assert run_in_child(solve) == run_in_child(f"{FAULTS['no JIT'][0]}\n{solve}") == "0.368\n"
+
+
+def test_the_package_alone_can_be_imported_again_before_jax():
+    run_in_child(f"""
+import sys, odesolve
+del sys.modules["odesolve"]
+import odesolve as ode, jax, numpy as np
+{SOLVES}""")
 
 
 def test_importing_starts_nothing_and_can_be_done_again():

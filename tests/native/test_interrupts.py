@@ -32,7 +32,8 @@ def test_a_solve_a_gradient_and_a_batch_stop_and_the_next_is_right():
     run_in_child(f"""{START}
 batch = jax.jit(lambda k, t1: jax.vmap(jax.grad(quiet), (0, None))(k + jnp.zeros(64), t1)[0])
 meter = lambda k, t1: final(k, t1, progress_meter=ode.TextProgressMeter())
-for fn in final, jax.jit(final), jax.jit(jax.grad(final)), batch, meter:
+many = jax.jit(lambda k, t1: jax.lax.fori_loop(0, 5000, lambda i, k: k + 0 * quiet(k, t1), k))
+for fn in final, jax.jit(final), jax.jit(jax.grad(final)), batch, meter, many:
     short, long = jnp.array(1.0), jnp.array(1e12)
     before = float(fn(short, short))
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -41,6 +42,34 @@ for fn in final, jax.jit(final), jax.jit(jax.grad(final)), batch, meter:
         raise AssertionError(float(fn(short, long)))
     except KeyboardInterrupt:
         assert float(fn(short, short)) == before
+""")
+
+
+def test_a_stopped_batch_reports_no_failure():
+    """JAX would turn an interrupt in the callback that reports one into an error of its own."""
+    run_in_child(f"""{START}
+batch = jax.jit(lambda t1: jax.vmap(final, (0, None))(jnp.ones(64), t1)[0]).lower(1e12).compile()
+press()
+try:
+    raise AssertionError(float(batch(1e12)))
+except KeyboardInterrupt:
+    pass
+""")
+
+
+def test_an_endless_loop_of_solves_ends():
+    run_in_child(f"""{START}
+endless = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda i, k: k + 0 * quiet(k, 1e3), 1.0))
+endless(1)
+press()
+try:
+    try:
+        raise AssertionError(float(endless(10**15)))
+    except ValueError:
+        time.sleep(1)
+        raise
+except KeyboardInterrupt:
+    pass
 """)
 
 
