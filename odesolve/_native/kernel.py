@@ -24,8 +24,8 @@ from .values import F64, I8, TYPES
 from .workers import emit_claim, emit_count, emit_put
 
 INLINED.update(dict.fromkeys(HOST_PRIMITIVES, as_host_call))
-# The most elements of an array in registers: without lanes, and with them.
-_LIMITS = 128, 32
+# The most elements of an array in registers, without lanes.
+_MOST_WITHOUT_LANES = 128
 _PARAMETERS = "ptr %frame, ptr %python, ptr %calls, ptr %counter, i64 %worker, ptr %divide, ptr %stop"
 _ATTRIBUTES = 'nounwind "denormal-fp-math"="preserve-sign" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -156,9 +156,12 @@ def out_avals(closed: Any) -> list[Any]:
     return [x.aval for x in opened(closed)[0].outvars]
 
 
-def _most_in_registers(registers: int, lanes: int) -> int:
-    """Of an array's elements, if each takes so many `registers`. Beyond that, allocating them takes LLVM seconds."""
-    return _LIMITS[0] if lanes == 1 else _LIMITS[1] if registers <= 2 else _LIMITS[1] // registers
+def _most_in_registers(target: Target, lanes: int, itemsize: int) -> int:
+    """Of an array's elements. Beyond that, allocating registers takes LLVM seconds."""
+    if lanes == 1:
+        return _MOST_WITHOUT_LANES
+    each = lanes * itemsize // target.vector_bytes
+    return target.registers if each <= 2 else target.registers // each
 
 
 @without_collections()
@@ -169,7 +172,7 @@ def build(closed: Any, target: Target, lanes: int = 1, rows: Sequence[Any] | Non
     _prepare(graph, lanes)
     has_doubles = any(x.dtype == F64 for node in all_nodes(graph) for x in node.outputs)
     width *= 2 if lanes == 1 and not has_doubles else 1
-    limit = _most_in_registers(lanes * (8 if has_doubles else 4) // target.vector_bytes, lanes)
+    limit = _most_in_registers(target, lanes, 8 if has_doubles else 4)
     code, calls, taken = Code(lanes, width, limit, target, has_doubles), list[HostCall](), dict[int, int]()
     outputs, places = _outputs(code, avals := out_avals(closed) if rows is None else rows)
     special = {
