@@ -3,9 +3,11 @@
 import itertools
 import re
 
+import jax
 import numpy as np
 import pytest
 
+from odesolve import solve_ivp
 from odesolve._numpy import ufuncs
 from odesolve._numpy.libraries import scalar_math
 from odesolve._numpy.signatures import DOMAINS, SPECIAL, UFUNCS
@@ -107,7 +109,7 @@ OF_ARRAYS = {
         np.sqrt(np.asarray(a[4])) ; np.arctan2(a[1], -1) ; np.logical_and(a, 2) ; np.logical_or(0, a)
     """),
     "exact": lines("""
-        np.floor(np.log10(a)) ; np.ceil(np.log10(a)) ; np.floor(np.log2(a)) ; np.floor(np.cbrt(a)) ; np.exp2(i) % 1 == 0
+        np.floor(np.log10(a)) ; np.ceil(np.log10(a)) ; np.floor(np.log2(a)) ; np.exp2(i) % 1 == 0
         np.floor(np.sqrt(a)) ; np.floor(10.0 ** (i % 9)) ; np.floor(scipy.special.exp10(i % 9)) ; np.floor(i / j)
         np.floor(i[5] * 49.0 / 49) ; np.floor(np.hypot(3 * i, 4 * i))
         np.floor(i[5] * 49 / 49) ; np.floor(a[14] / 0.1) ; np.floor(scipy.special.gamma(i % 12 + 1))
@@ -153,6 +155,18 @@ REFUSED += lines("""
 @pytest.mark.parametrize("cases", batches(OF_ARRAYS, quick={"doubles", "options"}))
 def test_ufuncs_agree(cases):
     check(cases, ARRAYS, agree)
+
+
+@pytest.mark.slow
+def test_a_whole_cube_root_is_exact():
+    """NumPy is no reference here: its own is exact only on some processors."""
+    roots = np.arange(-10.0, 11)
+
+    def rate(t, y, cubes):
+        return np.floor(np.cbrt(cubes)) + np.ceil(np.cbrt(cubes))
+
+    final = jax.jit(lambda cubes: solve_ivp(rate, (0, 1), 0 * roots, "RK45", [1], args=(cubes,)).y[:, 0])
+    np.testing.assert_allclose(final(roots**3), 2 * roots)
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -67,7 +67,7 @@ def _sinh(z: Any) -> Array:
 
 
 def _exact_at_integers(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """As NumPy's is, so that `floor(log10(1000.0))` is 3."""
+    """So that `floor(log10(1000.0))` is 3."""
 
     def rule(*args: Array) -> Array:
         if jnp.iscomplexobj(value := fn(*args)):
