@@ -139,7 +139,7 @@ class DelayMethod(Method):
         """The same samples by shorter steps, with their choices and their work."""
 
         def part(x: tuple[Array, PyTree]) -> tuple[Array, PyTree, Work]:
-            trial = take(step._replace(t1=step.t0 + x[0] * (step.t1 - step.t0)), x[1])
+            trial = take(step.part(step.t0, step.t0 + x[0] * (step.t1 - step.t0)), x[1])
             return self.flat.ravel(list(trial.y1)), trial.choice, total(trial.work)
 
         inside, choices, work = lax.map(part, (cast(self.samples.fractions[1:-1], step.t0.dtype), choices))

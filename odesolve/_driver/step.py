@@ -1,6 +1,7 @@
 """One step of a solve. `Driver.step` is the algorithm, and `Driver.replay` defines its derivative."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from .._control.norm import States, Taken
 from .._core.results import first_code
@@ -87,7 +88,7 @@ class Driver:
         start, _ = self.locator.start(self.method, point, attempt.pending, modes)
 
         step = Interval(start.t, attempt.t_end, attempt.pending.after_jump, lag=attempt.lag)
-        free_end = self.pace.controller.moving_end(start.t, record.place)
+        free_end = partial(self.pace.controller.moving_end, place=record.place)
         step = self.locator.moving(step, start.y, modes, record.stop, free_end)
 
         trial = self.method.replay_reusing(step, start.y, start.memory, attempt.choice, reused)

@@ -24,6 +24,8 @@ from .source import Arrival, Change, End, Source
 
 _NONE = np.int32(-1)
 
+FreeEnd = Callable[[Array], Array]
+
 
 class Pending(NamedTuple):
     """What happened where the solve now stands. Each is `None` if the solve has no such thing.
@@ -163,15 +165,22 @@ class Locator:
     def goes_on(self, states: States) -> Scalar:
         return either(*(x.goes_on(states[x.name]) for x in self.sources))
 
-    def moving(self, step: Interval, y0: Packed, modes: States, stop: Stop, t: Array) -> Interval:
-        """A replayed `step`, whose end moves with the source that pinned it, and otherwise with `t`."""
-        step = step._replace(beyond_jump=stop.beyond_jump)
+    def moving(self, step: Interval, y0: Packed, modes: States, stop: Stop, free_end: FreeEnd) -> Interval:
+        """A replayed `step`, whose end moves with the source that pinned it, and otherwise with `free_end(t0)`.
+
+        The cotangent of a multistep method's length can exceed that of the time by more than a float's digits. If the
+        whole step moves, it must cancel in a copy of `t0`, before it is added to the time's.
+        """
+        step, origin = step._replace(beyond_jump=stop.beyond_jump), jnp.copy(step.t0)
+        t = free_end(origin)
         if stop.beyond_jump is not None:
             t = jnp.where(stop.beyond_jump > step.t1, step.t1, t)
         for source in reversed(self.sources):
             t = source.moving_end(modes[source.name], stop.due[source.name], step, y0, t)
-        beyond = None if stop.beyond_jump is None else with_tangent_of(t, stop.beyond_jump)
-        return step._replace(t1=with_tangent_of(t, step.t1), horizon=self.horizon(modes), beyond_jump=beyond)
+        stretch = t - origin
+        t1 = with_tangent_of(step.t0 + stretch, step.t1)
+        beyond = None if stop.beyond_jump is None else with_tangent_of(t1, stop.beyond_jump)
+        return step._replace(t1=t1, horizon=self.horizon(modes), beyond_jump=beyond, stretch=stretch)
 
     def arrival(self, taken: Taken, modes: States, stop: Stop) -> End:
         """Where a replayed step ends, with its derivatives."""

@@ -26,7 +26,7 @@ def _middle(t0: Scalar, t1: Scalar) -> Scalar:
 
 def _halves(step: Interval) -> tuple[Interval, Interval]:
     middle = _middle(step.t0, step.t1)
-    return step._replace(t1=middle), step._replace(t0=middle, after_jump=False)
+    return step.part(step.t0, middle), step.part(middle, step.t1)._replace(after_jump=False)
 
 
 class _Halves(AbstractLocalInterpolation):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .._core.norms import least_entry, rms_norm
 from .._core.times import beside
-from .._core.trees import cast, either, select
+from .._core.trees import cast, either, select, with_tangent_of
 from .._core.types import Packed, PyTree, Scalar
 from .._terms.dynamics import Dynamics
 from .tableau import ButcherTableau
@@ -60,6 +60,7 @@ class Interval(NamedTuple):
     beyond_jump: Scalar | None = None  # The float beyond a jump at which it ends, and otherwise `t1`.
     is_empty: Scalar = False  # A step of no length gives a derivative to the time of an impulse, or to `t1 == t0`.
     lag: Scalar | None = None  # How much shorter it is than `t1 - t0`. That is zero, unless it is below one float.
+    stretch: Scalar | None = None  # In a replay, an expression with the derivative of `t1 - t0`.
 
     @classmethod
     def over(cls, t0: Scalar, t1: Scalar, lag: Scalar | None) -> "Interval":
@@ -72,12 +73,17 @@ class Interval(NamedTuple):
 
     @property
     def length(self) -> Scalar:
-        return self.t1 - self.t0 if self.lag is None else (self.t1 - self.t0) - self.lag
+        span = self.t1 - self.t0
+        span = span if self.stretch is None else with_tangent_of(self.stretch, span)
+        return span if self.lag is None else span - self.lag
 
     @property
     def t_next(self) -> Scalar:
         """Where the next step starts."""
         return self.t1 if self.beyond_jump is None else self.beyond_jump
+
+    def part(self, t0: Scalar, t1: Scalar) -> "Interval":
+        return self._replace(t0=t0, t1=t1, stretch=None)
 
     def ending_by(self, t: Scalar) -> "Interval":
         """As far as `t`. It is empty if that is not ahead."""

@@ -318,6 +318,21 @@ def test_an_event_on_the_surface_where_the_field_jumps(solver):
 
 
 @pytest.mark.xla
+def test_the_time_of_an_event_keeps_its_cotangent_through_tiny_steps():
+    """BDF starts again with steps as short as the tolerance, and their lengths have huge cotangents."""
+
+    def final(k, tolerance):
+        term = ode.ODETerm(lambda t, y, k: jnp.stack([-y[1], y[1] - k * y[0]]), mass_matrix=[1, 0])
+        event = ode.Event(lambda t, y, k: y[0] - 0.5, effect=lambda t, y, k: y.at[0].set(1))
+        steps = ode.PIDController(tolerance, tolerance)
+        return solve(term, 0, 1, np.ones(2), k, solver=ode.BDF(), controller=steps, event=event).ys[0, 0]
+
+    slope = jax.jit(jax.grad(final))
+    for tolerance in 1e-9, 1e-10, 1e-11, 1e-12:
+        close(slope(1.05, tolerance), -2 * np.exp(-1.05), 300 * tolerance)
+
+
+@pytest.mark.xla
 @each(ode.Rodas5P(), ode.BDF())
 def test_an_effect_on_a_dae_is_made_consistent(solver):
     def final(k):
