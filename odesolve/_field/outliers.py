@@ -24,6 +24,8 @@ _SPREAD = 0.1
 # which large ones count for little and zeros for much: a method can miss every spike of a train with flat rows between
 # them, as rain has. And this share of a table's own second differences is lost among its kinks.
 _NOISE, _KINKS = 4.75, 0.05
+# Nor has noise a floor, on which so many of the curve's nine rows lie, or a ceiling.
+_ON_A_FLOOR = 3
 # The method also sees rows that only rise or only fall, as rounded data do, by the step's two ends. They depart by up
 # to so many times their largest stair.
 _STAIRS = 1.5
@@ -95,7 +97,8 @@ class Columns:
         none = _Departures(zeros, zeros, *[zeros.real] * 3), _Changes(*[zeros.real[1:]] * 2, *[zeros.real[2:]] * 2)
         end, departures, changes = repeat(lambda carry: carry[0] < last, scan, (first, *none))
         variation = jnp.max(abs(samples - samples[:1]), 0)
-        return Outlier(*departures.worst(), variation, changes.usual((end - first) // (_WINDOW - 1)))
+        usual = changes.usual((end - first) // (_WINDOW - 1), _has_floor(samples))
+        return Outlier(*departures.worst(), variation, usual)
 
     def _positions(self, start: Array, first: Array) -> Array:
         """Of a block of rows, from the row `first`."""
@@ -188,11 +191,17 @@ class _Changes(NamedTuple):
         rise, fall = jnp.maximum(self.rise, rise), jnp.maximum(self.fall, fall)
         return _Changes(rise, fall, self.bends + bends, self.noise + noise)
 
-    def usual(self, blocks: Array) -> Array:
+    def usual(self, blocks: Array, has_floor: Array) -> Array:
         rise, fall = self.rise.max(0), self.fall.max(0)
         bend, noise = ((x.mean(0) / cast(blocks, x.dtype)) ** 8 for x in (self.bends, self.noise))
         stair = jnp.where((rise == 0) | (fall == 0), rise + fall, 0)
-        return _NOISE * jnp.minimum(bend, noise) + _KINKS * bend + _STAIRS * stair
+        return jnp.where(has_floor, 0, _NOISE * jnp.minimum(bend, noise)) + _KINKS * bend + _STAIRS * stair
+
+
+def _has_floor(samples: Array) -> Array:
+    """For each column, whether its least or its greatest value keeps coming back."""
+    ties = (jnp.sum(x == x.min(0, keepdims=True), 0, np.int32) for x in (samples.real, -samples.real))
+    return jnp.maximum(*ties) >= _ON_A_FLOOR
 
 
 def _eighth_root(x: Array) -> Array:

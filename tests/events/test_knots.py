@@ -80,7 +80,8 @@ def test_a_dense_train_of_spikes():
     found = jax.jit(
         lambda u: area(lambda t, u: jnp.interp(t, hours, u), u, 8760, controller=ode.PIDController(1e-6, 1e-6))
     )
-    for u in hours % 4 == 1, hours % 6 == 1, *((rng.random(8761) < p) * rng.exponential(1, 8761) for p in (0.1, 0.3)):
+    rains = [(rng.random(8761) < share) * rng.exponential(1, 8761) for share in (0.1, 0.3)]
+    for u in *(hours % period == 1 for period in (3, 4, 6)), *rains:
         close(found(1.0 * u), np.trapezoid(1.0 * u), 2e-4)
 
 
