@@ -12,7 +12,7 @@ import numpy as np
 from .blocks import block_shape, for_blocks, grid, indices
 from .code import Code
 from .memory import FIRST, Index, Storage, allocate, load, store, table
-from .tiles import Shape, Tile, apply, each, tile_of
+from .tiles import FEWEST_PACKED, Shape, Tile, apply, each, tile_of, vector_width
 from .values import Value, equal, select
 
 Place = Sequence[Index]
@@ -148,8 +148,9 @@ def whole(code: Code, x: Array) -> Tile:
 def visit_parts(code: Code, x: Array, visit: Callable[[Place, Tile], object], run: int = 1) -> None:
     if not isinstance(x, np.ndarray):
         shape = _merged(x.shape, run)
-        # The processor overlaps the turns of a long formula by itself.
-        block = block_shape(shape, code.width * (4 if depth(x) < _LONG_FORMULA else 1))
+        # The processor overlaps the turns of a long formula by itself. But a block must be large enough to be packed.
+        room = code.width * (4 if depth(x) < _LONG_FORMULA else 1)
+        block = block_shape(shape, room if code.width == 1 else max(room, vector_width(FEWEST_PACKED)))
         outer, code.is_in_array = code.is_in_array, True
         for_blocks(code, shape, lambda spans: visit(place := indices(spans), at(code, x, place)), block)
         code.is_in_array = outer

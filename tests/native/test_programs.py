@@ -46,3 +46,14 @@ def test_code_for_other_processors_compiles(name):
     kernel = build(jax.make_jaxpr(both)(np.ones(40), *(x[0] for x in operands)), processor)
     assembly = machine.emit_assembly(objects.optimised(direct.with_entry(kernel.text, processor), machine)).lower()
     assert register in assembly and ("fpcr" if register == ".2d" else "ldmxcsr") in assembly
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_long_formula_is_computed_in_vectors(name, dtype):
+    """Scalars would go to libm, which is ten times slower."""
+
+    def formulas(x):
+        return [jax.numpy.tanh(x) + 1, *(jax.numpy.tanh(x + i).sum(axis) for i, axis in enumerate([0, 1, None], 1))]
+
+    assert "@tanh" not in build(jax.make_jaxpr(formulas)(np.ones((64, 64), dtype)), TARGETS[name][0]).text
