@@ -94,7 +94,8 @@ class Columns:
             return carry[0] + (_WINDOW - 1), *found
 
         zeros = jnp.zeros_like(samples, shape=(_WINDOW, samples.shape[1]))
-        none = _Departures(zeros, zeros, *[zeros.real] * 3), _Changes(*[zeros.real[1:]] * 2, *[zeros.real[2:]] * 2)
+        steps, roots = zeros.real[1:], jnp.zeros_like(zeros.real[2:], np.float32)
+        none = _Departures(zeros, zeros, *[zeros.real] * 3), _Changes(steps, steps, roots, roots)
         end, departures, changes = repeat(lambda carry: carry[0] < last, scan, (first, *none))
         variation = jnp.max(abs(samples - samples[:1]), 0)
         usual = changes.usual((end - first) // (_WINDOW - 1), _has_floor(samples))
@@ -193,7 +194,7 @@ class _Changes(NamedTuple):
 
     def usual(self, blocks: Array, has_floor: Array) -> Array:
         rise, fall = self.rise.max(0), self.fall.max(0)
-        bend, noise = ((x.mean(0) / cast(blocks, x.dtype)) ** 8 for x in (self.bends, self.noise))
+        bend, noise = (cast(x.mean(0) / cast(blocks, x.dtype), rise.dtype) ** 8 for x in (self.bends, self.noise))
         stair = jnp.where((rise == 0) | (fall == 0), rise + fall, 0)
         return jnp.where(has_floor, 0, _NOISE * jnp.minimum(bend, noise)) + _KINKS * bend + _STAIRS * stair
 
@@ -205,7 +206,8 @@ def _has_floor(samples: Array) -> Array:
 
 
 def _eighth_root(x: Array) -> Array:
-    return jnp.sqrt(jnp.sqrt(jnp.sqrt(x)))
+    """In float32, which is far quicker. Beyond its range, no departure passes for noise."""
+    return jnp.sqrt(jnp.sqrt(jnp.sqrt(cast(x, np.float32))))
 
 
 def is_significant(outlier: Outlier, rtol: Array) -> Array:
