@@ -1,4 +1,4 @@
-"""Where a computation will run, as far as can be told while it is traced."""
+"""Where a computation will run, as far as can be told while it is traced or lowered."""
 
 from typing import Any
 
@@ -9,6 +9,11 @@ def default_platform() -> str:
     """That of `jax.default_device`, if one is set."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def is_exported(context: Any, if_unknown: bool) -> bool:
+    """Whether the program that is being lowered is for `jax.export`. JAX does not promise to tell."""
+    return getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", if_unknown)
 
 
 def host_device() -> Any:

@@ -18,6 +18,7 @@ from jax.interpreters import batching, mlir
 from .avals import flat_mesh, placed, vary, varying_axes
 from .errors import InputError
 from .kinds import is_array, is_traced
+from .platform import is_exported
 from .trees import read_row, stop_gradient
 from .types import PyTree, Scalar
 
@@ -126,7 +127,7 @@ def _raise_staged(failed: Array, *details: Array, describe: Describe, warns: boo
 
 
 def _lower(context: Any, *operands: Any, **params: Any) -> Any:
-    if getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", False):
+    if is_exported(context, if_unknown=False):
         raise InputError("`jax.export` cannot hold a check that raises from Python. Pass `throw=False` to each solve.")
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     return mlir.lower_fun(functools.partial(_raise_staged, devices=devices, **params), multiple_results=False)(

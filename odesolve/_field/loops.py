@@ -110,7 +110,10 @@ def _scan_fissioned(equation: JaxprEqn, operands: Leaves, rule: Rule, choose: Ch
 
     def history(i: int) -> Any:
         """Of one carry. It gets a loop of its own, so that a counter does not seem to depend on what the others do."""
-        turn = lambda carry, row: (body.turn([*carry, *row])[: len(first)], carry[i])  # noqa: E731
+
+        def turn(carry: Leaves, row: Leaves) -> tuple[Leaves, Any]:
+            return body.turn([*carry, *row])[: len(first)], carry[i]
+
         return lax.scan(turn, first, rows, length, reverse)[1]
 
     def early_results(carries: dict[int, Any], row: Leaves) -> Leaves:

@@ -10,9 +10,9 @@ from .._core.avals import flat_mesh, zeros_of
 from .._core.errors import InputError
 from .._core.forking import history, require_xla
 from .._core.materialise import materialise
+from .._core.platform import is_exported
 from .._core.trees import pick
 from .._core.types import Leaves, Mask
-from .._native.call import is_exported
 from .._native.graph import Unsupported
 from .batch import Batch, Level, steps_apart
 from .devices import as_traced, divisible_level, is_partitioned, on_devices
@@ -87,9 +87,10 @@ def _evaluate_on_devices(*operands: Any, op: Op, levels: tuple[Level, ...], keep
 
 
 def lower_on_cpu(context: Any, *operands: Any, **params: Any) -> Any:
-    if is_exported(context):
-        _decline(params["op"], "`jax.export` cannot hold its code")
-    return _lower(_in_xla_kernels if is_exported(context) else _on_cpu, context, *operands, **params)
+    if not is_exported(context, if_unknown=True):
+        return _lower(_on_cpu, context, *operands, **params)
+    _decline(params["op"], "`jax.export` cannot hold its code")
+    return _lower(_in_xla_kernels, context, *operands, **params)
 
 
 def lower_elsewhere(context: Any, *operands: Any, **params: Any) -> Any:

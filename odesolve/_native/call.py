@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from .._core.platform import is_exported
 from .._core.types import Leaves
 from .direct import Image, Kind, with_entry
 from .graph import Unsupported
@@ -25,14 +26,10 @@ def native_target(is_for_xla: bool = False) -> Target:
     return host()
 
 
-def is_exported(context: Any) -> bool:
-    """`jax.export` refuses a target that is not JAX's own. If JAX no longer tells, any program may be exported."""
-    return getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", True)
-
-
 def is_local(context: Any) -> bool:
     """Whether the program that is being lowered will run in this process, on one device."""
-    return not is_exported(context) and getattr(context.module_context.axis_context, "num_devices", None) == 1
+    devices = getattr(context.module_context.axis_context, "num_devices", None)
+    return devices == 1 and not is_exported(context, if_unknown=True)
 
 
 def call(closed: Any, operands: Leaves) -> Leaves:
