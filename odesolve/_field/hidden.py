@@ -1,4 +1,4 @@
-"""Jumps that no comparison shows: that of `v / abs(v)`, the cut of `arctan2`, and a repeated knot in the state.
+"""Jumps that no comparison shows: that of `v / abs(v)`, the cut of an angle, and a repeated knot in the state.
 
 The same operations are far more often continuous, as a unit vector or the sine of an angle is. So they are not
 located. Each has *heights* that change by more than 1 in a step that may have jumped, and only such a step is searched.
@@ -43,6 +43,8 @@ class _Value(NamedTuple):
 
 
 def _is_searched_in(equation: JaxprEqn) -> bool:
+    if library_function(equation) == "hypot":
+        return False
     return equation.primitive.name in PLAIN_CALLS or equation.primitive.name in ("cond", "scan", "while")
 
 
@@ -55,6 +57,7 @@ class _Search:
 
     def __init__(self, time: int) -> None:
         self._time, self._numbers = time, dict[Hashable, int]()
+        self._moving = set[Hashable]()  # The numbers of the operands so far that follow from the time or the state.
 
     def _number(self, expression: Hashable) -> int:
         return self._numbers.setdefault(expression, len(self._numbers))
@@ -98,13 +101,18 @@ class _Search:
         latest = max(joined.sources, default=-1)
         if latest < self._time:
             return [joined._replace(known=values[0].known if name == "convert_element_type" else None)]
+        self._moving.update(x.number for x in values if max(x.sources, default=-1) >= self._time)
         degrees, folds = degrees_after(equation, [x.degrees or {x.number: (1, frozenset())} for x in values])
         # A repeated knot in time ends a step: see `_events/repeats.py`.
         is_lookup = is_opaque and isinstance(stairs_of(equation), Search) and latest > self._time
-        if name == "atan2" or (is_lookup and _may_repeat(values[0].known)):
+        is_angle = name == "atan2" or (name == "atan" and self._has_pole(values[0]))
+        if is_angle or (is_lookup and _may_repeat(values[0].known)):
             folds |= {Fold(id(equation))}
         suspects = joined.suspects | {Suspect(x.equation, joined.sources, x.axes) for x in folds}
         return [joined._replace(suspects=suspects, degrees={joined.number: (1, frozenset())} | degrees)]
+
+    def _has_pole(self, value: _Value) -> bool:
+        return any(degree < 0 and base in self._moving for base, (degree, _) in (value.degrees or {}).items())
 
 
 def _joined(values: Sequence[_Value]) -> _Value:
@@ -114,7 +122,7 @@ def _joined(values: Sequence[_Value]) -> _Value:
 
 def find_suspects(jaxpr: Jaxpr, constants: Leaves) -> frozenset[Suspect]:
     names = {library_function(x) or x.primitive.name for x in walk(jaxpr.eqns)}
-    if names.isdisjoint({"abs", "atan2", "pow", "rsqrt", "searchsorted", "sqrt"}):
+    if names.isdisjoint({"abs", "atan", "atan2", "pow", "rsqrt", "searchsorted", "sqrt"}):
         return frozenset()
     known = [None if is_traced(x) else x for x in constants] + [None] * len(jaxpr.invars)
     inputs = [_Value(("input", i), frozenset([i]), known=known[i]) for i in range(len(jaxpr.invars))]
@@ -124,6 +132,8 @@ def find_suspects(jaxpr: Jaxpr, constants: Leaves) -> frozenset[Suspect]:
 def _heights(equation: JaxprEqn, operands: Leaves, result: Array, axes: tuple[int, ...]) -> Array:
     if equation.primitive.name == "atan2":
         return result / np.pi
+    if library_function(equation) == "hypot":
+        return jnp.stack([jnp.broadcast_to(cast(jnp.sign(x), np.float32), result.shape) for x in operands])
     if stairs_of(equation):
         knots = jnp.asarray(operands[0])
         repeats = jnp.pad(jnp.cumsum(knots[1:] == knots[:-1], dtype=np.int32), (2, 0))
@@ -131,7 +141,7 @@ def _heights(equation: JaxprEqn, operands: Leaves, result: Array, axes: tuple[in
     x = operands[0] if is_real(equation.invars[0]) else jnp.real(operands[0])
     if not (axes and max(axes) < np.ndim(x)):
         return lax.sign(x)
-    return jnp.nan_to_num(x / jnp.sqrt(jnp.sum(x * x, axes, keepdims=True)))
+    return jnp.nan_to_num(x / jnp.max(abs(x), axes, keepdims=True, initial=0))
 
 
 def crossing_test(

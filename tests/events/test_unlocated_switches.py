@@ -1,9 +1,12 @@
 """A derivative that would leave out a moving switch is an error, and no other is."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.integrate
 
 import odesolve as ode
 from tests.common import close, paired, solve
@@ -122,6 +125,13 @@ def test_with_constant_steps_the_derivative_is_that_of_the_steps():
 
 
 KNOTS, STAIR = np.array([-9.0, 0, 0, 9]), np.array([1.0, 1, 2, 2])
+
+
+def mean_direction(parts):
+    length = jnp.sqrt(functools.reduce(jnp.add, [x * x for x in parts]))
+    return sum(x / length for x in parts) / len(parts)
+
+
 # Each jumps as x passes zero, with no comparison.
 HIDDEN = {
     "abs": lambda x: 2 + 0.5 * x / abs(x),
@@ -131,6 +141,17 @@ HIDDEN = {
     "a root": lambda x: 2 + x * (x**2) ** -0.5 / 2,
     "a norm": lambda x: 2 + ((v := x * np.array([3.0, 4])) / jnp.linalg.norm(v))[0],
     "a dot product": lambda x: 2 + ((v := x * np.array([3.0, 4])) / jnp.sqrt(v @ v))[0],
+    "hypot": lambda x: 2 + (u := 3 * x + 0) / jnp.hypot(4 * x + 0, u),
+    "a sum of squares": lambda x: 2 + (u := 3 * x + 0) / jnp.sqrt((4 * x + 0) ** 2 + u * u + (x + 0) ** 2),
+    "a sum of sizes": lambda x: 2 + (u := 3 * x + 0) / (abs(4 * x + 0) + abs(u)),
+    "a norm of components": lambda x: 2 + (u := 3 * x + 0) / jnp.linalg.norm(jnp.array([4 * x + 0, u])),
+    "one component": lambda x: 2 + (v := x * np.array([3.0, 4]))[0] / jnp.linalg.norm(v),
+    "a guarded quotient": lambda x: 2 + x / jnp.where(x == 0, 1.0, abs(x)) / 2,
+    "a floor": lambda x: 2 + x / jnp.maximum(abs(x), 1e-30) / 2,
+    "a long vector": lambda x: 2 + ((v := x * np.ones(9)) / jnp.linalg.norm(v))[0],
+    "a long sum": lambda x: 2 + mean_direction([k * x + 0 for k in range(1, 50)]),
+    "a stack": lambda x: 2 + (u := 3 * x + 0) / jnp.linalg.norm(jnp.stack([4 * x + 0, u])),
+    "the arctan of a quotient": lambda x: 3 + jnp.arctan(0.5 / x),
     "traced knots": lambda x: jnp.interp(x, jnp.sort(KNOTS), STAIR),
     "LinearInterpolation": lambda x: ode.LinearInterpolation(KNOTS, STAIR).evaluate(x),
     "a branch": lambda x: jax.lax.cond(x < 7, lambda: 2 + x / abs(x) / 2, lambda: 2.5),
@@ -171,10 +192,39 @@ def test_such_a_jump_in_a_python_function():
     assert np.isnan(slope) and not success
 
 
+SPEEDS = {
+    "hypot": lambda y: np.hypot(y[2], y[3]),
+    "a sum of squares": lambda y: (y[2] * y[2] + y[3] * y[3]) ** 0.5,
+    "the norm of a list": lambda y: np.linalg.norm([y[2], y[3]]),
+    "the norm of a slice": lambda y: np.linalg.norm(y[2:]),
+    "a dot product": lambda y: np.sqrt(y[2:] @ y[2:]),
+}
+
+
+@paired(quick=1, name=list(SPEEDS))
+def test_friction_in_the_plane_fails_the_derivative_only_on_a_path_that_reverses(name):
+    def friction(t, y, mu):
+        speed = SPEEDS[name](y)
+        return [y[2], y[3], -y[0] - mu * y[2] / speed, -y[1] - mu * y[3] / speed]
+
+    def last(solve_ivp, x0, mu):
+        solution = solve_ivp(friction, (0, 3), [x0, 0, 0.6, 0.8], "RK45", [3], args=(mu,), rtol=1e-10, atol=1e-12)
+        return solution.y[0, 0], solution.success
+
+    slope = jax.jit(jax.grad(functools.partial(last, ode.solve_ivp), 1, has_aux=True))
+    on_a_line, success = slope(0.0, 0.1)
+    assert np.isnan(on_a_line) and not success
+    above, below = (last(scipy.integrate.solve_ivp, 0.5, mu)[0] for mu in (0.1001, 0.0999))
+    close(slope(0.5, 0.1)[0], (above - below) / 2e-4, 1e-6)
+
+
 # Each holds such an operation, and equals x or has its derivative.
 SOUND = {
     "an angle": lambda x: jnp.tan(jnp.arctan2(x, -1.0)) * -1,
     "a signed square": lambda x: x / abs(x) * abs(x),
+    "a component": lambda x: x / (length := jnp.hypot(x, 1 + x * x)) * length,
+    "a length": lambda x: x / (length := jnp.sqrt(x**2 + (1 + x * x) ** 2)) * length,
+    "a slope": lambda x: jnp.tan(jnp.arctan(x / (2 + x * x))) * (2 + x * x),
     "a repeated point": lambda x: jnp.interp(x, KNOTS, KNOTS),
     "straight through": lambda x: x + 1e-3 * jax.lax.stop_gradient(x / abs(x) - jnp.tanh(1e30 * x)),
 }
